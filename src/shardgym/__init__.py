@@ -1,0 +1,59 @@
+"""The environment and reward tier of an RL job, sharded on Ray.
+
+Names load on first use. Every helper process imports this package, and most need neither Ray nor pydantic.
+"""
+
+import importlib
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from shardgym.cluster.local import local_cluster
+    from shardgym.config.loading import load_config
+    from shardgym.config.parsing import parse_shard_plan
+    from shardgym.config.plan import ShardPlan
+    from shardgym.config.resources import CPUResourcesConfig
+    from shardgym.errors import OutcomeError, ShardConfigError, ShardGymError, ShardSetupError
+    from shardgym.outcome import Failure, Outcome
+    from shardgym.shards.build import build_sharded_gym_actors
+    from shardgym.shards.shard_set import ShardSet
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CPUResourcesConfig",
+    "Failure",
+    "Outcome",
+    "OutcomeError",
+    "ShardConfigError",
+    "ShardGymError",
+    "ShardPlan",
+    "ShardSet",
+    "ShardSetupError",
+    "build_sharded_gym_actors",
+    "load_config",
+    "local_cluster",
+    "parse_shard_plan",
+]
+
+_HOMES = {
+    "cluster.local": ("local_cluster",),
+    "config.loading": ("load_config",),
+    "config.parsing": ("parse_shard_plan",),
+    "config.plan": ("ShardPlan",),
+    "config.resources": ("CPUResourcesConfig",),
+    "errors": ("OutcomeError", "ShardConfigError", "ShardGymError", "ShardSetupError"),
+    "outcome": ("Failure", "Outcome"),
+    "shards.build": ("build_sharded_gym_actors",),
+    "shards.shard_set": ("ShardSet",),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

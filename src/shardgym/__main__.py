@@ -1,0 +1,5 @@
+"""`python -m shardgym`."""
+
+from shardgym.cli.app import main
+
+raise SystemExit(main())

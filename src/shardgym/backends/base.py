@@ -1,0 +1,104 @@
+"""What a backend is given, and what it provides."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from shardgym.config.plan import ShardSpec
+from shardgym.errors import ShardGymError
+from shardgym.outcome import Failure
+
+AGENT = "responses_api_agents"
+RESOURCES = "resources_servers"
+MODEL = "responses_api_models"
+ENVIRONMENT = "environment_servers"
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """What a replica hosts.
+
+    `agents` are the routes. `sources` maps other names, such as a `task_source`, to a route, and `tasksets`
+    does so for a taskset. `refused` says why a hosted name cannot take rows. `servers` gives each server's
+    type. `ray_users` are the servers that submit Ray tasks. `extra` is the backend's own.
+    """
+
+    agents: tuple[str, ...] = ()
+    sources: Mapping[str, str] = field(default_factory=dict)
+    tasksets: Mapping[str, str] = field(default_factory=dict)
+    refused: Mapping[str, str] = field(default_factory=dict)
+    servers: Mapping[str, str] = field(default_factory=dict)
+    ray_users: tuple[str, ...] = ()
+    extra: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class BackendContext:
+    """One replica's settings, and its ways to report.
+
+    `config` is the shard's merged config for this replica, and `peers` that of each other NeMo Gym shard.
+    `progress(phase, detail)` says what is awaited, for status and errors. `announce(catalog)` lets clashes
+    between shards be found before a long boot. `note(line)` logs on the driver. `fail(reason)` declares
+    the replica dead.
+    """
+
+    shard: ShardSpec
+    replica: int
+    ports: range
+    config: Mapping[str, Any] = field(repr=False)
+    peers: Mapping[str, Mapping[str, Any]] = field(repr=False)
+    job_id: str
+    log_dir: Path
+    node_address: str
+    cluster_address: str
+    progress: Callable[[str, str], None]
+    announce: Callable[[Catalog], None]
+    note: Callable[[str], None]
+    fail: Callable[[str], None]
+
+
+class StartError(ShardGymError):
+    """Start-up failed in a way that the message explains in full, so no traceback is shown."""
+
+
+class StartCrashError(StartError):
+    """A process that start-up needs has died."""
+
+
+class RowFailedError(ShardGymError):
+    """Raised by `run` to give its row exactly this failure."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure)
+        self.failure = failure
+
+
+class Backend:
+    """Subclass this, and name the class in a shard's `backend` as `pkg.mod:Class`."""
+
+    #: Whether `run` blocks, and so rows run one at a time. Read after `start`.
+    serial = False
+
+    def __init__(self, context: BackendContext) -> None:
+        self.context = context
+
+    async def start(self) -> Catalog:
+        """Get ready for rows."""
+        return self.own_routes()
+
+    def run(self, row: Any, route: str) -> Any:
+        """A row's result, or an awaitable of it."""
+        raise NotImplementedError
+
+    async def check(self) -> None:
+        """Raise if the replica must be restarted."""
+
+    async def close(self) -> None:
+        """Let go of what is held. Processes are killed afterwards in any case."""
+
+    def own_routes(self) -> Catalog:
+        """The catalog for the routes that the shard's config lists."""
+        routes = self.context.shard.routes
+        tasksets = self.context.config.get("environment_server_routes", {})
+        return Catalog(routes, tasksets={name: route for name, route in tasksets.items() if route in routes})

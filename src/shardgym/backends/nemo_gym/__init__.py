@@ -1,0 +1,1 @@
+"""Unmodified NeMo Gym servers as a backend."""

@@ -1,0 +1,219 @@
+"""Resolving a shard's config with Gym's own parser.
+
+Importing Gym changes `sys.path`, `print` and the environment, so this runs in a process of its own.
+"""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from nemo_gym import component_search_roots, global_config
+from nemo_gym.cli.setup_command import get_venv_path, setup_env_command
+from nemo_gym.config_types import ConfigError
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from shardgym.backends.nemo_gym.inventory import HEAD, Inventory, Reference, Server, port_mark
+
+_AGENT, _RESOURCES, _MODEL, _ENVIRONMENT = _TYPES = (
+    "responses_api_agents",
+    "resources_servers",
+    "responses_api_models",
+    "environment_servers",
+)
+_USES_RAY = re.compile(r"^\s+ray_enabled\b[^=\n]*=\s*True", re.MULTILINE)
+_UNASSIGNED_PORT = -1
+
+
+class _Parser(global_config.GlobalConfigDictParser):  # type: ignore[misc]
+    def validate_and_populate_defaults(self, server_instance_configs: list[Any], **options: Any) -> list[int]:
+        # Gym stops at the first dangling reference and misses those in lists; `Inventory` finds them all.
+        original = global_config.is_server_ref
+        global_config.is_server_ref = lambda value: None
+        try:
+            return list(super().validate_and_populate_defaults(server_instance_configs, **options))
+        finally:
+            global_config.is_server_ref = original
+
+
+def parse(config: Mapping[str, Any]) -> DictConfig:
+    """Gym's merged config, with no port probed and no exporter started. Raises what Gym raises."""
+    options = global_config.GlobalConfigDictParserConfig(
+        initial_global_config_dict=OmegaConf.create(dict(config)),
+        skip_load_from_cli=True,
+        skip_load_from_dotenv=True,
+        offline=True,
+    )
+    parsed: DictConfig = _Parser().parse(options)
+    return parsed
+
+
+def entry_names(config: Mapping[str, Any]) -> list[str]:
+    """The top-level entries of a shard's files and overlays, even if the shard does not resolve."""
+    names = [name for name, value in config.items() if isinstance(value, Mapping) and _defines(value)]
+    try:
+        _, files = _Parser().load_extra_config_paths(list(config.get("config_paths", ())))
+    except Exception:  # That shard reports its own error.
+        return names
+    return names + [str(name) for file in files for name in file]
+
+
+def _defines(entry: Mapping[str, Any]) -> bool:
+    return any(key in ("entrypoint", "_copy", "_inherit_from") for key in entry) or any(
+        isinstance(value, Mapping) and _defines(value) for value in entry.values()
+    )
+
+
+def describe_error(error: Exception) -> str:
+    """An error of `parse` or `take_inventory`, without the copy of the config that some carry."""
+    text = str(error).partition("Found global config dict yaml")[0].strip()
+    if isinstance(error, OmegaConfBaseException):
+        text = f"{error.full_key}: {text.splitlines()[0]}"
+        if "policy_" in text:
+            text += (
+                ". Pass base_urls= and model_name=, or set policy_base_url and policy_model_name in the block"
+            )
+    return f"{type(error).__name__}: {text}"
+
+
+def take_inventory(config: Mapping[str, Any]) -> Inventory:
+    """Resolve one replica's config. Reads files only. Raises what Gym raises."""
+    env_before = dict(os.environ)
+    head = {"port": _UNASSIGNED_PORT, **config.get(HEAD, {})}
+    # The head server hands out the config, keys included, to anyone who asks.
+    parsed = parse({**config, HEAD: {**head, "host": "127.0.0.1"}})
+    reuse_venvs = bool(parsed.skip_venv_if_present)
+    # Gym would take a half-built venv for a finished one; `venvs.py` decides instead.
+    parsed.skip_venv_if_present = False
+    servers = {}
+    idle = []
+    for name in list(parsed):
+        if name in global_config.NEMO_GYM_RESERVED_TOP_LEVEL_KEYS or not isinstance(parsed[name], DictConfig):
+            continue
+        if server := _server(str(name), parsed):
+            servers[server.name] = server
+        elif not parsed[name] or any(key in _TYPES for key in parsed[name]):
+            idle.append(str(name))
+    parsed.skip_venv_if_present = reuse_venvs
+    fronts, sources, refused = _routes(parsed, servers)
+    tasksets = dict(parsed.get("environment_server_routes") or {})
+    wait_seconds = parsed.get("model_endpoint_readiness_timeout_seconds")
+
+    for server in servers.values():
+        parsed[server.name][server.type][server.implementation].port = port_mark(server.name)
+    parsed[HEAD].port = port_mark(HEAD)
+    parsed.disallowed_ports = [port_mark(name) for name in (HEAD, *servers)]
+    env = {name: value for name, value in os.environ.items() if env_before.get(name) != value}
+    env["UV_CACHE_DIR"] = parsed.uv_cache_dir
+    if parsed.get("uv_lock_timeout_seconds") is not None:
+        env["UV_LOCK_TIMEOUT"] = str(parsed.uv_lock_timeout_seconds)
+    return Inventory(
+        gym_version=version("nemo-gym"),
+        servers=servers,
+        head_port=_pinned(head["port"]),
+        fronts=fronts,
+        sources=sources,
+        tasksets={taskset: name for taskset, name in tasksets.items() if name in fronts},
+        refused=refused,
+        idle=tuple(idle),
+        reuse_venvs=reuse_venvs,
+        endpoint_wait_seconds=600.0 if wait_seconds is None else float(wait_seconds),
+        env=env,
+        yaml=OmegaConf.to_yaml(parsed),
+    )
+
+
+def _pinned(port: Any) -> int | None:
+    return int(port) if port and port != _UNASSIGNED_PORT else None
+
+
+def _server(name: str, parsed: DictConfig) -> Server | None:
+    """As in Gym, an entry is a server if its first implementation has an entrypoint."""
+    kind = next(iter(parsed[name]), None)
+    if kind not in _TYPES or not isinstance(parsed[name][kind], DictConfig) or not parsed[name][kind]:
+        return None
+    implementation = next(iter(parsed[name][kind]))
+    node = parsed[name][kind][implementation]
+    if not isinstance(node, DictConfig) or not node.get("entrypoint"):
+        return None
+    values: Any = OmegaConf.to_container(node, resolve=True)
+    candidates = (root / kind / implementation for root in component_search_roots())
+    found = [path.absolute() for path in candidates if (path / values["entrypoint"]).is_file()]
+    # Gym counts a folder only if it has a manifest; with a ready venv, none is needed.
+    with_manifest = [p for p in found if (p / "requirements.txt").exists() or (p / "pyproject.toml").exists()]
+    folder = next(iter(with_manifest + found), None)
+    urls = [value for key, value in values.items() if kind == _MODEL and str(key).endswith("base_url")]
+    flat = [url for value in urls for url in (value if isinstance(value, list) else [value])]
+    return Server(
+        name=name,
+        type=kind,
+        implementation=implementation,
+        entrypoint=values["entrypoint"],
+        folder=folder and str(folder),
+        host=values.get("host") or parsed.get("default_host") or "127.0.0.1",
+        port=_pinned(values.get("port")),
+        num_workers=int(values.get("num_workers") or 1),
+        uses_ray=bool(
+            folder and _USES_RAY.search((folder / values["entrypoint"]).read_text(errors="replace"))
+        ),
+        references=tuple(_references(values, "")),
+        endpoints=tuple(dict.fromkeys(url for url in flat if isinstance(url, str) and "://" in url)),
+        venv=str(get_venv_path(folder, parsed)) if folder else "",
+        venv_command=_venv_command(folder, parsed, name) if folder else "",
+    )
+
+
+def _venv_command(folder: Path, parsed: DictConfig, name: str) -> str:
+    try:
+        return str(setup_env_command(folder, parsed, name))
+    except RuntimeError as error:  # No manifest, which matters only if the venv has to be built.
+        return f"echo {shlex.quote(str(error))}; exit 1"
+
+
+def _references(value: Any, path: str) -> Iterator[Reference]:
+    if isinstance(value, dict):
+        kind = value.get("type") or (_AGENT if path == "agent_server" else None)
+        if path and kind in _TYPES and isinstance(value.get("name"), str):
+            yield Reference(path, kind, value["name"])
+        for key, item in value.items():
+            yield from _references(item, f"{path}.{key}" if path else str(key))
+    elif isinstance(value, list):
+        for position, item in enumerate(value):
+            yield from _references(item, f"{path}[{position}]")
+
+
+def _routes(
+    parsed: DictConfig, servers: Mapping[str, Server]
+) -> tuple[dict[str, str], dict[str, str], dict[str, str]]:
+    environments = [server for server in servers.values() if server.type == _ENVIRONMENT]
+    fronts = {server.name: server.name for server in environments}
+    sources, refused = dict(fronts), {}
+    for name, server in servers.items():
+        if server.type == _AGENT:
+            before = [env for env in environments if any(ref.name == name for ref in env.references)]
+            if len(before) > 1:
+                refused[name] = (
+                    f"several environment servers front it: {', '.join(env.name for env in before)}"
+                )
+            else:
+                # The legacy relay passes bytes on unread, so rows skip that hop.
+                fronts[name] = (
+                    name if not before or before[0].implementation == "legacy_agent" else before[0].name
+                )
+        elif server.type == _RESOURCES:
+            pins = global_config.dataset_agent_pins(parsed, name)
+            try:
+                if len(pins) > 1:
+                    raise ConfigError(f"its datasets pin several agents: {', '.join(pins)}")
+                sources[name] = global_config.resolve_dataset_agent(parsed, name, pin=next(iter(pins), None))
+            except ConfigError as error:
+                refused[name] = " ".join(str(error).split())
+    for name, agent in list(sources.items()):
+        if agent not in fronts:
+            del sources[name]
+            refused[name] = f"its agent {agent!r} cannot take rows"
+    return fronts, sources, refused

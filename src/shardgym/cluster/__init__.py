@@ -1,0 +1,1 @@
+"""The seam to Ray. No other package imports it."""

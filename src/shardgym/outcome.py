@@ -1,0 +1,110 @@
+"""The one answer that each row or item gets."""
+
+import traceback
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, get_args
+
+from typing_extensions import TypeVar
+
+from shardgym.errors import OutcomeError
+
+FailureKind = Literal["timeout", "error", "crashed", "memory", "unroutable", "masked", "cancelled"]
+FAILURE_KINDS: tuple[FailureKind, ...] = get_args(FailureKind)
+
+T = TypeVar("T", default=Any)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why there is no value. `result` holds the environment's own result for a `masked` failure."""
+
+    kind: FailureKind
+    message: str
+    type_name: str | None = None
+    traceback: str | None = field(default=None, repr=False)
+    http_status: int | None = None
+    shard: str | None = None
+    replica: int | None = None
+    result: Any = field(default=None, repr=False)
+
+    @classmethod
+    def from_exception(cls, error: BaseException) -> "Failure":
+        """Describe an exception as plain data, which crosses processes whatever the exception holds."""
+        try:
+            message = str(error)
+        except Exception:
+            message = ""
+        return cls(
+            kind="memory" if isinstance(error, MemoryError) else "error",
+            message=message or type(error).__name__,
+            type_name=type(error).__name__,
+            traceback="".join(traceback.format_exception(error)),
+            http_status=_http_status(error),
+        )
+
+    def __str__(self) -> str:
+        where = f" on {self.shard}/{self.replica}" if self.replica is not None else ""
+        named = f"{self.type_name}: " if self.type_name not in (None, self.message) else ""
+        return f"{self.kind}{where}: {named}{self.message}"
+
+
+def _http_status(error: BaseException) -> int | None:
+    # Between them these cover aiohttp, httpx, requests, openai, Starlette and urllib.
+    for holder in (error, _attribute(error, "response")):
+        for name in ("http_status", "status", "status_code"):
+            status = _attribute(holder, name)
+            if isinstance(status, int) and 100 <= status <= 599:
+                return int(status)
+    return None
+
+
+def _attribute(holder: object, name: str) -> object:
+    try:
+        return getattr(holder, name, None)
+    except Exception:
+        return None
+
+
+class Outcome(Generic[T]):
+    """A value or a failure, for the input at position `index`.
+
+    `shard`, `replica` and `route` say where a row went, `seconds` how long it ran there, and `attempts`
+    how often it was started.
+    """
+
+    __slots__ = ("_value", "attempts", "failure", "index", "replica", "route", "seconds", "shard")
+
+    def __init__(
+        self,
+        index: int,
+        value: T | None = None,
+        failure: Failure | None = None,
+        shard: str | None = None,
+        replica: int | None = None,
+        route: str | None = None,
+        seconds: float = 0.0,
+        attempts: int = 1,
+    ) -> None:
+        self.index = index
+        self._value = value
+        self.failure = failure
+        self.shard = shard
+        self.replica = replica
+        self.route = route
+        self.seconds = seconds
+        self.attempts = attempts
+
+    @property
+    def ok(self) -> bool:
+        return self.failure is None
+
+    @property
+    def value(self) -> T:
+        """The result. Raises `OutcomeError` for a failure, so that none is ever read as a reward."""
+        if self.failure is not None:
+            raise OutcomeError(f"Outcome {self.index} has no value ({self.failure}). Check `.ok` first.")
+        return self._value  # type: ignore[return-value]
+
+    def __repr__(self) -> str:
+        body = f"value={self._value!r:.200}" if self.failure is None else f"failure={self.failure!r}"
+        return f"Outcome(index={self.index}, ok={self.ok}, {body})"

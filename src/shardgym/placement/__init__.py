@@ -1,0 +1,1 @@
+"""Packing and port slices, as pure functions."""

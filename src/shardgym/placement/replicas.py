@@ -1,0 +1,104 @@
+"""A plan's replicas, each with its bundle and its own slice of ports."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardgym.config.plan import NEMO_GYM, ShardPlan, ShardSpec
+from shardgym.errors import ConfigProblem, ShardConfigError
+from shardgym.placement.resources import Bundle, Resources
+
+# Enough for the largest known recipe. Below it, shards that are not NeMo Gym leave their ports to Gym.
+_ROOMY_SLICE = 128
+
+
+@dataclass(frozen=True)
+class ReplicaLayout:
+    shard: ShardSpec
+    replica: int
+    bundle: Bundle
+    ports: range
+
+    @property
+    def name(self) -> str:
+        return self.bundle.name
+
+
+def lay_out(plan: ShardPlan) -> list[ReplicaLayout]:
+    """Every replica of a plan. Raises `ShardConfigError` if a NeMo Gym replica would get no port."""
+    slices = _slice_ports(plan.shards)
+    gyms = [shard for shard in plan.shards if shard.backend == NEMO_GYM]
+    if any(len(slices[shard.name, 0]) < _ROOMY_SLICE for shard in gyms):
+        apart = [s for s in plan.shards if s.backend == NEMO_GYM or not any(_overlap(s, gym) for gym in gyms)]
+        slices = _slice_ports(apart)
+    problems = [
+        ConfigProblem(
+            f"{shard.path}.port_range_high".lstrip("."),
+            f"{shard.port_range_low}-{shard.port_range_high} has too few ports for the replicas that share it. "
+            "Widen the range.",
+        )
+        for shard in gyms
+        if not slices[shard.name, 0]
+    ]
+    if problems:
+        raise ShardConfigError(problems)
+    return [
+        ReplicaLayout(
+            shard,
+            replica,
+            Bundle(
+                f"{shard.name}/{replica}",
+                Resources(shard.actor_cpus, shard.actor_gpus, shard.actor_memory),
+                shard.nodes,
+            ),
+            slices.get((shard.name, replica), range(0)),
+        )
+        for shard in plan.shards
+        for replica in range(shard.replicas)
+    ]
+
+
+def _overlap(one: ShardSpec, other: ShardSpec) -> bool:
+    return one.port_range_low <= other.port_range_high and other.port_range_low <= one.port_range_high
+
+
+def _slice_ports(shards: Sequence[ShardSpec]) -> dict[tuple[str, int], range]:
+    """Disjoint slices for the whole job: a replica may restart on any node, and nodes may share a host."""
+    claims: dict[range, list[tuple[str, int]]] = {}
+    for shard in shards:
+        ports = range(shard.port_range_low, shard.port_range_high + 1)
+        claims.setdefault(ports, []).extend((shard.name, replica) for replica in range(shard.replicas))
+    tangles: list[list[range]] = []
+    for ports in sorted(claims, key=lambda ports: ports.start):
+        if not tangles or ports.start >= max(other.stop for other in tangles[-1]):
+            tangles.append([])
+        tangles[-1].append(ports)
+
+    slices = {}
+    for tangle in tangles:
+        # Overlapping ranges all give up the same share of their ports, as little as will do.
+        cuts = (_cut(tangle, claims, percent / 100) for percent in range(100, 0, -1))
+        nothing = {replica: range(0) for ports in tangle for replica in claims[ports]}
+        slices.update(next(filter(None, cuts), nothing))
+    return slices
+
+
+def _cut(
+    tangle: list[range], claims: dict[range, list[tuple[str, int]]], share: float
+) -> dict[tuple[str, int], range] | None:
+    slices = {}
+    gaps = [range(1, 65536)]
+    for ports in sorted(tangle, key=len):
+        size = max(1, math.ceil(len(ports) // len(claims[ports]) * share))
+        for replica in claims[ports]:
+            for position, gap in enumerate(gaps):
+                start = max(gap.start, ports.start)
+                if start + size <= min(gap.stop, ports.stop):
+                    slices[replica] = range(start, start + size)
+                    gaps[position : position + 1] = filter(
+                        None, (range(gap.start, start), range(start + size, gap.stop))
+                    )
+                    break
+            else:
+                return None
+    return slices

@@ -1,0 +1,1 @@
+"""Child processes that cannot outlive their owner. Standard library only; Linux only."""

@@ -1,0 +1,175 @@
+"""The owner's handle on a child process."""
+
+import asyncio
+import contextlib
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+# Loads this very copy of shardgym, so it works in an interpreter that has none installed.
+_BOOT = (
+    "import importlib.util as u,sys;"
+    "s=u.spec_from_file_location('shardgym',sys.argv.pop(1));"
+    "m=sys.modules['shardgym']=u.module_from_spec(s);s.loader.exec_module(m);"
+    "__import__(sys.argv.pop(1),fromlist=['main']).main()"
+)
+_PACKAGE = str(Path(__file__).parents[1] / "__init__.py")
+_TAIL_BYTES = 16_384
+
+
+def module_command(python: str, module: str, *args: object, flags: Sequence[str] = ()) -> list[str]:
+    """The command that calls `main()` of one of our modules in the given interpreter."""
+    return [python, "-P", *flags, "-c", _BOOT, _PACKAGE, module, *map(str, args)]
+
+
+class Child:
+    """A process under a warden. When it ends, or its owner does, so does all that it started."""
+
+    def __init__(
+        self, control: socket.socket, log: Path | None, keeper: subprocess.Popen[bytes] | None
+    ) -> None:
+        control.setblocking(False)
+        self.log = log
+        self.returncode: int | None = None
+        self._control = control
+        self._keeper = keeper
+        self._received = b""
+        self._pid: int | None = None
+        self._exit: asyncio.Future[int] | None = None
+        self._log_start = log.stat().st_size if log and log.exists() else 0
+
+    @property
+    def pid(self) -> int | None:
+        """None until the process exists."""
+        if self._pid is None:
+            self.poll()
+        return self._pid
+
+    def fileno(self) -> int:
+        """Readable when `poll` has news. Closed once `poll` has returned a code."""
+        return self._control.fileno()
+
+    def poll(self) -> int | None:
+        """The exit code, negative for a signal, once the process and all its descendants are gone."""
+        while self.returncode is None:
+            try:
+                data = self._control.recv(4096)
+            except BlockingIOError:
+                break
+            except OSError:
+                data = b""
+            *lines, self._received = (self._received + data).split(b"\n")
+            news = dict(line.split() for line in lines)
+            self._pid = int(news[b"pid"]) if b"pid" in news else self._pid
+            if b"exit" in news or not data:
+                self._finish(int(news.get(b"exit", -signal.SIGKILL)))
+        return self.returncode
+
+    def _finish(self, code: int) -> None:
+        self.returncode = code
+        if self._exit is not None:
+            self._exit.get_loop().remove_reader(self._control)
+            self._exit.set_result(code)
+        self._control.close()
+        if self._keeper is not None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._keeper.wait(1)
+
+    def wait(self, timeout: float) -> int | None:
+        """Block for up to `timeout` seconds; then as `poll`."""
+        deadline = time.monotonic() + timeout
+        while self.poll() is None and (left := deadline - time.monotonic()) > 0:
+            poller = select.poll()
+            poller.register(self._control, select.POLLIN)
+            poller.poll(left * 1000)
+        return self.returncode
+
+    async def exited(self) -> int:
+        """Wait for the exit code. From here on, use this child from the loop's thread only."""
+        if (code := self.poll()) is not None:
+            return code
+        if self._exit is None:
+            loop = asyncio.get_running_loop()
+            self._exit = loop.create_future()
+            loop.add_reader(self._control, self.poll)
+        return await asyncio.shield(self._exit)
+
+    def stop(self, grace_seconds: float = 0.0) -> None:
+        """Ask for SIGTERM now and SIGKILL after the grace; with no grace, SIGKILL now. Does not wait."""
+        with contextlib.suppress(OSError):
+            self._control.send(f"stop {grace_seconds}\n".encode(), socket.MSG_NOSIGNAL)
+
+    async def stopped(self, grace_seconds: float = 0.0) -> None:
+        """Stop the process, and wait a bounded time for it to be gone."""
+        self.stop(grace_seconds)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.exited(), grace_seconds + 3)
+
+    def log_tail(self, lines: int = 20) -> str:
+        """The end of what this process wrote to its log."""
+        if self.log is None:
+            return ""
+        try:
+            with self.log.open("rb") as file:
+                file.seek(max(self._log_start, self.log.stat().st_size - _TAIL_BYTES))
+                return "\n".join(file.read().decode(errors="replace").rstrip().splitlines()[-lines:])
+        except OSError:
+            return ""
+
+    def obituary(self, name: str) -> str:
+        """How the process ended, with the end of its log."""
+        text = f"{name} {describe_exit(self.returncode)}."
+        if tail := self.log_tail():
+            text += f" The end of {self.log}:\n" + "\n".join(f"    {line}" for line in tail.splitlines())
+        return text
+
+
+def describe_exit(code: int | None) -> str:
+    if code is None:
+        return "has not ended"
+    if code >= 0:
+        return f"exited with code {code}"
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+    return f"was killed by {name} (exit code {code})"
+
+
+def open_log(log: Path) -> int:
+    """A descriptor that appends to the log, whose folder is made if need be."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    return os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+
+
+def spawn(
+    command: Sequence[str],
+    *,
+    env: Mapping[str, str] | None = None,
+    cwd: str | Path | None = None,
+    log: Path | None = None,
+    pass_fds: Sequence[int] = (),
+) -> Child:
+    """Start a command under a warden. Output goes to `log`, or else where ours goes. Raises `OSError`."""
+    ours, theirs = socket.socketpair()
+    with theirs, contextlib.ExitStack() as stack:
+        output = None
+        if log is not None:
+            output = open_log(log)
+            stack.callback(os.close, output)
+        child = Child(ours, log, None)
+        arguments = (os.getpid(), theirs.fileno(), ",".join(map(str, pass_fds)), *command)
+        child._keeper = subprocess.Popen(
+            module_command(sys.executable, "shardgym.process.warden", *arguments, flags=("-I", "-S")),
+            env=env,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=(theirs.fileno(), *pass_fds),
+            start_new_session=True,
+        )
+    return child

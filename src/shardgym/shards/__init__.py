@@ -1,0 +1,1 @@
+"""Start-up, supervision and routing of shards."""

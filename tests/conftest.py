@@ -1,0 +1,45 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+import shardgym as sg
+from tests.support import HAS_GYM, ROOT, eventually, live_groups, need
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+os.environ.pop("RAY_ADDRESS", None)
+# Actors and workers import test modules by name.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+SHARED_NODES = [{"CPU": 4}, {"CPU": 4, "labels": {"zone": "b"}}, {"CPU": 4, "GPU": 2}]
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "ray_cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.ray)
+    # A process has one Ray at a time, so the tests that share a cluster run together, and last.
+    items.sort(key=lambda item: "ray_cluster" in item.fixturenames)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("nemo"):
+        need(HAS_GYM, "NeMo Gym is not installed; it needs Python 3.13.14 or newer")
+
+
+@pytest.fixture(scope="session")
+def shared_cluster():
+    with sg.local_cluster(SHARED_NODES) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def ray_cluster(shared_cluster):
+    """Real Ray with `SHARED_NODES`. A test leaves it as it was, and kills none of its nodes."""
+    import ray
+
+    eventually(lambda: ray.available_resources().get("CPU") == 12)
+    yield shared_cluster
+    eventually(lambda: not live_groups(), 10)
