@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import queue
+import secrets
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
@@ -21,6 +22,7 @@ from shardgym.placement.resources import Node
 
 T = TypeVar("T")
 
+SHARD_GROUP_PREFIX = "shardgym-shards-"
 _CONTROL_TIMEOUT_SECONDS = 60.0
 
 
@@ -124,6 +126,7 @@ class RayCluster:
             group = ray.util.placement_group(
                 [request.need.to_ray() for request in requests],
                 strategy=strategy,
+                name=f"{SHARD_GROUP_PREFIX}{secrets.token_hex(8)}",
                 bundle_label_selector=[dict(request.selector) for request in requests],
             )
             self._groups.add(group)
