@@ -1,0 +1,87 @@
+"""Which shard a row goes to, given what each shard hosts."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from shardgym.backends.base import AGENT, RESOURCES, Catalog
+from shardgym.config.fields import did_you_mean
+
+_MOST_LISTED = 20
+
+
+class NoRouteError(LookupError):
+    """A row has no home. The text says why, and what to change."""
+
+
+class Router:
+    """The first route that a row carries decides. If that is unknown, no later one is tried, because a
+    valid but wrong agent would give reward 0 without a sign."""
+
+    def __init__(self, catalogs: Mapping[str, Catalog]) -> None:
+        self.agents = {agent: (shard, agent) for shard, hosted in catalogs.items() for agent in hosted.agents}
+        self._sources = {name: (shard, to) for shard, c in catalogs.items() for name, to in c.sources.items()}
+        self._sources.update(self.agents)
+        self._tasksets = {name: (shard, to) for shard, c in catalogs.items() for name, to in c.tasksets.items()}
+        self._refused = {name: why for hosted in catalogs.values() for name, why in hosted.refused.items()}
+        self._named = {shard: (shard, c.agents[0]) for shard, c in catalogs.items() if len(c.agents) == 1}
+        self._named.update(self._sources)
+        self._only = next(iter(self.agents.values())) if len(self.agents) == 1 else None
+
+    def find(self, row: Any, route: str | None = None) -> tuple[str, str]:
+        """The shard, and the route within it. Raises `NoRouteError`."""
+        if type(row) is dict or isinstance(row, Mapping):
+            if "task_input" in row and isinstance(task := row.get("task_id"), Mapping) and "taskset" in task:
+                return self._look_up("task_id.taskset", task["taskset"], self._tasksets)
+            if (reference := row.get("agent_ref")) is not None:
+                if not isinstance(reference, Mapping):
+                    raise NoRouteError(f'agent_ref must be a mapping such as {{"name": ...}}, not {reference!r:.60}.')
+                if reference.get("name") is not None:
+                    return self._look_up("agent_ref.name", reference["name"], self.agents)
+            if (source := row.get("task_source")) is not None:
+                return self._look_up("task_source", source, self._sources)
+        if route is not None:
+            return self._look_up("route", route, self._named)
+        if self._only is None:
+            raise NoRouteError(
+                "The row names no route. Give it agent_ref.name or task_source, or pass a route. "
+                f"Hosted: {_listed(self.agents)}."
+            )
+        return self._only
+
+    def _look_up(self, key: str, name: object, table: Mapping[str, tuple[str, str]]) -> tuple[str, str]:
+        if isinstance(name, str):
+            if name in table:
+                return table[name]
+            if name in self._refused:
+                raise NoRouteError(f"{key} {name!r} cannot take rows: {self._refused[name]}")
+        remedy = "Map it in environment_server_routes" if table is self._tasksets else "Add it to a shard"
+        raise NoRouteError(
+            f"No shard hosts {key} {name!r:.100}.{did_you_mean(name, table)} {remedy}, or correct the row. "
+            f"Hosted: {_listed(table)}."
+        )
+
+
+def _listed(names: Collection[str]) -> str:
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return ", ".join(sorted(names)[:_MOST_LISTED]) + more or "none"
+
+
+def find_clashes(catalogs: Mapping[str, Catalog], allowed: Collection[str]) -> list[tuple[list[str], str]]:
+    """The entries that run in more shards than they may: for each, those shards and a message."""
+    homes: dict[str, list[str]] = {}
+    exclusive = set()
+    for shard, catalog in catalogs.items():
+        for name, kind in {**dict.fromkeys(catalog.agents, AGENT), **catalog.servers}.items():
+            homes.setdefault(name, []).append(shard)
+            if kind in (AGENT, RESOURCES):
+                exclusive.add(name)
+    clashes = []
+    for name, shards in homes.items():
+        if len(shards) > 1 and (name in exclusive or name not in allowed):
+            remedy = (
+                "An agent or resources server lives in exactly one shard; raise its replicas for more capacity."
+                if name in exclusive
+                else "Keep it in one, or list it in allowed_duplicate_entries if each should run its own."
+            )
+            clashes.append((shards, f"{name!r} is hosted by shards {' and '.join(map(repr, shards))}. {remedy}"))
+    return clashes
