@@ -53,7 +53,9 @@ class Comparison:
 
     @property
     def met(self) -> bool:
-        return self.target is None or (self.ratio <= self.target if self.at_most else self.ratio >= self.target)
+        return self.target is None or (
+            self.ratio <= self.target if self.at_most else self.ratio >= self.target
+        )
 
     def cells(self) -> list[str]:
         target = "" if self.target is None else f"{'≤' if self.at_most else '≥'} {self.target:g}"

@@ -7,42 +7,85 @@ import importlib
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from shardgym.checks.registry import register_check
+    from shardgym.checks.running import preflight
     from shardgym.cluster.local import local_cluster
     from shardgym.config.loading import load_config
     from shardgym.config.parsing import parse_shard_plan
     from shardgym.config.plan import ShardPlan
     from shardgym.config.resources import CPUResourcesConfig
-    from shardgym.errors import OutcomeError, ShardConfigError, ShardGymError, ShardSetupError
+    from shardgym.errors import ClosedError, OutcomeError, ShardConfigError, ShardGymError, ShardSetupError
     from shardgym.outcome import Failure, Outcome
+    from shardgym.placement.cursor import BundleError
+    from shardgym.pools.auto_workers import AutoCPUWorkers
+    from shardgym.pools.errors import CPUCapacityError, PoolTimeoutError, WorkerStartError
+    from shardgym.pools.launcher import CPUActorLauncher
+    from shardgym.pools.manager import (
+        CPUResourceManager,
+        clear_cpu_resource_manager,
+        get_cpu_resource_manager,
+        register_cpu_resources,
+        set_cpu_resource_manager,
+    )
+    from shardgym.pools.pool import WorkerPool
     from shardgym.shards.build import build_sharded_gym_actors
     from shardgym.shards.shard_set import ShardSet
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AutoCPUWorkers",
+    "BundleError",
+    "CPUActorLauncher",
+    "CPUCapacityError",
+    "CPUResourceManager",
     "CPUResourcesConfig",
+    "ClosedError",
     "Failure",
     "Outcome",
     "OutcomeError",
+    "PoolTimeoutError",
     "ShardConfigError",
     "ShardGymError",
     "ShardPlan",
     "ShardSet",
     "ShardSetupError",
+    "WorkerPool",
+    "WorkerStartError",
     "build_sharded_gym_actors",
+    "clear_cpu_resource_manager",
+    "get_cpu_resource_manager",
     "load_config",
     "local_cluster",
     "parse_shard_plan",
+    "preflight",
+    "register_check",
+    "register_cpu_resources",
+    "set_cpu_resource_manager",
 ]
 
 _HOMES = {
+    "checks.registry": ("register_check",),
+    "checks.running": ("preflight",),
     "cluster.local": ("local_cluster",),
     "config.loading": ("load_config",),
     "config.parsing": ("parse_shard_plan",),
     "config.plan": ("ShardPlan",),
     "config.resources": ("CPUResourcesConfig",),
-    "errors": ("OutcomeError", "ShardConfigError", "ShardGymError", "ShardSetupError"),
+    "errors": ("ClosedError", "OutcomeError", "ShardConfigError", "ShardGymError", "ShardSetupError"),
     "outcome": ("Failure", "Outcome"),
+    "placement.cursor": ("BundleError",),
+    "pools.auto_workers": ("AutoCPUWorkers",),
+    "pools.errors": ("CPUCapacityError", "PoolTimeoutError", "WorkerStartError"),
+    "pools.launcher": ("CPUActorLauncher",),
+    "pools.manager": (
+        "CPUResourceManager",
+        "clear_cpu_resource_manager",
+        "get_cpu_resource_manager",
+        "register_cpu_resources",
+        "set_cpu_resource_manager",
+    ),
+    "pools.pool": ("WorkerPool",),
     "shards.build": ("build_sharded_gym_actors",),
     "shards.shard_set": ("ShardSet",),
 }

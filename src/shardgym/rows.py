@@ -17,7 +17,9 @@ _CHUNK_CHARACTERS = 2**16
 _SPACE = re.compile(r"[\s\ufeff]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _GZIP_MAGIC = b"\x1f\x8b"
-_TOO_LARGE = f"this row is over the limit of {MOST_ROW_CHARACTERS // 2**20} MiB. Pass large content by path or URL."
+_TOO_LARGE = (
+    f"this row is over the limit of {MOST_ROW_CHARACTERS // 2**20} MiB. Pass large content by path or URL."
+)
 
 
 class _BadRowError(Exception):
@@ -34,9 +36,13 @@ def read_rows(path: str | os.PathLike[str]) -> Iterator[tuple[int, dict[str, Any
     except _BadRowError as error:
         raise ShardConfigError([ConfigProblem(f"{path}, line {error.line}", str(error))]) from None
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
-        raise ShardConfigError([ConfigProblem(str(path), f"is damaged or cut short: {error}. Copy it again.")]) from None
+        raise ShardConfigError(
+            [ConfigProblem(str(path), f"is damaged or cut short: {error}. Copy it again.")]
+        ) from None
     except OSError as error:
-        raise ShardConfigError([ConfigProblem(str(path), f"cannot be read: {error.strerror}. Check the path.")]) from None
+        raise ShardConfigError(
+            [ConfigProblem(str(path), f"cannot be read: {error.strerror}. Check the path.")]
+        ) from None
 
 
 def _as_text(file: io.BufferedReader) -> IO[str]:
@@ -63,7 +69,9 @@ def _rows(text: IO[str]) -> Iterator[tuple[int, dict[str, Any]]]:
         try:
             value = json.loads(line[start:])
         except (ValueError, RecursionError) as error:
-            raise _BadRowError(number, f"{_not_json(error)} Each line must hold one whole JSON object.") from None
+            raise _BadRowError(
+                number, f"{_not_json(error)} Each line must hold one whole JSON object."
+            ) from None
         yield number, _checked(value, line, number)
 
 
@@ -82,7 +90,9 @@ def _checked(value: object, source: str, line: int) -> dict[str, Any]:
     if not source.isascii() and _UNDECODED.search(source):
         raise _BadRowError(line, "holds bytes that are not UTF-8. Save the file as UTF-8.")
     if not isinstance(value, dict):
-        raise _BadRowError(line, f"a row must be a JSON object, not {json.dumps(value):.40}. Fix or remove it.")
+        raise _BadRowError(
+            line, f"a row must be a JSON object, not {json.dumps(value):.40}. Fix or remove it."
+        )
     return value
 
 
@@ -104,7 +114,9 @@ class _ArrayReader:
                 raise _BadRowError(self._line, "the array needs a ',' or its closing ']' here.")
         self._position += 1
         if self._peek():
-            raise _BadRowError(self._line, "there is more after the array. Use one array, or one object a line.")
+            raise _BadRowError(
+                self._line, "there is more after the array. Use one array, or one object a line."
+            )
 
     def _read_more(self) -> bool:
         rest = self._buffer[self._position :]

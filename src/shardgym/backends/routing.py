@@ -1,10 +1,12 @@
 """Which shard a row goes to, given what each shard hosts."""
 
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from shardgym.backends.base import AGENT, RESOURCES, Catalog
 from shardgym.config.fields import did_you_mean
+from shardgym.errors import ConfigProblem, UnroutableRowsError
 
 _MOST_LISTED = 20
 
@@ -21,7 +23,9 @@ class Router:
         self.agents = {agent: (shard, agent) for shard, hosted in catalogs.items() for agent in hosted.agents}
         self._sources = {name: (shard, to) for shard, c in catalogs.items() for name, to in c.sources.items()}
         self._sources.update(self.agents)
-        self._tasksets = {name: (shard, to) for shard, c in catalogs.items() for name, to in c.tasksets.items()}
+        self._tasksets = {
+            name: (shard, to) for shard, c in catalogs.items() for name, to in c.tasksets.items()
+        }
         self._refused = {name: why for hosted in catalogs.values() for name, why in hosted.refused.items()}
         self._named = {shard: (shard, c.agents[0]) for shard, c in catalogs.items() if len(c.agents) == 1}
         self._named.update(self._sources)
@@ -34,7 +38,9 @@ class Router:
                 return self._look_up("task_id.taskset", task["taskset"], self._tasksets)
             if (reference := row.get("agent_ref")) is not None:
                 if not isinstance(reference, Mapping):
-                    raise NoRouteError(f'agent_ref must be a mapping such as {{"name": ...}}, not {reference!r:.60}.')
+                    raise NoRouteError(
+                        f'agent_ref must be a mapping such as {{"name": ...}}, not {reference!r:.60}.'
+                    )
                 if reference.get("name") is not None:
                     return self._look_up("agent_ref.name", reference["name"], self.agents)
             if (source := row.get("task_source")) is not None:
@@ -47,6 +53,23 @@ class Router:
                 f"Hosted: {_listed(self.agents)}."
             )
         return self._only
+
+    def require(self, rows: Iterable[tuple[str, Any]], route: str | None = None) -> None:
+        """Raises `UnroutableRowsError` if any of these rows, each given with its place, has no home."""
+        counts: Counter[str] = Counter()
+        first: dict[str, str] = {}
+        for place, row in rows:
+            try:
+                self.find(row, route)
+            except NoRouteError as error:
+                cause = str(error) if len(first) < _MOST_LISTED or str(error) in first else "Further causes."
+                counts[cause] += 1
+                first.setdefault(cause, place)
+        if counts:
+            raise UnroutableRowsError(
+                ConfigProblem(first[cause] + f" and {count - 1} more" * (count > 1), cause)
+                for cause, count in counts.items()
+            )
 
     def _look_up(self, key: str, name: object, table: Mapping[str, tuple[str, str]]) -> tuple[str, str]:
         if isinstance(name, str):
@@ -83,5 +106,7 @@ def find_clashes(catalogs: Mapping[str, Catalog], allowed: Collection[str]) -> l
                 if name in exclusive
                 else "Keep it in one, or list it in allowed_duplicate_entries if each should run its own."
             )
-            clashes.append((shards, f"{name!r} is hosted by shards {' and '.join(map(repr, shards))}. {remedy}"))
+            clashes.append(
+                (shards, f"{name!r} is hosted by shards {' and '.join(map(repr, shards))}. {remedy}")
+            )
     return clashes

@@ -44,7 +44,7 @@ class LocalCluster:
     def __init__(self, nodes: Sequence[Mapping[str, Any]]) -> None:
         if isinstance(nodes, Mapping) or not nodes:
             raise ShardConfigError("local_cluster takes a non-empty list of nodes, such as [{'CPU': 4}].")
-        head, *others = _node_options(nodes)
+        head, *others = node_options(nodes)
         if tenants.ray_is_connected():
             raise ClusterError("This process is already connected to Ray. Call ray.shutdown() first.")
         self.address = ""
@@ -141,7 +141,7 @@ class LocalCluster:
     def add_node(self, node: Mapping[str, Any]) -> str:
         """Start one more node, and return its id."""
         with self._lock:
-            return self._await_node(*self._boot(_node_options([node])[0]))
+            return self._await_node(*self._boot(node_options([node])[0]))
 
     def kill_node(self, node_id: str) -> None:
         """SIGKILL every process of a node, as a power cut would. The head cannot be killed."""
@@ -166,7 +166,8 @@ class LocalCluster:
         self.shutdown()
 
 
-def _node_options(nodes: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def node_options(nodes: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Ray's options for each node. Raises `ShardConfigError`."""
     problems: list[ConfigProblem] = []
     options = []
     known = ("CPU", "GPU", "memory", "labels")

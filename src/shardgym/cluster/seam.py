@@ -66,6 +66,7 @@ class ActorSpec:
     bundle: int = 0
     need: Resources = field(default_factory=Resources)
     runtime_env: Mapping[str, Any] | None = None
+    label: str = ""
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,13 @@ def catalog_of(inventory: Inventory) -> Catalog:
         refused=inventory.refused,
         servers={name: server.type for name, server in servers.items()},
         ray_users=tuple(name for name, server in servers.items() if server.uses_ray),
+        extra={
+            "example_files": {
+                route: server.example_file
+                for name, server in servers.items()
+                if server.example_file and (route := inventory.sources.get(name, name)) in inventory.fronts
+            }
+        },
     )
 
 

@@ -37,6 +37,7 @@ class Server:
     uses_ray: bool
     references: tuple[Reference, ...]
     endpoints: tuple[str, ...] = field(repr=False)
+    example_file: str | None = None
     venv: str = ""
     venv_command: str = ""
 

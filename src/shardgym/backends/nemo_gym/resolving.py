@@ -162,9 +162,20 @@ def _server(name: str, parsed: DictConfig) -> Server | None:
         ),
         references=tuple(_references(values, "")),
         endpoints=tuple(dict.fromkeys(url for url in flat if isinstance(url, str) and "://" in url)),
+        example_file=_example_file(values.get("datasets") or []),
         venv=str(get_venv_path(folder, parsed)) if folder else "",
         venv_command=_venv_command(folder, parsed, name) if folder else "",
     )
+
+
+def _example_file(datasets: list[Any]) -> str | None:
+    names = [
+        data.get("jsonl_fpath")
+        for data in datasets
+        if isinstance(data, dict) and data.get("type") == "example"
+    ]
+    paths = (root / name for name in names if name for root in component_search_roots())
+    return next((str(path.absolute()) for path in paths if path.is_file()), None)
 
 
 def _venv_command(folder: Path, parsed: DictConfig, name: str) -> str:

@@ -26,7 +26,11 @@ class Interpreter:
     def launcher(self) -> list[str]:
         """What goes before `python` on a command line to activate its venv, as Gym does."""
         activate = Path(self.python).with_name("activate")
-        return ["bash", "-c", 'source "$0" && exec "$@"', str(activate)] if activate.is_file() else []
+        return (
+            ["bash", "-c", 'source "$1" && shift && exec "$@"', "bash", str(activate)]
+            if activate.is_file()
+            else []
+        )
 
 
 def home_interpreter(server_venv: str) -> Interpreter:

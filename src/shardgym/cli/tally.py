@@ -1,0 +1,38 @@
+"""Rewards and failures of a set of rows, for the tables that the commands print."""
+
+import numbers
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+COLUMNS = ("Rows", "Mean reward", "Failures")
+
+
+@dataclass
+class Tally:
+    """The mean is over rows that have a reward. A failure is never one of them."""
+
+    rows: int = 0
+    rewarded: int = 0
+    reward_sum: float = 0.0
+    failures: Counter[str] = field(default_factory=Counter)
+
+    def add_value(self, value: Any) -> None:
+        self.rows += 1
+        reward = value.get("reward") if isinstance(value, Mapping) else value
+        if isinstance(reward, numbers.Real):
+            self.rewarded += 1
+            self.reward_sum += float(reward)
+
+    def add_failure(self, kind: str) -> None:
+        self.rows += 1
+        self.failures[kind] += 1
+
+    def cells(self) -> list[str]:
+        mean = f"{self.reward_sum / self.rewarded:.3f}" if self.rewarded else "-"
+        return [
+            str(self.rows),
+            mean,
+            ", ".join(f"{n} {kind}" for kind, n in self.failures.most_common()) or "0",
+        ]

@@ -1,0 +1,134 @@
+"""From a config to running shards."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from shardgym.checks.startup import check_before_start
+from shardgym.cluster.seam import Cluster, ClusterError
+from shardgym.config.parsing import ConfigLike, parse_shard_plan
+from shardgym.config.plan import ShardPlan
+from shardgym.config.readiness import is_http_url
+from shardgym.errors import ConfigProblem, ShardConfigError
+from shardgym.placement.packing import total_need
+from shardgym.placement.replicas import ReplicaLayout, lay_out
+from shardgym.placement.resources import Node, Resources
+from shardgym.shards import setup_errors
+from shardgym.shards.assignments import assign
+from shardgym.shards.job import Job
+from shardgym.shards.lane import LaneSettings
+from shardgym.shards.roster import ReplicaStatus
+from shardgym.shards.shard_set import Blueprint, OwnedShardSet, ShardSet
+
+
+def build_sharded_gym_actors(
+    cfg: ConfigLike,
+    *,
+    base_urls: Iterable[str | None] | str | None = None,
+    model_name: str | None = None,
+    postprocess: Callable[[Any, Any], Any] | None = None,
+    cluster: Cluster | None = None,
+    on_progress: Callable[[ReplicaStatus], None] | None = None,
+) -> ShardSet:
+    """Place and start every shard, and return once all of them serve.
+
+    `base_urls` and `model_name` fill Gym's `policy_base_url` and `policy_model_name`. `postprocess(row,
+    result)` runs in the replicas, and gives each outcome's value. `on_progress` is called from another
+    thread with each change of a replica's status, and must not block. `cluster` is for a `FakeCluster`.
+
+    Raises `ShardConfigError` before Ray is touched, or `ShardSetupError` after all has been torn down.
+    """
+    plan = with_policy(parse_shard_plan(cfg), base_urls, model_name)
+    if postprocess is not None and not callable(postprocess):
+        raise ShardConfigError(
+            f"postprocess must be a function of (row, result), not {type(postprocess).__name__}."
+        )
+    check_before_start(plan)
+    layouts = lay_out(plan)
+    assignments = assign(plan, layouts, postprocess)
+    with contextlib.ExitStack() as undo:
+        on_ray = cluster is None
+        if cluster is None:
+            cluster, embedded = _connect(plan, layouts, undo)
+            if embedded:
+                plan = dataclasses.replace(plan, placement_strategy="PACK")
+                layouts = [_anywhere(layout) for layout in layouts]
+        session = cluster.session()
+        job = Job(plan, layouts, assignments, session)
+        if on_progress is not None:
+            job.roster.listeners.append(lambda entry: on_progress(entry.status))
+        try:
+            session.portal.run(job.place())
+            if plan.cpu_pools:
+                nodes = None if on_ray else session.portal.run(session.nodes())
+                undo.callback(_register_pools(plan, layouts, nodes))
+            session.portal.run(job.start())
+            lanes = [
+                LaneSettings(s.name, s.replicas, s.rollout_timeout, s.max_in_flight, s.health_timeout)
+                for s in plan.shards
+            ]
+            return OwnedShardSet(Blueprint(session, lanes, dict(job.catalogs)), job, undo.pop_all().close)
+        except BaseException:
+            session.portal.run(job.stop())
+            raise
+
+
+def with_policy(
+    plan: ShardPlan, base_urls: Iterable[str | None] | str | None, model_name: str | None
+) -> ShardPlan:
+    """The plan with the policy's address and name in each shard's config. Raises `ShardConfigError`."""
+    settings: dict[str, Any] = {}
+    problems = []
+    if base_urls is not None:
+        # NeMo RL's list has a None for each rank that serves no HTTP.
+        urls = [base_urls] if isinstance(base_urls, str) else [url for url in base_urls if url is not None]
+        if not urls or not all(isinstance(url, str) and is_http_url(url) for url in urls):
+            problems.append(
+                ConfigProblem("base_urls", "must be one or more URLs such as 'http://host:8000/v1'.")
+            )
+        settings["policy_base_url"] = urls
+    if model_name is not None:
+        if not isinstance(model_name, str) or not model_name:
+            problems.append(
+                ConfigProblem("model_name", f"must be the served model's name, not {model_name!r}.")
+            )
+        settings["policy_model_name"] = model_name
+    if problems:
+        raise ShardConfigError(problems)
+    shards = (dataclasses.replace(shard, config={**shard.config, **settings}) for shard in plan.shards)
+    return dataclasses.replace(plan, shards=tuple(shards))
+
+
+def _connect(
+    plan: ShardPlan, layouts: list[ReplicaLayout], undo: contextlib.ExitStack
+) -> tuple[Cluster, bool]:
+    from shardgym.cluster.connecting import connect
+
+    need = total_need([layout.bundle for layout in layouts])
+    for pool in plan.cpu_pools.values():
+        count = pool.num_workers
+        need = need.plus(Resources(count * pool.num_cpus_per_worker, 0, count * pool.cpu_memory_per_worker))
+    try:
+        lease = connect(need)
+    except ClusterError as error:
+        raise setup_errors.not_placed(plan, layouts, error) from None
+    undo.callback(lease.release)
+    from shardgym.cluster.ray_cluster import RayCluster
+
+    return RayCluster(), lease.embedded
+
+
+def _anywhere(layout: ReplicaLayout) -> ReplicaLayout:
+    return dataclasses.replace(layout, bundle=dataclasses.replace(layout.bundle, nodes="any"))
+
+
+def _register_pools(
+    plan: ShardPlan, layouts: list[ReplicaLayout], nodes: list[Node] | None
+) -> Callable[[], None]:
+    from shardgym.pools.manager import register_plan_pools
+
+    try:
+        return register_plan_pools(plan.cpu_pools, nodes)
+    except RuntimeError as error:
+        raise setup_errors.not_placed(plan, layouts, error) from error

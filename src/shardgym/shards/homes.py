@@ -1,0 +1,165 @@
+"""Each replica's bundle, and finding it another when its node is lost."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardgym.cluster.seam import ActorSpec, ActorUnreachableError, Cluster, ClusterError
+from shardgym.placement.packing import total_need
+from shardgym.placement.replicas import ReplicaLayout
+from shardgym.placement.resources import Node
+from shardgym.shards.host.actor import ReplicaHost
+from shardgym.shards.placing import place
+
+# A suspect node gets this long to prove itself before another is looked for too.
+_HEAD_START_SECONDS = 1.5
+_POLL_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class _Home:
+    reservation: Any
+    bundle: int
+    node_id: str
+    spare: bool
+
+
+class Homes:
+    """All replicas start in one placement group. One that has to move gets a spare group of its own,
+    because Ray would move its bundle only after it has declared the node dead."""
+
+    def __init__(
+        self, cluster: Cluster, layouts: Sequence[ReplicaLayout], strategy: str, timeout_seconds: float
+    ) -> None:
+        self._cluster = cluster
+        self._layouts = layouts
+        self._strategy = strategy
+        self._timeout_seconds = timeout_seconds
+        self._homes: dict[str, _Home] = {}
+        self._suspects: set[str] = set()
+        self._moving = asyncio.Lock()
+
+    async def place_all(self) -> None:
+        """Raises `NoRoomError`."""
+        bundles = [layout.bundle for layout in self._layouts]
+        placed = await place(self._cluster, bundles, self._strategy, self._timeout_seconds)
+        for index, (bundle, node_id) in enumerate(zip(bundles, placed.node_ids, strict=True)):
+            self._homes[bundle.name] = _Home(placed.reservation, index, node_id, spare=False)
+
+    def node_id(self, layout: ReplicaLayout) -> str:
+        return self._homes[layout.name].node_id
+
+    async def spawn(self, layout: ReplicaLayout) -> Any:
+        return await self._spawn_in(layout, self._homes[layout.name])
+
+    async def _spawn_in(self, layout: ReplicaLayout, home: _Home) -> Any:
+        spec = ActorSpec(
+            ReplicaHost,
+            (),
+            home.reservation,
+            home.bundle,
+            layout.bundle.need,
+            layout.shard.runtime_env,
+            layout.name,
+        )
+        return await self._cluster.spawn(spec)
+
+    async def vacate(self, layout: ReplicaLayout) -> None:
+        """Give back what can be given back of a replica's home."""
+        home = self._homes.pop(layout.name)
+        if home.spare:
+            await self._cluster.release(home.reservation)
+
+    async def respawn(self, layout: ReplicaLayout, node_suspect: bool) -> Any:
+        """A new actor that answers, in the old bundle or on another node, whichever comes first.
+
+        Raises `NoRoomError` or `ClusterError`.
+        """
+        old = self._homes[layout.name]
+        if node_suspect:
+            self._suspects.add(old.node_id)
+        here = asyncio.create_task(self._stay(layout, old))
+        elsewhere = asyncio.create_task(self._move(layout, old))
+        winner = None
+        try:
+            await asyncio.wait([here, elsewhere], return_when=asyncio.FIRST_COMPLETED)
+            if here.done() and isinstance(here.exception(), ActorUnreachableError):
+                self._suspects.add(old.node_id)
+                await asyncio.wait([elsewhere])
+            winner = elsewhere if elsewhere.done() and (not here.done() or here.exception()) else here
+        finally:
+            losers = [task for task in (here, elsewhere) if task is not winner]
+            for task in losers:
+                task.cancel()
+            for left in await asyncio.gather(*losers, return_exceptions=True):
+                if isinstance(left, tuple):
+                    await self._discard(*left, keep=old)
+            if winner is None or winner is here or winner.exception():
+                self._homes[layout.name] = old
+        actor, home = winner.result()
+        self._homes[layout.name] = home
+        self._suspects.discard(home.node_id)
+        if old.spare and winner is elsewhere:
+            await self._cluster.release(old.reservation)
+        return actor
+
+    async def _stay(self, layout: ReplicaLayout, old: _Home) -> tuple[Any, _Home]:
+        actor, node_id = await self._greet(layout, old, keep=old)
+        # If the group was placed by an open request, Ray may have moved the bundle by now.
+        return actor, _Home(old.reservation, old.bundle, node_id, old.spare)
+
+    async def _move(self, layout: ReplicaLayout, old: _Home) -> tuple[Any, _Home]:
+        await asyncio.sleep(_HEAD_START_SECONDS)
+        while old.node_id not in self._suspects and old.node_id in {
+            n.id for n in await self._cluster.nodes()
+        }:
+            await asyncio.sleep(_POLL_SECONDS)
+        self._suspects.add(old.node_id)
+        # Under a strict strategy each move narrows the choice of the next.
+        async with self._moving if self._strategy.startswith("STRICT") else contextlib.nullcontext():
+            placed = await place(
+                self._cluster,
+                [layout.bundle],
+                "PACK",
+                self._timeout_seconds,
+                usable=lambda node: self._is_usable(layout, node),
+                wait_for_nodes=True,
+            )
+            home = self._homes[layout.name] = _Home(placed.reservation, 0, placed.node_ids[0], spare=True)
+        actor, _ = await self._greet(layout, home, keep=old)
+        return actor, home
+
+    def _is_usable(self, layout: ReplicaLayout, node: Node) -> bool:
+        if node.id in self._suspects:
+            return False
+        if not self._strategy.startswith("STRICT"):
+            return True
+        others = {home.node_id for name, home in self._homes.items() if name != layout.name} - self._suspects
+        if self._strategy == "STRICT_SPREAD":
+            return node.id not in others
+        return (
+            node.id in others
+            if others
+            else node.total.holds(total_need([each.bundle for each in self._layouts]))
+        )
+
+    async def _greet(self, layout: ReplicaLayout, home: _Home, keep: _Home) -> tuple[Any, str]:
+        spawning = asyncio.create_task(self._spawn_in(layout, home))
+        try:
+            actor = await asyncio.shield(spawning)
+            return actor, await self._cluster.call(actor, "hello")
+        except BaseException:
+            actor = None
+            with contextlib.suppress(ClusterError):
+                actor = await spawning
+            await self._discard(actor, home, keep)
+            raise
+
+    async def _discard(self, actor: Any, home: _Home, keep: _Home) -> None:
+        with contextlib.suppress(ClusterError):
+            if actor is not None:
+                await self._cluster.kill(actor)
+            if home.reservation is not keep.reservation:
+                await self._cluster.release(home.reservation)

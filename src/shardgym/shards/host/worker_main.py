@@ -1,0 +1,89 @@
+"""The worker process of a replica."""
+
+import asyncio
+import atexit
+import contextlib
+import faulthandler
+import os
+import resource
+import signal
+import socket
+import sys
+import traceback
+
+from shardgym.backends.registry import create_backend
+from shardgym.shards.host.board import open_board
+from shardgym.shards.host.frames import FrameReader, frame
+from shardgym.shards.host.runner import Runner
+
+INTERRUPT_SIGNAL = signal.SIGRTMIN + 3
+_WANTED_OPEN_FILES = 65535
+
+
+def main() -> None:
+    """Serve `CHANNEL_FD BOARD_FD IMPORT_PATH...` until the channel closes or SIGTERM comes."""
+    channel = socket.socket(fileno=int(sys.argv[1]))
+    channel.set_inheritable(False)
+    board = open_board(int(sys.argv[2]))
+    os.close(int(sys.argv[2]))
+    sys.path[:] = dict.fromkeys([*sys.argv[3:], *sys.path])
+    del sys.argv[1:]
+    faulthandler.enable()
+    # Each row in flight may hold a socket.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_OPEN_FILES)), hard))
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    code = 1
+    try:
+        loop.run_until_complete(_serve(channel, board))
+        code = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        # A normal exit would wait for the threads that users' code has left running.
+        atexit._run_exitfuncs()
+        os._exit(code)
+
+
+async def _serve(channel: socket.socket, board: memoryview) -> None:
+    loop = asyncio.get_running_loop()
+    stopping = asyncio.Event()
+    reader = FrameReader()
+    pid = os.getpid()
+
+    def on_sigterm(*_: object) -> None:
+        # Before start-up ends there is nothing to close. A fork of users' code has nothing either.
+        if not runner.ready or os.getpid() != pid:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+        loop.call_soon_threadsafe(stopping.set)
+
+    def send(message: object) -> None:
+        # At once and whole: a finished row must not be lost with a later row's crash.
+        try:
+            channel.sendall(frame(message))
+        except OSError:
+            stopping.set()
+
+    def receive() -> None:
+        try:
+            data = channel.recv(2**18, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            loop.remove_reader(channel)
+            stopping.set()
+        for message in reader.feed(data):
+            runner.receive(message)
+
+    runner = Runner(send, board, create_backend)
+    signal.signal(INTERRUPT_SIGNAL, lambda *_: runner.interrupt())
+    signal.signal(signal.SIGTERM, on_sigterm)
+    channel.setblocking(True)
+    loop.add_reader(channel, receive)
+    await stopping.wait()
+    await runner.close()

@@ -1,0 +1,123 @@
+"""The traffic between one dispatcher and one generation of one replica.
+
+One call at a time carries rows out, and one brings results back. Whatever gathers while a call is under
+way makes up the next, so batches grow with the load, and a lone row never waits for company.
+"""
+
+import asyncio
+import uuid
+from collections.abc import Callable
+
+from shardgym.cluster.seam import Cluster, ClusterError
+from shardgym.shards.asking import ask, death_of_actor
+from shardgym.shards.roster import Entry
+from shardgym.shards.wire import BEATS, Death, WireResult, WireRow
+from shardgym.shards.work import Group
+
+# A replica that runs rows in turn is given about this much work ahead. The rest stays free to go elsewhere.
+_LEAD_SECONDS = 0.02
+# Rows slower than this gain nothing from a second row that waits behind them.
+_SLOW_ROW_SECONDS = 0.25
+
+
+class Link:
+    def __init__(
+        self,
+        cluster: Cluster,
+        entry: Entry,
+        most_rows: int,
+        silence_seconds: float,
+        on_results: Callable[["Link", list[WireResult]], None],
+        on_death: Callable[["Link", Death], None],
+    ) -> None:
+        self.entry = entry
+        self.client = uuid.uuid4().hex
+        # By row id: the row's group, index and route.
+        self.rows: dict[int, tuple[Group, int, str]] = {}
+        self.limit = 1 if entry.serial else most_rows
+        self.last_turn = 0
+        self._cluster = cluster
+        self._most_rows = most_rows
+        self._silence_seconds = silence_seconds
+        self._on_results = on_results
+        self._on_death = on_death
+        self._next_id = 0
+        self._unsent: list[WireRow] = []
+        self._cancelled: set[int] = set()
+        self._row_seconds = 0.0
+        self._sender: asyncio.Task[None] | None = None
+        self._collector: asyncio.Task[None] | None = None
+        self._closed = False
+
+    def has_room(self, count: int) -> bool:
+        """A group larger than the limit still goes whole, to an idle replica."""
+        load = len(self.rows)
+        return not load or (load < self.limit and load + count <= self._most_rows)
+
+    def add(self, group: Group, timeout: float) -> None:
+        key = (self.client, self._next_id) if len(group.rows) > 1 else None
+        for index, route, data in group.rows:
+            row_id = self._next_id = self._next_id + 1
+            self.rows[row_id] = (group, index, route)
+            self._unsent.append((row_id, key, route, timeout, data))
+        if self._sender is None:
+            self._sender = asyncio.create_task(self._send())
+        if self._collector is None:
+            self._collector = asyncio.create_task(self._collect())
+
+    def cancel(self, row_ids: list[int]) -> None:
+        for row_id in row_ids:
+            del self.rows[row_id]
+        self._cancelled.update(row_ids)
+        self._unsent = [row for row in self._unsent if row[0] in self.rows]
+        if row_ids and self._sender is None:
+            self._sender = asyncio.create_task(self._send())
+
+    def die(self, death: Death) -> None:
+        """Stop all traffic, and have the rows that are left settled. Only the first call counts."""
+        if self._closed:
+            return
+        self._closed = True
+        for task in (self._sender, self._collector):
+            if task is not None and task is not asyncio.current_task():
+                task.cancel()
+        if death.started is None:  # The replica cannot tell us, so whatever was sent may have begun.
+            started = frozenset(self.rows.keys() - {row[0] for row in self._unsent})
+            death = Death(death.reason, reachable=death.reachable, started=started)
+        self._on_death(self, death)
+
+    async def _send(self) -> None:
+        try:
+            while self._unsent or self._cancelled:
+                batch, self._unsent, self._cancelled = (self._unsent, self._cancelled), [], set()
+                # No deadline of its own: a large batch takes long, and the collector notices silence.
+                await self._cluster.call(self.entry.actor, "submit", self.client, *batch)
+        except ClusterError as error:
+            self.die(death_of_actor(error, self.entry.status.node_id))
+        finally:
+            self._sender = None
+
+    async def _collect(self) -> None:
+        silence = self._silence_seconds
+        try:
+            while self.rows and not self._closed:
+                results, death = await ask(
+                    self._cluster, self.entry.actor, silence, "collect", self.client, silence / BEATS
+                )
+                if results:
+                    self._adapt(results)
+                    self._on_results(self, results)
+                if death is not None:
+                    self.die(death)
+        except ClusterError as error:
+            self.die(death_of_actor(error, self.entry.status.node_id))
+        finally:
+            self._collector = None
+
+    def _adapt(self, results: list[WireResult]) -> None:
+        if self.entry.serial:
+            mean = sum(result[3] for result in results) / len(results)
+            self._row_seconds = (self._row_seconds + mean) / 2 if self._row_seconds else mean
+            ahead = 1 + int(_LEAD_SECONDS / max(self._row_seconds, 1e-6))
+            wanted = 1 if self._row_seconds > _SLOW_ROW_SECONDS else 1 + ahead
+            self.limit = min(wanted, 4 * self.limit, self._most_rows)

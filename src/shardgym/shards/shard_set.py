@@ -1,0 +1,216 @@
+"""Running shards, as a trainer holds them."""
+
+import abc
+import os
+import threading
+import weakref
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from shardgym.backends.base import Catalog
+from shardgym.backends.routing import Router
+from shardgym.cluster import tenants
+from shardgym.cluster.seam import Cluster
+from shardgym.errors import ClosedError
+from shardgym.outcome import Outcome
+from shardgym.shards.dispatcher import Dispatcher
+from shardgym.shards.job import Job
+from shardgym.shards.lane import LaneSettings
+from shardgym.shards.roster import Entry, ReplicaStatus, Roster
+from shardgym.shards.sharing import Borrower, Lender
+from shardgym.shards.stream import Options, Stream, check_rows
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What every holder of the shards knows, and what never changes."""
+
+    cluster: Cluster
+    lanes: Sequence[LaneSettings]
+    catalogs: Mapping[str, Catalog]
+
+
+class ShardSet(abc.ABC):
+    """Routes rows to running shards. Safe to use from several threads, and to pass to Ray actors and tasks.
+
+    `build_sharded_gym_actors` returns the owner. A copy that was passed on follows restarts, and its
+    `shutdown` ends only its own rows.
+    """
+
+    def __init__(self, blueprint: Blueprint, roster: Roster) -> None:
+        self.catalogs = blueprint.catalogs
+        self._blueprint = blueprint
+        self._portal = blueprint.cluster.portal
+        self.router = Router(blueprint.catalogs)
+        self._dispatcher = Dispatcher(blueprint.cluster, blueprint.lanes, roster)
+        self._pid = os.getpid()
+
+    @property
+    def routes(self) -> dict[str, str]:
+        """The shard of each agent."""
+        return {agent: shard for agent, (shard, _) in self.router.agents.items()}
+
+    def require_routes(self, rows: Iterable[Any], *, route: str | None = None) -> None:
+        """Read all the rows, and raise if any has no home.
+
+        The error is both a `ShardSetupError` and a `ShardConfigError`, and counts the rows for each cause.
+        """
+        check_rows(rows)
+        self.router.require(((f"row {index}", row) for index, row in enumerate(rows)), route)
+
+    def run_rollouts(
+        self,
+        rows: Iterable[Any],
+        *,
+        timeout: float | None = None,
+        route: str | None = None,
+        group_size: int = 1,
+        retries: int = 0,
+    ) -> Generator[Outcome, None, None]:
+        """Yield one outcome for each row, in completion order. Leaving early cancels the rest.
+
+        `timeout` counts from a row's start, and defaults to `rollout_timeout`. `route` is for rows that name
+        none. Each `group_size` consecutive rows go to one replica. A group that crashed is run again up to
+        `retries` times. Raises `ShardConfigError` for a bad argument, and `ClosedError` after `shutdown`.
+        """
+        check_rows(rows)
+        return self._stream(
+            rows, timeout=timeout, route=route, group_size=group_size, retries=retries
+        ).outcomes()
+
+    def arun_rollouts(
+        self,
+        rows: Iterable[Any] | AsyncIterable[Any],
+        *,
+        timeout: float | None = None,
+        route: str | None = None,
+        group_size: int = 1,
+        retries: int = 0,
+    ) -> AsyncGenerator[Outcome, None]:
+        """`run_rollouts` for `async for`. The rows may come from an async iterable too."""
+        check_rows(rows, allow_async=True)
+        stream = self._stream(rows, timeout=timeout, route=route, group_size=group_size, retries=retries)
+        return stream.async_outcomes()
+
+    def vector_env(self, shard: str, **options: Any) -> Any:
+        """A `gymnasium.vector.VectorEnv` over a `gymnasium` shard. `docs/gymnasium.md` has the options."""
+        from shardgym.shards.vector import open_vector_env
+
+        self._check_open()
+        return open_vector_env(self, self._dispatcher, shard, **options)
+
+    def _stream(self, rows: object, **options: Any) -> Stream:
+        self._check_open()
+        return Stream(self._dispatcher, self.router, Options.checked(**options), rows, holder=self)
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise ClosedError(
+                "A ShardSet does not work in a forked process. Pass it to a Ray actor or task instead."
+            )
+
+    def _check_open(self) -> None:
+        self._check_process()
+        if self._dispatcher.closed:
+            raise ClosedError("These shards have been shut down. Build new ones.")
+
+    def status(self) -> list[ReplicaStatus]:
+        """Each replica's state now. It asks no replica, so it answers however busy they are."""
+        self._check_process()
+        return self._portal.run(self._statuses())
+
+    async def _statuses(self) -> list[ReplicaStatus]:
+        return self._dispatcher.statuses()
+
+    def metrics(self) -> dict[str, float]:
+        """Flat numbers for W&B or TensorBoard, such as `math/rows`. Rows are those that this holder ran."""
+        return self._dispatcher.metrics.flat(self.status())
+
+    @abc.abstractmethod
+    def shutdown(self) -> None:
+        """Cancel the rows in flight. The owner also ends every process and frees every resource.
+
+        Takes a bounded time, and is safe to repeat.
+        """
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.shutdown()
+
+    def __repr__(self) -> str:
+        # Not through the loop: a debugger or a log call may ask from anywhere.
+        states: dict[str, Counter[str]] = {}
+        for entry in list(self._dispatcher.roster.entries.values()):
+            states.setdefault(entry.status.shard, Counter())[entry.status.state] += 1
+        shards = (
+            f"{shard}: " + ", ".join(f"{n} {state}" for state, n in c.items()) for shard, c in states.items()
+        )
+        return f"<ShardSet {'; '.join(shards)}>"
+
+
+class OwnedShardSet(ShardSet):
+    def __init__(self, blueprint: Blueprint, job: Job, release: Callable[[], None]) -> None:
+        super().__init__(blueprint, job.roster)
+        self._job = job
+        self._release = release
+        self._lender = Lender(blueprint.cluster, job)
+        self._lock = threading.RLock()
+        self._stopped = False
+        self._portal.post(self._dispatcher.attach, job.excuse, True)
+        tenants.add(self.shutdown)
+
+    def shutdown(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            if not self._stopped:
+                self._portal.run(self._stop())
+                self._stopped = True
+                tenants.remove(self.shutdown)
+                self._release()
+
+    async def _stop(self) -> None:
+        try:
+            await self._job.stop()
+        finally:
+            self._lender.close()
+        await self._dispatcher.report()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._check_open()
+        return BorrowedShardSet, (self._blueprint, self._portal.run(self._lender.directory()))
+
+
+class BorrowedShardSet(ShardSet):
+    def __init__(self, blueprint: Blueprint, directory: Any) -> None:
+        # Nothing is sent until the directory has answered: the copy may have been made long ago.
+        roster = Roster(
+            Entry(ReplicaStatus(lane.shard, n)) for lane in blueprint.lanes for n in range(lane.replicas)
+        )
+        super().__init__(blueprint, roster)
+        self._directory = directory
+        self._borrower = Borrower(blueprint.cluster, directory, roster)
+        self._portal.post(self._dispatcher.attach, self._borrower.excuse, False)
+        self._portal.post(self._borrower.start)
+        self._let_go = weakref.finalize(self, self._portal.post, _let_go, self._dispatcher, self._borrower)
+        self._let_go.atexit = False
+
+    async def _statuses(self) -> list[ReplicaStatus]:
+        await self._borrower.synced.wait()
+        return await super()._statuses()
+
+    def shutdown(self) -> None:
+        self._dispatcher.closed = True
+        self._let_go()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BorrowedShardSet, (self._blueprint, self._directory)
+
+
+def _let_go(dispatcher: Dispatcher, borrower: Borrower) -> None:
+    borrower.close()
+    dispatcher.close("This copy of the ShardSet was shut down.")

@@ -1,0 +1,156 @@
+"""Letting other actors and tasks follow the roster, through a small actor beside the owner."""
+
+import asyncio
+import contextlib
+from dataclasses import replace
+from typing import Any
+
+from shardgym.cluster.seam import ActorSpec, ActorUnreachableError, Cluster, ClusterError, Site
+from shardgym.shards.asking import ask
+from shardgym.shards.job import Job
+from shardgym.shards.roster import Entry, Roster
+
+_POLL_SECONDS = 30.0
+_SILENCE_SECONDS = 120.0
+_MOST_MISSES = 5
+
+
+class Directory:
+    """The object in that actor. It dies with the owner, which is how borrowers learn of that."""
+
+    def __init__(self, site: Site, entries: list[Entry]) -> None:
+        self._version = 1
+        self._entries = {entry.status.name: (1, entry) for entry in entries}
+        self._excuses: list[tuple[str, int]] = []
+        self._changed = asyncio.Condition()
+
+    async def publish(self, entries: list[Entry]) -> None:
+        async with self._changed:
+            self._version += 1
+            self._entries.update({entry.status.name: (self._version, entry) for entry in entries})
+            self._changed.notify_all()
+
+    async def changes(self, seen: int, wait_seconds: float) -> tuple[int, list[Entry]]:
+        await self._wait(lambda: self._version > seen, wait_seconds)
+        return self._version, [entry for version, entry in self._entries.values() if version > seen]
+
+    async def excuse(self, name: str, generation: int) -> None:
+        async with self._changed:
+            self._excuses.append((name, generation))
+            self._changed.notify_all()
+
+    async def excuses(self, wait_seconds: float) -> list[tuple[str, int]]:
+        await self._wait(lambda: self._excuses, wait_seconds)
+        excuses, self._excuses = self._excuses, []
+        return excuses
+
+    async def _wait(self, condition: Any, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds), self._changed:
+                await self._changed.wait_for(condition)
+
+
+class Lender:
+    """The owner's side. The directory is started only when the shards are first passed on."""
+
+    def __init__(self, cluster: Cluster, job: Job) -> None:
+        self._cluster = cluster
+        self._job = job
+        self._opening: asyncio.Task[Any] | None = None
+        self._unpublished: dict[str, Entry] = {}
+        self._news = asyncio.Event()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def directory(self) -> Any:
+        if self._opening is None:
+            self._opening = asyncio.create_task(self._open())
+        return await asyncio.shield(self._opening)
+
+    async def _open(self) -> Any:
+        self._job.roster.listeners.append(self._note)
+        actor = await self._cluster.spawn(ActorSpec(Directory, (list(self._job.roster.entries.values()),)))
+        self._tasks = [asyncio.create_task(self._publish(actor)), asyncio.create_task(self._listen(actor))]
+        return actor
+
+    def _note(self, entry: Entry) -> None:
+        self._unpublished[entry.status.name] = entry
+        self._news.set()
+
+    async def _publish(self, actor: Any) -> None:
+        while True:
+            await self._news.wait()
+            self._news.clear()
+            entries, self._unpublished = self._unpublished, {}
+            try:
+                await ask(self._cluster, actor, _SILENCE_SECONDS, "publish", list(entries.values()))
+            except ClusterError:
+                self._unpublished = entries | self._unpublished
+                self._news.set()
+                await asyncio.sleep(1)
+
+    async def _listen(self, actor: Any) -> None:
+        while True:
+            try:
+                for excuse in await ask(self._cluster, actor, _SILENCE_SECONDS, "excuses", _POLL_SECONDS):
+                    self._job.excuse(*excuse)
+            except ClusterError:
+                await asyncio.sleep(1)
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+
+class Borrower:
+    """Keeps a copy of the owner's roster up to date. Used on the loop only."""
+
+    def __init__(self, cluster: Cluster, directory: Any, roster: Roster) -> None:
+        self.synced = asyncio.Event()
+        self._cluster = cluster
+        self._directory = directory
+        self._roster = roster
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def start(self) -> None:
+        self._tasks.add(asyncio.create_task(self._follow()))
+
+    async def _follow(self) -> None:
+        seen = misses = 0
+        while misses < _MOST_MISSES:
+            try:
+                seen, entries = await ask(
+                    self._cluster, self._directory, _SILENCE_SECONDS, "changes", seen, _POLL_SECONDS
+                )
+            except ActorUnreachableError:
+                misses += 1
+                await asyncio.sleep(1)
+                continue
+            except ClusterError:
+                break
+            misses = 0
+            for entry in entries:
+                self._roster.update(entry)
+            self.synced.set()
+        for entry in list(self._roster.entries.values()):
+            self._roster.update(
+                Entry(
+                    replace(
+                        entry.status, state="stopped", detail="Their owner has shut them down, or is gone."
+                    )
+                )
+            )
+        self.synced.set()
+
+    def excuse(self, name: str, generation: int) -> None:
+        async def tell() -> None:
+            with contextlib.suppress(ClusterError):
+                await ask(self._cluster, self._directory, _SILENCE_SECONDS, "excuse", name, generation)
+
+        task = asyncio.create_task(tell())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        self.synced.set()

@@ -1,0 +1,77 @@
+"""What crosses between a driver and a replica. Rows and results cross as bytes, and errors as data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from shardgym.backends.base import Catalog
+from shardgym.config.plan import Readiness
+from shardgym.errors import SetupKind
+from shardgym.outcome import Failure
+
+# These two are plain tuples because one is made for each row.
+# A row's id, its group (None if it is alone), route, timeout in seconds, and pickle.
+WireRow = tuple[int, object, str, float, bytes]
+# A row's id, its failure or None, the pickle of its result if it has one, and the seconds that it ran.
+WireResult = tuple[int, Failure | None, bytes | None, float]
+
+# A replica is asked this many times within `health_timeout`.
+BEATS = 4
+# How long `close()` may take before the worker is killed.
+CLOSE_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that one replica is told. `shipment` may hold users' objects, so only the worker unpickles it."""
+
+    shard: str
+    replica: int
+    job_id: str
+    ports: range
+    log_dir: str | None
+    cwd: str
+    import_paths: tuple[str, ...]
+    readiness: Readiness | None
+    health_timeout: float
+    env: Mapping[str, str] = field(repr=False)
+    secrets: tuple[str, ...] = field(repr=False)
+    shipment: bytes = field(repr=False)
+    postprocess: bytes | None = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Death:
+    """Why a replica stopped serving.
+
+    `by_row` says that a row's own code provably did it, and `deliberate` that we killed it to end a stuck
+    row. `started` are the asker's rows that had begun, and `culprit` is the one whose code was running.
+    """
+
+    reason: str
+    kind: SetupKind = "crashed"
+    by_row: bool = False
+    deliberate: bool = False
+    reachable: bool = True
+    started: frozenset[int] | None = None
+    culprit: int | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    """A replica's state. `version` grows with each change; `loads` has the rows in flight of each client."""
+
+    version: int
+    state: Literal["starting", "ready", "dead"]
+    phase: str
+    detail: str
+    node_id: str
+    pid: int
+    worker_pid: int | None
+    log_dir: str
+    catalog: Catalog | None
+    serial: bool
+    notes: tuple[str, ...]
+    served: int
+    loads: Mapping[str, int]
+    death: Death | None

@@ -1,0 +1,150 @@
+"""A replica's worker on the fake: the real runner, on the fake's loop instead of in a process."""
+
+import asyncio
+import contextlib
+import contextvars
+import dataclasses
+import pickle
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import PurePath
+from typing import Any, NoReturn
+
+from shardgym.backends.base import AGENT, Backend, BackendContext, Catalog
+from shardgym.backends.registry import create_backend
+from shardgym.config.plan import NEMO_GYM
+from shardgym.errors import ShardGymError
+from shardgym.process.child import describe_exit
+from shardgym.shards.host.board import SIZE_BYTES
+from shardgym.shards.host.runner import Runner
+from shardgym.testing.virtual_time import Process
+
+_WORKER: contextvars.ContextVar["FakeWorker"] = contextvars.ContextVar("worker")
+
+
+@dataclasses.dataclass
+class Script:
+    """What a test has arranged for one shard."""
+
+    start_seconds: float = 0.0
+    start_error: BaseException | None = None
+    start_errors_left: float = 0
+    runtime_env_seconds: float = 0.0
+    runtime_env_error: str | None = None
+    run: Callable[[Any], Any] | None = None
+    agents: Sequence[str] | None = None
+    servers: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+
+def crash(exit_code: int = -signal.SIGSEGV) -> NoReturn:
+    """Call this in an environment on a `FakeCluster` to kill its worker, as a segfault would."""
+    worker = _WORKER.get(None)
+    if worker is None:
+        raise ShardGymError("crash() works only inside an environment that runs on a FakeCluster.")
+    worker.kill(exit_code)
+    raise asyncio.CancelledError
+
+
+class _StandIn(Backend):
+    """Takes the place of a shard's servers."""
+
+    def __init__(self, context: BackendContext, script: Script) -> None:
+        super().__init__(context)
+        self._script = script
+
+    async def start(self) -> Catalog:
+        shard = self.context.shard
+        paths = [PurePath(path) for path in shard.config_paths if "resources_servers" in PurePath(path).parts]
+        sources = {path.stem: f"{path.stem}_simple_agent" for path in paths}
+        agents = tuple(self._script.agents or sources.values() or shard.routes or [shard.name])
+        tasksets = self.context.config.get("environment_server_routes", {})
+        return Catalog(
+            agents,
+            sources={name: agent for name, agent in sources.items() if agent in agents},
+            tasksets={name: agent for name, agent in tasksets.items() if agent in agents},
+            servers={**dict.fromkeys(agents, AGENT), **self._script.servers},
+        )
+
+    def run(self, row: Any, route: str) -> Any:
+        if self._script.run is None:
+            name = self.context.shard.name
+            raise ShardGymError(
+                f"No NeMo Gym runs on a FakeCluster. Call cluster.host({name!r}, run=...) first."
+            )
+        return self._script.run(row)
+
+
+class FakeWorker:
+    def __init__(
+        self, pid: int, log_dir: str, script: Script, on_messages: Callable[[list[Any]], None]
+    ) -> None:
+        self.pid = pid
+        self.log_dir = log_dir
+        self.board = memoryview(bytearray(SIZE_BYTES)).cast("q")
+        self.process = Process()
+        self._script = script
+        self._on_messages = on_messages
+        self._loop = asyncio.get_running_loop()
+        self._host_context = contextvars.copy_context()
+        self._outbox: list[bytes] = []
+        self._exit: asyncio.Future[int] = self._loop.create_future()
+        self._runner = Runner(self._reply, self.board, self._create)
+        self.process.context.run(_WORKER.set, self)
+
+    def _create(self, context: BackendContext) -> Backend:
+        script = self._script
+        stand_in = context.shard.backend == NEMO_GYM or script.run is not None
+        backend = _StandIn(context, script) if stand_in else create_backend(context)
+        start = backend.start
+
+        async def scripted_start() -> Catalog:
+            context.progress("booting", "")
+            await asyncio.sleep(script.start_seconds)
+            if script.start_error is not None and script.start_errors_left > 0:
+                script.start_errors_left -= 1
+                raise script.start_error
+            return await start()
+
+        backend.start = scripted_start  # type: ignore[method-assign]
+        return backend
+
+    def send(self, message: object) -> None:
+        self._loop.call_soon(self._deliver, pickle.dumps(message), context=self.process.context)
+
+    def _deliver(self, data: bytes) -> None:
+        if self.process.alive:
+            self._runner.receive(pickle.loads(data))
+
+    def _reply(self, message: object) -> None:
+        if self.process.alive:
+            if not self._outbox:
+                self._loop.call_soon(self._flush, context=self._host_context)
+            self._outbox.append(pickle.dumps(message))
+
+    def _flush(self) -> None:
+        messages, self._outbox = self._outbox, []
+        self._on_messages([pickle.loads(data) for data in messages])
+
+    def interrupt(self) -> None:
+        """Blocking code takes no virtual time, so there is never any to interrupt."""
+
+    def kill(self, exit_code: int = -signal.SIGKILL) -> None:
+        if self.process.alive:
+            self.board = memoryview(bytearray(self.board)).cast("q")  # The runner's unwinding must not show.
+            self._runner.abandon()
+            self.process.kill()
+            self._exit.set_result(exit_code)
+
+    async def ended(self) -> tuple[str, bool]:
+        code = await asyncio.shield(self._exit)
+        return f"The worker process {describe_exit(code)}.", -code not in (signal.SIGKILL, signal.SIGTERM)
+
+    async def stop(self, grace_seconds: float) -> None:
+        if self.process.alive and self._runner.ready and grace_seconds:
+            closing = self.process.context.run(self._loop.create_task, self._close())
+            await asyncio.wait([closing], timeout=grace_seconds)
+        self.kill()
+
+    async def _close(self) -> None:
+        with contextlib.suppress(Exception):
+            await self._runner.close()

@@ -1,0 +1,179 @@
+"""All the state of a fake cluster, and the seam's operations on it. Used on its loop only."""
+
+import asyncio
+import itertools
+import json
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from shardgym.cluster.portal import Portal
+from shardgym.cluster.seam import (
+    ActorLostError,
+    ActorSpec,
+    ActorUnreachableError,
+    Measurement,
+    Request,
+    RuntimeEnvError,
+    Site,
+)
+from shardgym.config.plan import Service
+from shardgym.placement.resources import Node
+from shardgym.shards.wire import Assignment
+from shardgym.testing.fake_actors import FakeActor
+from shardgym.testing.fake_scheduler import Scheduler
+from shardgym.testing.fake_worker import FakeWorker, Script
+from shardgym.testing.virtual_time import VirtualPortal
+
+# As on Ray with its default settings.
+_UNREACHABLE_SECONDS = 2.0
+_DECLARED_DEAD_SECONDS = 14.0
+_SPAWN_SECONDS = 0.5
+_KILLED = "The actor is dead because it was killed."
+
+
+class World:
+    _all: ClassVar[weakref.WeakValueDictionary[int, "World"]] = weakref.WeakValueDictionary()
+
+    def __init__(self, autoscaling: bool) -> None:
+        self.portal = VirtualPortal()
+        self.autoscaling = autoscaling
+        self.scheduler = Scheduler()
+        self.actors: dict[int, FakeActor] = {}
+        self.scripts: defaultdict[str, Script] = defaultdict(Script)
+        self.services: dict[str, Callable[[float], tuple[int, Any]]] = {}
+        self.measurements: list[Measurement] = []
+        self._dark_nodes: set[str] = set()
+        self._pids = itertools.count(1000)
+        self._all[id(self)] = self
+        weakref.finalize(self, self.portal.post, self.portal.loop.stop).atexit = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _find_world, (id(self),)
+
+    def spawn(self, spec: ActorSpec) -> int:
+        pid = next(self._pids)
+        self.actors[pid] = FakeActor(spec)
+        delay = self.scripts[spec.label.partition("/")[0]].runtime_env_seconds
+        self.portal.loop.call_later(_SPAWN_SECONDS + delay, self._begin, pid)
+        return pid
+
+    def _begin(self, pid: int) -> None:
+        actor = self.actors[pid]
+        spec = actor.spec
+        if actor.error is not None:
+            return
+        if spec.reservation is None:
+            node_id: str | None = next(iter(self.scheduler.nodes))
+        elif not (node_ids := self.scheduler.locate(spec.reservation)):
+            actor.die(ActorLostError("The actor's placement group has been removed."))
+            return
+        else:
+            node_id = node_ids[spec.bundle]
+        if node_id is None or node_id in self._dark_nodes:
+            self.portal.loop.call_later(1, self._begin, pid)
+        elif error := self.scripts[spec.label.partition("/")[0]].runtime_env_error:
+            actor.die(RuntimeEnvError(error))
+        else:
+            actor.begin(Site(node_id, "127.0.0.1", "fake", pid, self))
+
+    def release(self, groups: set[int]) -> None:
+        for actor in self.actors.values():
+            if actor.spec.reservation in groups:
+                actor.die(ActorLostError("The actor is dead because its placement group was removed."))
+        for group in groups:
+            self.scheduler.release(group)
+
+    def kill_node(self, node_id: str) -> None:
+        victims = [
+            actor for actor in self.actors.values() if actor.node_id == node_id and actor.error is None
+        ]
+
+        def fail_calls() -> None:
+            for actor in victims:
+                actor.fail_calls(ActorUnreachableError("The actor is temporarily unavailable."))
+
+        def declare_dead() -> None:
+            self.scheduler.remove_node(node_id)
+            for actor in victims:
+                actor.die(ActorUnreachableError("The actor is dead because its node has died."))
+
+        if node_id not in self._dark_nodes:
+            self._dark_nodes.add(node_id)
+            for actor in victims:
+                actor.halt()
+            self.portal.loop.call_later(_UNREACHABLE_SECONDS, fail_calls)
+            self.portal.loop.call_later(_DECLARED_DEAD_SECONDS, declare_dead)
+
+    def launch(
+        self, site: Site, assignment: Assignment, on_messages: Callable[[list[Any]], None]
+    ) -> FakeWorker:
+        worker = FakeWorker(
+            next(self._pids), assignment.log_dir or "", self.scripts[assignment.shard], on_messages
+        )
+        self.actors[site.pid].worker = worker
+        return worker
+
+    async def fetch(self, service: Service) -> tuple[int, bytes]:
+        if service.url not in self.services:
+            raise ConnectionRefusedError("connection refused")
+        status, body = self.services[service.url](asyncio.get_running_loop().time())
+        return status, body if isinstance(body, bytes) else json.dumps(body).encode()
+
+
+def _find_world(key: int) -> World:
+    return World._all[key]
+
+
+class FakeSession:
+    """The `Cluster` seam. Reservations and actors are numbers."""
+
+    def __init__(self, world: World) -> None:
+        self.portal: Portal = world.portal
+        self._world = world
+        self._groups: set[int] = set()
+        self._actors: set[int] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FakeSession, (self._world,)
+
+    def session(self) -> "FakeSession":
+        return FakeSession(self._world)
+
+    async def nodes(self) -> list[Node]:
+        return list(self._world.scheduler.nodes.values())
+
+    async def autoscales(self) -> bool:
+        return self._world.autoscaling
+
+    async def reserve(self, requests: Sequence[Request], strategy: str) -> int:
+        self._groups.add(group := self._world.scheduler.reserve(requests, strategy))
+        return group
+
+    async def locate(self, reservation: int) -> list[str | None]:
+        return self._world.scheduler.locate(reservation) or [None]
+
+    async def release(self, reservation: int) -> None:
+        self._groups.discard(reservation)
+        self._world.release({reservation})
+
+    async def spawn(self, spec: ActorSpec) -> int:
+        self._actors.add(pid := self._world.spawn(spec))
+        return pid
+
+    async def call(self, actor: int, method: str, *args: Any) -> Any:
+        return await self._world.actors[actor].call(method, args)
+
+    async def kill(self, actor: int) -> None:
+        self._actors.discard(actor)
+        self._world.actors[actor].die(ActorLostError(_KILLED))
+
+    async def record(self, measurements: Sequence[Measurement]) -> None:
+        self._world.measurements.extend(measurements)
+
+    async def close(self) -> None:
+        for actor in list(self._actors):
+            await self.kill(actor)
+        groups, self._groups = self._groups, set()
+        self._world.release(groups)

@@ -1,0 +1,91 @@
+"""An event loop whose clock jumps to the next timer, and whose simulated processes can be killed."""
+
+import asyncio
+import contextvars
+import selectors
+from collections.abc import Callable
+from typing import Any
+
+from shardgym.cluster.portal import Portal
+
+
+class Process:
+    """The tasks and timers that were started in one context."""
+
+    def __init__(self) -> None:
+        self.alive = True
+        self.tasks: set[asyncio.Task[Any]] = set()
+        self.context = contextvars.copy_context()
+        self.context.run(CURRENT.set, self)
+
+    def kill(self) -> None:
+        self.alive = False
+        for task in self.tasks:
+            task.cancel()
+
+
+CURRENT: contextvars.ContextVar[Process | None] = contextvars.ContextVar("process", default=None)
+
+
+class _JumpingSelector(selectors.DefaultSelector):
+    def __init__(self) -> None:
+        super().__init__()
+        self.now = 0.0
+        self.demands: list[Callable[[], bool]] = []
+        self.threads = 0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if (events := super().select(0)) or timeout == 0:
+            return events
+        self.demands = [is_met for is_met in self.demands if not is_met()]
+        if timeout is None or not self.demands or self.threads:
+            return super().select()
+        self.now += timeout
+        return []
+
+
+class _VirtualLoop(asyncio.SelectorEventLoop):
+    def __init__(self) -> None:
+        self.clock = _JumpingSelector()
+        super().__init__(self.clock)
+        # The default of a nanosecond would be lost in rounding once the clock shows some months.
+        self._clock_resolution = 1e-6
+
+    def time(self) -> float:
+        return self.clock.now
+
+    def create_task(self, coro: Any, **options: Any) -> Any:
+        task = super().create_task(coro, **options)
+        if (process := CURRENT.get()) is not None:
+            process.tasks.add(task)
+            task.add_done_callback(process.tasks.discard)
+            if not process.alive:
+                task.cancel()
+        return task
+
+    def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
+        if (process := CURRENT.get()) is None:
+            return super().call_at(when, callback, *args, context=context)
+        return super().call_at(when, lambda: process.alive and callback(*args), context=context)
+
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
+        """Work on a real thread takes no virtual time."""
+
+        def done(_: object) -> None:
+            self.clock.threads -= 1
+
+        future = super().run_in_executor(executor, func, *args)
+        self.clock.threads += 1
+        future.add_done_callback(done)
+        return future
+
+
+class VirtualPortal(Portal):
+    """Time passes only while some caller waits, so a test sees the same times on every run."""
+
+    def __init__(self) -> None:
+        self._virtual = _VirtualLoop()
+        super().__init__(self._virtual)
+
+    def demand_time(self, until: Callable[[], bool]) -> None:
+        self.post(lambda: self._virtual.clock.demands.append(until))
