@@ -64,7 +64,7 @@ class AutoCPUWorkers:
         *,
         start_timeout: float = START_TIMEOUT_SECONDS,
     ) -> list[Any]:
-        """Workers in the lowest free bundles, or in those from `start_bundle_idx` on; -1 takes all that remain.
+        """Workers in the lowest free bundles, or from `start_bundle_idx` on; -1 takes all that remain.
 
         Each has the CPUs and memory of its own bundle. Waits up to `start_timeout` for the constructors;
         0 does not wait. Raises `BundleError` or `WorkerStartError`, and then the bundles are free again.

@@ -203,7 +203,7 @@ def launch(
             where = "" if pg is None else f" (bundles {[seats[position][0] for position in late]})"
             raise WorkerStartError(
                 f"{len(late)} of {len(actors)} workers{where} did not start in {start_timeout:g} s, so none "
-                "was kept. Check that their resources are free, or raise start_timeout for a slow constructor."
+                "was kept. Check that their resources are free, or raise start_timeout."
             )
     except BaseException:
         ray_groups.kill(actors)

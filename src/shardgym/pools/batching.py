@@ -1,0 +1,44 @@
+"""How many items to send to a worker at once."""
+
+import math
+
+# A trip to an actor costs about a millisecond, so a batch of this length spends under 1% on it.
+_BATCH_SECONDS = 0.2
+# A batch that is shorter than this is not worth splitting for the sake of balance.
+_SHORT_BATCH_SECONDS = 0.005
+_MOST_ITEMS = 4096
+_LEAST_BUDGET_SECONDS = 0.02
+_MOST_BUDGET_SECONDS = 0.3
+
+
+class Pace:
+    """Learns how long an item takes. A wrong guess costs little, as a batch is cut off at its budget."""
+
+    def __init__(self, workers: int) -> None:
+        self._workers = workers
+        self._item_seconds: float | None = None
+
+    def observe(self, items: int, seconds: float) -> None:
+        if items:
+            mean = max(seconds / items, 1e-7)
+            self._item_seconds = mean if self._item_seconds is None else (self._item_seconds + mean) / 2
+
+    def _items_in(self, seconds: float) -> int:
+        if self._item_seconds is None:
+            return 1
+        return max(1, min(int(seconds / self._item_seconds), _MOST_ITEMS))
+
+    def batch_size(self, queued: int) -> int:
+        """Batches shrink as the queue does, so that the workers finish together."""
+        share = math.ceil(queued / self._workers)
+        balanced = max(math.ceil(share / 2), min(share, self._items_in(_SHORT_BATCH_SECONDS)))
+        return min(balanced, self._items_in(_BATCH_SECONDS))
+
+    def budget_seconds(self, items: int) -> float:
+        """After this long, a batch's unstarted items go back to the queue."""
+        expected = items * (self._item_seconds or 0.0)
+        return min(_LEAST_BUDGET_SECONDS + 1.5 * expected, _MOST_BUDGET_SECONDS)
+
+    def window(self) -> int:
+        """How many items of one stream keep every worker in full batches."""
+        return 4 * self._workers * self._items_in(_BATCH_SECONDS)

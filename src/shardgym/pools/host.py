@@ -1,0 +1,230 @@
+"""Watches over one worker: its time limit, its memory cap, and its replacement.
+
+A host runs in a Ray actor, or for a local pool in its owner. It runs no user code, so it always answers.
+"""
+
+import asyncio
+import os
+import pickle
+import time
+from typing import NamedTuple
+
+from shardgym.cluster.seam import Site
+from shardgym.outcome import Failure
+from shardgym.pools import journal, memory
+from shardgym.pools.journal import Request, Result
+from shardgym.pools.processes import Recipe, WarmParent, WorkerProcess, own_import_path
+from shardgym.process.child import describe_exit
+
+HEARTBEAT_SECONDS = 1.0
+_TICK_SECONDS = 0.05
+_BEGIN_SECONDS = 10.0
+
+
+class Started(NamedTuple):
+    pid: int
+    host_pid: int
+    node_id: str | None
+
+
+class Report(NamedTuple):
+    """The results of the next items of a batch.
+
+    With `running`, the item after those is under way, and a further report follows. No other item of the
+    batch has started, or will. Without `alive`, the worker is being replaced.
+    """
+
+    results: list[Result]
+    running: bool = False
+    alive: bool = True
+
+
+class Host:
+    """Takes one call at a time, except for `close`."""
+
+    def __init__(self, parent: WarmParent, node_id: str | None = None, owns_parent: bool = False) -> None:
+        self._parent = parent
+        self._owns_parent = owns_parent
+        self._node_id = node_id
+        self._cap = parent.recipe.memory_cap
+        self._worker: WorkerProcess | None = None
+        self._starting: asyncio.Task[Failure | None] | None = None
+        self._watching: asyncio.Task[None] | None = None
+        self._leaving: asyncio.Task[None] | None = None
+        self._reports: asyncio.Queue[Report | Exception] = asyncio.Queue()
+        self._weighed_at = 0.0
+
+    @classmethod
+    def in_actor(cls, site: Site, recipe: Recipe) -> "Host":
+        # The actor's own path has its runtime env. The owner's adds what lies on a shared file system.
+        import_path = list(dict.fromkeys([*own_import_path(), *recipe.import_path]))
+        return cls(WarmParent(recipe, import_path), site.node_id, owns_parent=True)
+
+    async def ready(self) -> Started | Failure:
+        """Wait for a worker that can take a batch, and start one if need be."""
+        if self._starting is None and not self._is_sound():
+            self._starting = asyncio.create_task(self._start())
+        if self._starting is not None:
+            failure = await self._starting
+            self._starting = None
+            if failure is not None:
+                return failure
+        return Started(self._worker.pid if self._worker else 0, os.getpid(), self._node_id)
+
+    async def run(self, request: Request) -> Report | None:
+        """Start a batch, and `follow` it."""
+        worker = self._worker
+        if worker is None or worker.exit_code is not None:
+            return Report([], alive=False)
+        self._watching = asyncio.create_task(self._watch(worker, request))
+        return await self.follow()
+
+    async def follow(self) -> Report | None:
+        """The next report on the batch; None if there is no news within a heartbeat."""
+        try:
+            async with asyncio.timeout(HEARTBEAT_SECONDS):
+                report = await self._reports.get()
+        except TimeoutError:
+            return None
+        if isinstance(report, Exception):
+            raise report
+        return report
+
+    async def check(self) -> bool:
+        """Whether the idle worker lives, and is within its memory cap."""
+        return self._is_sound()
+
+    async def dismiss(self) -> None:
+        """End the worker: by its `close()` if it is idle, and else at once."""
+        # A shutdown that follows the return of a lease must not cut that `close()` short.
+        if self._leaving is None or self._leaving.done():
+            self._leaving = asyncio.create_task(self._see_off())
+        await asyncio.shield(self._leaving)
+
+    async def _see_off(self) -> None:
+        busy = [task for task in (self._watching, self._starting) if task is not None and task.cancel()]
+        if busy:
+            await asyncio.wait(busy)
+        self._watching = self._starting = None
+        self._reports = asyncio.Queue()
+        if (worker := self._worker) is not None:
+            try:
+                if worker.pid and not busy:
+                    await worker.retire()
+                if worker.pid:  # Otherwise the warm parent may still be loading, and cannot answer.
+                    await worker.kill()
+            finally:
+                worker.discard()
+                self._worker = None
+
+    async def close(self) -> None:
+        await self.dismiss()
+        if self._owns_parent:
+            await self._parent.close()
+
+    def _is_sound(self) -> bool:
+        worker = self._worker
+        return worker is not None and worker.exit_code is None and self._weigh(worker) is None
+
+    def _weigh(self, worker: WorkerProcess) -> Failure | None:
+        self._weighed_at = time.monotonic()
+        held = memory.breach(worker.warden, self._cap) if self._cap and worker.warden else None
+        return None if held is None else self._over_memory(f"{held / 2**20:.0f} MiB, which is ")
+
+    def _over_memory(self, held: str = "") -> Failure:
+        cap = f"{(self._cap or 0) / 2**20:.0f} MiB"
+        return Failure(
+            "memory", f"The worker held {held}more than memory_per_worker ({cap}), and was killed."
+        )
+
+    async def _start(self) -> Failure | None:
+        if (old := self._worker) is not None:
+            await old.kill()
+            old.discard()
+            self._worker = None
+        try:
+            worker = self._worker = WorkerProcess(self._parent)
+        except OSError as error:
+            return Failure.from_exception(error)
+        seconds = self._parent.recipe.start_timeout
+        deadline = time.monotonic() + seconds
+        greeting: list[Result] = []
+        while True:
+            await worker.wait(_TICK_SECONDS)
+            rang = worker.rang
+            greeting += worker.journal.read()
+            if rang == journal.DONE:
+                ok, _, payload = greeting[0]
+                if not ok:
+                    failure: Failure = pickle.loads(payload)
+                    return failure
+                worker.pid = pickle.loads(payload)
+                self._parent.proven = True
+                return None
+            if over := self._over_memory() if rang else self._weigh(worker):
+                return over
+            building = worker.journal.began is not None
+            step = "running the constructor" if building else "importing the pool's code"
+            if worker.exit_code is not None:
+                end = (not building and await self._parent.obituary()) or describe_exit(worker.exit_code)
+                return Failure("crashed", f"The process {end} while {step}.", traceback=worker.crash_trace())
+            if time.monotonic() > deadline:
+                return Failure("timeout", f"It was still {step} after start_timeout ({seconds:g} s).")
+
+    async def _watch(self, worker: WorkerProcess, request: Request) -> None:
+        try:
+            report = await self._see_through(worker, request)
+        except Exception as error:
+            self._reports.put_nowait(error)
+        else:
+            if not report.alive:
+                self._starting = asyncio.create_task(self._start())
+            self._reports.put_nowait(report)
+
+    async def _see_through(self, worker: WorkerProcess, request: Request) -> Report:
+        log = worker.journal
+        log.write(request)
+        worker.order(journal.RUN)
+        sent_at = time.monotonic()
+        results: list[Result] = []
+        unfinished = len(request.payloads)
+        announced = False
+        pause = min(_TICK_SECONDS, request.limit_seconds, request.budget_seconds)
+        while True:
+            await worker.wait(pause)
+            # The clock is read before the journal; the worker does it the other way round.
+            now, rang, exit_code = time.monotonic(), worker.rang, worker.exit_code
+            fresh = log.read()
+            results += fresh
+            unfinished -= len(fresh)
+            if rang == journal.DONE:
+                log.clear()
+                return Report(results, alive=exit_code is None)
+            kill_at = sent_at + _BEGIN_SECONDS if log.began is None else log.latest + request.limit_seconds
+            failure = None
+            if rang:
+                failure = self._over_memory()
+            elif exit_code is not None:
+                message = f"The worker {describe_exit(exit_code)} while it ran the item."
+                failure = Failure("crashed", message, traceback=worker.crash_trace())
+            elif now >= kill_at:
+                message = f"The item ran past its limit of {request.limit_seconds:g} s, and was killed."
+                failure = Failure("timeout", message)
+            elif not fresh or now - self._weighed_at > HEARTBEAT_SECONDS:
+                failure = self._weigh(worker)
+            if failure is not None:
+                blamed = (
+                    [(False, now - log.latest, pickle.dumps(failure))] if log.began and unfinished else []
+                )
+                await worker.kill()
+                # The item may have ended just before the kill.
+                return Report(results + (log.read() or blamed), alive=False)
+            wake_at = kill_at
+            if log.began is not None and unfinished and not announced:
+                stop_at = log.began + request.budget_seconds
+                if now >= stop_at:
+                    self._reports.put_nowait(Report(results, running=True))
+                    results, unfinished, announced = [], 1, True
+                else:
+                    wake_at = min(kill_at, stop_at)
+            pause = min(_TICK_SECONDS, wake_at - now)

@@ -1,0 +1,101 @@
+"""The file in memory through which a host and its worker exchange a batch.
+
+The host writes a request and rings; the worker appends a record as each item ends, and rings at the end.
+Neither ever blocks on the other, results outlive a crash, and the number of records tells which item runs.
+"""
+
+import fcntl
+import os
+import pickle
+import struct
+import tempfile
+from typing import NamedTuple
+
+# What the host rings.
+RUN, CLOSE = b"R", b"C"
+# What the worker rings.
+DONE, OVER_MEMORY = b"D", b"M"
+
+# Whether the payload is a value and not a failure, the monotonic time, and the payload's length.
+HEADER = struct.Struct("<?dQ")
+
+# Whether the item gave a value, how many seconds it ran, and its pickled value or failure.
+Result = tuple[bool, float, bytes]
+
+
+class Request(NamedTuple):
+    """Pickled items, or with `method` pickled arguments for that method.
+
+    Only the first item may start later than `budget_seconds` after the worker began. That lets the host
+    take the others back from a worker that is stuck, without asking it.
+    """
+
+    payloads: list[bytes]
+    limit_seconds: float
+    budget_seconds: float
+    method: str | None = None
+
+
+def scratch_file() -> int:
+    """A descriptor that appends to a file with no name."""
+    if hasattr(os, "memfd_create"):
+        fd = os.memfd_create("shardgym-pool")
+    else:
+        with tempfile.TemporaryFile() as file:
+            fd = os.dup(file.fileno())
+    fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
+    return fd
+
+
+def append(fd: int, data: bytes) -> None:
+    written = os.write(fd, data)
+    while written < len(data):
+        written += os.write(fd, memoryview(data)[written:])
+
+
+def read_from(fd: int, offset: int = 0) -> bytes:
+    parts = []
+    end = os.fstat(fd).st_size
+    while offset < end and (part := os.pread(fd, end - offset, offset)):
+        parts.append(part)
+        offset += len(part)
+    return b"".join(parts)
+
+
+class Journal:
+    """The host's end. `began` is when the worker took up the request, and `latest` when it last wrote."""
+
+    def __init__(self) -> None:
+        self.fd = scratch_file()
+        self.began: float | None = None
+        self.latest = 0.0
+        self._offset = 0
+
+    def write(self, request: Request) -> None:
+        data = pickle.dumps(tuple(request), 5)
+        self.clear()
+        append(self.fd, data)
+        self._offset = len(data)
+
+    def clear(self) -> None:
+        os.ftruncate(self.fd, 0)
+        self.began = None
+        self._offset = 0
+
+    def read(self) -> list[Result]:
+        """The results that have been written whole since the last call."""
+        data = read_from(self.fd, self._offset)
+        results = []
+        at = 0
+        while (start := at + HEADER.size) <= len(data):
+            ok, now, length = HEADER.unpack_from(data, at)
+            if start + length > len(data):
+                break
+            at = start + length
+            if self.began is None:
+                self.began = now
+            else:
+                results.append((ok, now - self.latest, data[start:at]))
+            self.latest = now
+        self._offset += at
+        return results

@@ -1,0 +1,153 @@
+"""The host's handles on the warm parent and on one worker process."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import sys
+from dataclasses import dataclass, field
+
+import psutil
+
+from shardgym.pools import journal
+from shardgym.process.child import Child, describe_exit
+from shardgym.process.forking import ForkServer
+
+CLOSE_GRACE_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a host needs to make workers. `code` is what `worker.preload` loads."""
+
+    code: bytes = field(repr=False)
+    import_path: list[str]
+    memory_cap: int | None
+    start_timeout: float
+
+
+class WarmParent:
+    """A fresh interpreter that has loaded the pool's code, and so holds no thread of its owner or of Ray.
+
+    It starts on first use, and again if it has died. `proven` says that it has given a working worker.
+    """
+
+    def __init__(self, recipe: Recipe, import_path: list[str]) -> None:
+        self.recipe = recipe
+        self.proven = False
+        self._import_path = import_path
+        # Ray does the same in its actors: a thread for each core in each worker would swamp the machine.
+        self._env = {"OMP_NUM_THREADS": "1", **os.environ}
+        self._server: ForkServer | None = None
+
+    def fork(self, fds: list[int]) -> Child:
+        if self._server is not None and self._server.process.poll() is not None:
+            self._server.close()
+            self._server = None
+        if self._server is None:
+            self.proven = False
+            arguments = (self._import_path, self.recipe.code)
+            self._server = ForkServer("shardgym.pools.worker:preload", arguments, env=self._env)
+        return self._server.fork("shardgym.pools.worker:serve", [self.recipe.memory_cap], pass_fds=fds)
+
+    async def obituary(self) -> str | None:
+        """How the parent ended, if it has. Its forks read as killed a moment before that is known."""
+        if self._server is None:
+            return None
+        with contextlib.suppress(TimeoutError):
+            return describe_exit(await asyncio.wait_for(self._server.process.exited(), 0.5))
+        return None
+
+    async def close(self) -> None:
+        server, self._server = self._server, None
+        if server is not None:
+            server.close()
+            await server.process.stopped()
+
+
+def own_import_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+
+
+class WorkerProcess:
+    """One worker. `pid` is 0 until it is built, and `rang` is what it has rung since the last order."""
+
+    def __init__(self, parent: WarmParent) -> None:
+        self.pid = 0
+        self._warden = 0
+        self.rang = b""
+        self._loop = asyncio.get_running_loop()
+        self._news = asyncio.Event()
+        with contextlib.ExitStack() as undo:
+            self.journal = journal.Journal()
+            undo.callback(os.close, self.journal.fd)
+            self._crash_log = journal.scratch_file()
+            undo.callback(os.close, self._crash_log)
+            self._bell, theirs = socket.socketpair()
+            undo.enter_context(self._bell).setblocking(False)
+            with theirs:
+                self._child = parent.fork([self.journal.fd, theirs.fileno(), self._crash_log])
+            self._loop.add_reader(self._bell, self._hear)
+            undo.callback(self._loop.remove_reader, self._bell)
+            self._descriptors = undo.pop_all()
+        self._exit = asyncio.ensure_future(self._child.exited())
+        self._exit.add_done_callback(lambda _: self._news.set())
+
+    @property
+    def exit_code(self) -> int | None:
+        """Set once the worker and all its descendants are gone."""
+        return self._child.returncode
+
+    @property
+    def warden(self) -> int:
+        """The process that the worker and all its descendants are under; 0 while there is none."""
+        if not self._warden and (pid := self._child.pid) is not None:
+            with contextlib.suppress(psutil.Error):
+                self._warden = psutil.Process(pid).ppid()
+        return self._warden
+
+    def _hear(self) -> None:
+        try:
+            heard = self._bell.recv(1)
+        except BlockingIOError:
+            return
+        except OSError:
+            heard = b""
+        if heard:
+            self.rang = heard
+            self._news.set()
+        else:
+            self._loop.remove_reader(self._bell)
+
+    def order(self, order: bytes) -> None:
+        self.rang = b""
+        self._news.clear()
+        with contextlib.suppress(OSError):  # It has died, which its warden reports.
+            self._bell.send(order, socket.MSG_NOSIGNAL)
+
+    async def wait(self, seconds: float) -> None:
+        """Until it rings or dies, or the time is up."""
+        if not self.rang and self.exit_code is None:
+            timer = self._loop.call_later(seconds, self._news.set)
+            try:
+                await self._news.wait()
+            finally:
+                timer.cancel()
+                self._news.clear()
+
+    def crash_trace(self) -> str | None:
+        """Where Python was at a fatal signal."""
+        return journal.read_from(self._crash_log).decode(errors="replace").strip() or None
+
+    async def kill(self) -> None:
+        await self._child.stopped()
+
+    async def retire(self) -> None:
+        """Give an idle worker a moment for its `close()`."""
+        self.order(journal.CLOSE)
+        await self.wait(CLOSE_GRACE_SECONDS)
+
+    def discard(self) -> None:
+        """Have it killed without waiting, and let go of its files. Safe to repeat."""
+        self._child.stop()
+        self._descriptors.close()

@@ -1,0 +1,227 @@
+"""The life of one of a pool's workers, as its owner sees it: start, feed, lend, and replace."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from shardgym.cluster.seam import ActorLostError
+from shardgym.outcome import Failure
+from shardgym.pools.backlog import SUSPECT_LOSSES, Backlog, Item, deliver, fail
+from shardgym.pools.errors import WorkerStartError
+from shardgym.pools.host import Report
+from shardgym.pools.journal import Request
+from shardgym.pools.links import Link
+from shardgym.pools.tenancy import Tenancy
+
+logger = logging.getLogger(__name__)
+
+State = Literal["starting", "idle", "busy", "leased", "down", "stopped"]
+
+SHUT_DOWN = Failure("cancelled", "The pool was shut down.")
+_STATE_LOST = Failure("crashed", "The leased worker has ended, and its state with it. Take a new lease.")
+# A host answers every second, so this much silence means that it is frozen or cut off.
+_ANSWER_SECONDS = 30.0
+_IDLE_CHECK_SECONDS = 2.0
+_MOST_FAILED_STARTS = 3
+_MOST_BACKOFF_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    """`pid` runs the items, and `host_pid` watches it. `restarts` counts the processes that came before."""
+
+    worker: int
+    state: State = "starting"
+    node_id: str | None = None
+    pid: int | None = None
+    host_pid: int | None = None
+    restarts: int = 0
+
+
+class Slot:
+    """`problem` says why the last start failed. `on_change` is called when the slot goes down or comes up."""
+
+    def __init__(
+        self, number: int, link: Link, backlog: Backlog, start_timeout: float, on_change: Callable[[], None]
+    ) -> None:
+        self.link = link
+        self.state: State = "starting"
+        self.problem: str | None = None
+        self._status = WorkerStatus(number)
+        self._backlog = backlog
+        self._start_timeout = start_timeout
+        self._on_change = on_change
+        self._used = False
+
+    @property
+    def status(self) -> WorkerStatus:
+        return replace(self._status, state=self.state)
+
+    async def serve(self) -> None:
+        """Run until cancelled."""
+        while True:
+            await self._bring_up()
+            try:
+                await self._work()
+            except Exception as error:
+                logger.warning("Pool worker %d was lost, and is replaced: %s", self._status.worker, error)
+                self.state = "starting"
+                await self.link.reset()
+
+    async def _call(self, method: str, *args: Any) -> Any:
+        return await self.link.call(method, *args, seconds=_ANSWER_SECONDS)
+
+    async def _bring_up(self) -> None:
+        """Try until a worker is ready. After a few failures the slot is `down`, and is not waited for."""
+        self.state = "starting"
+        give_up_at = time.monotonic() + self._start_timeout
+        tries = failures = 0
+        down = False
+        while True:
+            try:
+                await self._await_worker()
+            except Exception as error:
+                self.problem = str(error)
+                # Ray takes a while to notice a dead node, and until then sends new actors there.
+                failures += not isinstance(error, ActorLostError)
+            else:
+                self.state, self.problem = "idle", None
+                self._on_change()
+                return
+            if not down and (failures >= _MOST_FAILED_STARTS or time.monotonic() >= give_up_at):
+                self.state, down = "down", True
+                logger.error("Pool worker %d is down, and is retried: %s", self._status.worker, self.problem)
+            self._on_change()
+            await self.link.reset()
+            tries += 1
+            longest = _MOST_BACKOFF_SECONDS if down else 1.0
+            await asyncio.sleep(min(0.05 * 2 ** min(tries, 10), longest))
+
+    async def _await_worker(self) -> None:
+        # The host's own deadline says more, so it gets the time to pass first.
+        started = await self.link.call("ready", seconds=self._start_timeout + 10)
+        if isinstance(started, Failure):
+            raise WorkerStartError(f"{started}\n{started.traceback or ''}".rstrip())
+        before = self._status
+        if (started.pid, started.host_pid) != (before.pid, before.host_pid):
+            restarts = before.restarts + (before.pid is not None)
+            self._status = replace(before, **started._asdict(), restarts=restarts)
+            self._used = False
+
+    async def _work(self) -> None:
+        """Serve until the worker needs replacing."""
+        backlog = self._backlog
+        alive, items_first = True, True
+        while alive:
+            # Leases and batches take turns, so that neither starves the other.
+            if not (items_first and backlog.items) and (tenancy := backlog.take_tenancy()):
+                await self._lend(tenancy)
+                return
+            items_first = False
+            if batch := backlog.take():
+                self.state, self._used = "busy", True
+                alive = await self._run(batch)
+            else:
+                self.state = "idle"
+                alive = await backlog.wait(self._used, _IDLE_CHECK_SECONDS) or await self._call("check")
+
+    async def _run(self, held: list[Item]) -> bool:
+        """See a batch through, so that each item is answered or queued again. Says if the worker lives."""
+        backlog = self._backlog
+        budget = backlog.pace.budget_seconds(len(held))
+        request = Request([item.payload for item in held], held[0].sink.limit_seconds, budget)
+        sent = running = answered = False
+        try:
+            # A suspect is not blamed for a worker that was gone before it came.
+            if held[0].losses >= SUSPECT_LOSSES and not await self._call("check"):
+                return False
+            sent = True
+            report: Report | None = await self._call("run", request)
+            while True:
+                if report is not None:
+                    done = len(report.results)
+                    deliver(held, report.results)
+                    timed = report.results if report.alive else report.results[:-1]
+                    backlog.pace.observe(len(timed), sum(result[1] for result in timed))
+                    held, running, answered = held[done:], report.running, answered or done > 0
+                    if not running:
+                        if not (answered or report.alive):
+                            self._lose(held, "It ended before it began the item.")
+                            held = []
+                        return report.alive
+                    backlog.put_back(held[1:])
+                    held = held[:1]
+                report = await self._call("follow")
+        except asyncio.CancelledError:
+            fail(held, SHUT_DOWN)
+            held = []
+            raise
+        except Exception as error:
+            if running:
+                fail(held, Failure("crashed", f"The worker was lost while it ran the item. {error}"))
+            elif sent:
+                self._lose(held, str(error))
+            held = [] if sent else held
+            raise
+        finally:
+            backlog.put_back(held)
+
+    def _lose(self, items: list[Item], reason: str) -> None:
+        """Queue items again that are not known to have started."""
+        if items[0].losses >= SUSPECT_LOSSES:
+            times = items[0].losses + 1
+            fail(items, Failure("crashed", f"{times} workers were lost while they had the item. {reason}"))
+            return
+        for item in items:
+            item.losses += 1
+        self._backlog.put_back(items)
+
+    async def _lend(self, tenancy: Tenancy) -> None:
+        self.state = "starting"
+        try:
+            if self._used:
+                await self._call("dismiss")
+            await self._await_worker()
+        except BaseException:
+            self._backlog.tenancies.appendleft(tenancy)
+            self._backlog.stir()
+            raise
+        if tenancy.ended:
+            return
+        self.state = "leased"
+        tenancy.granted.set_result(None)
+        try:
+            alive = await self._serve_tenant(tenancy)
+        except asyncio.CancelledError:
+            tenancy.end(SHUT_DOWN)
+            raise
+        finally:
+            tenancy.end(_STATE_LOST)
+        self.state = "starting"
+        if alive:
+            await self._call("dismiss")
+
+    async def _serve_tenant(self, tenancy: Tenancy) -> bool:
+        """Run the tenant's calls until the lease ends, and say whether the worker lives."""
+        while not tenancy.ended:
+            if not tenancy.calls:
+                tenancy.news.clear()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(tenancy.news.wait(), _IDLE_CHECK_SECONDS)
+                if not tenancy.news.is_set() and not await self._call("check"):
+                    return False
+                continue
+            report: Report | None = await self._call("run", tenancy.calls[0][0])
+            while report is None or report.running:
+                if tenancy.ended:
+                    return True
+                report = await self._call("follow")
+            for result in report.results:
+                tenancy.answer(result)
+            if not report.alive:
+                return False
+        return True

@@ -1,0 +1,147 @@
+"""What runs in a pool's warm parent, and in each worker that is forked from it."""
+
+import asyncio
+import contextlib
+import dataclasses
+import faulthandler
+import gc
+import os
+import pickle
+import signal
+import sys
+import time
+from collections.abc import Callable
+from types import CoroutineType
+from typing import Any
+
+from shardgym.outcome import Failure
+from shardgym.pickling import dumps
+from shardgym.pools import journal, memory
+
+_MOST_RESULT_BYTES = 16 * 2**20
+# An item that is quicker than this has touched a few megabytes at most.
+_PEAK_CHECK_SECONDS = 0.001
+
+
+class _Preloaded:
+    """Set once in the warm parent, which has one thread."""
+
+    target: Any = None
+    init_args: tuple[Any, ...] = ()
+    init_kwargs: Any = None
+    failure: Failure | None = None
+
+
+def preload(import_path: list[str], code: bytes) -> None:
+    """Load the pool's function or class, and with it the modules that it needs."""
+    sys.path[:] = import_path
+    for stream in (sys.stdout, sys.stderr):  # A kill would lose what is still in a buffer.
+        stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    try:
+        _Preloaded.target, _Preloaded.init_args, _Preloaded.init_kwargs, warmup = pickle.loads(code)
+        if warmup is not None:
+            warmup()
+            gc.collect()
+        if (ray := sys.modules.get("ray")) is not None and ray.is_initialized():
+            raise RuntimeError(
+                "Loading the pool's code connected to Ray, and a process with Ray's threads cannot be "
+                "forked. Move ray.init() under `if __name__ == '__main__'`, or into the class's constructor."
+            )
+    except BaseException as error:
+        _Preloaded.failure = Failure.from_exception(error)
+
+
+def serve(file: int, bell: int, crash_log: int, memory_cap: int | None) -> None:
+    """Build the worker, and run batches on this, the main thread, until told to close."""
+    faulthandler.enable(crash_log)
+    _record(file, True, b"")
+    failure = _Preloaded.failure
+    try:
+        worker = None if failure else _Worker(file, memory_cap)
+    except BaseException as error:
+        worker, failure = None, Failure.from_exception(error)
+    _record(file, worker is not None, dumps(failure or os.getpid()))
+    over = memory_cap is not None and memory.has_peaked_over(memory_cap)
+    os.write(bell, journal.OVER_MEMORY if over else journal.DONE)
+    while (order := os.read(bell, 1)) == journal.RUN and worker is not None:
+        os.write(bell, worker.run(*pickle.loads(journal.read_from(file))))
+    if order == journal.CLOSE and worker is not None:
+        worker.close()
+
+
+def _record(file: int, ok: bool, payload: bytes) -> float:
+    now = time.monotonic()
+    journal.append(file, journal.HEADER.pack(ok, now, len(payload)) + payload)
+    return now
+
+
+class _Worker:
+    def __init__(self, file: int, memory_cap: int | None) -> None:
+        self._file = file
+        self._memory_cap = memory_cap
+        self._pid = os.getpid()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        target = _Preloaded.target
+        self._is_class = isinstance(target, type)
+        self._object = target(*_Preloaded.init_args, **_Preloaded.init_kwargs) if self._is_class else target
+
+    def run(self, payloads: list[bytes], limit: float, budget: float, method: str | None) -> bytes:
+        """Run as much of a `journal.Request` as its budget allows, and return what to ring."""
+        function = self._object if method is None and callable(self._object) else self._method(method)
+        started = _record(self._file, True, b"")
+        stop_at = started + budget
+        room = _MOST_RESULT_BYTES
+        for payload in payloads:
+            ok, data = self._run_one(function, payload)
+            signal.alarm(0)  # One that the item left set would ring in the next.
+            if os.getpid() != self._pid:  # The item forked, and its child has returned as well.
+                os._exit(0)
+            cap = self._memory_cap
+            if cap and time.monotonic() - started > _PEAK_CHECK_SECONDS and memory.has_peaked_over(cap):
+                return journal.OVER_MEMORY
+            ended = _record(self._file, ok, data)
+            # The clock is read after the write. A host that has seen no record by one of these times
+            # thus knows that the next item will not start.
+            room -= len(data)
+            if time.monotonic() >= min(stop_at, started + limit) or room < 0:
+                break
+            started = ended
+        with contextlib.suppress(Exception):
+            sys.stdout.flush()
+        return journal.DONE
+
+    def _method(self, name: str | None) -> Callable[[Any], Any]:
+        def call_run(item: Any) -> Any:
+            if not hasattr(self._object, "run"):
+                raise TypeError(f"{type(self._object).__name__} needs a __call__(item) or run(item) method.")
+            return self._object.run(item)
+
+        if name is None:
+            return call_run
+        return lambda arguments: getattr(self._object, name)(*arguments[0], **arguments[1])
+
+    def _run_one(self, function: Callable[[Any], Any], payload: bytes) -> tuple[bool, bytes]:
+        blame = "The item cannot be unpickled in the worker: "
+        try:
+            item = pickle.loads(payload)
+            blame = ""
+            value = function(item)
+            if type(value) is CoroutineType:
+                value = self._finish(value)
+            blame = "The result cannot be pickled: "
+            return True, dumps(value)
+        except BaseException as error:
+            failure = Failure.from_exception(error)
+            return False, pickle.dumps(dataclasses.replace(failure, message=blame + failure.message))
+
+    def _finish(self, coroutine: Any) -> Any:
+        # One loop for the worker's life, as a client session is tied to the loop that first used it.
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+        return self._loop.run_until_complete(coroutine)
+
+    def close(self) -> None:
+        if self._is_class and hasattr(self._object, "close"):
+            closing = self._object.close()
+            if type(closing) is CoroutineType:
+                self._finish(closing)
