@@ -56,6 +56,25 @@ PlainLoader.add_implicit_resolver(
 )
 
 
+class _Dumper(yaml.SafeDumper):
+    """Writes what `RecipeLoader` reads back, with lists indented and no aliases."""
+
+    yaml_implicit_resolvers = RecipeLoader.yaml_implicit_resolvers
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        super().increase_indent(flow, False)
+
+
+_Dumper.add_multi_representer(object, lambda dumper, value: dumper.represent_str(repr(value)))
+
+
+def dump_yaml(value: Any) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)
+
+
 def key_path(keys: Iterable[object]) -> str:
     """A key path as messages show it, such as `shards[0].name`."""
     return "".join(f"[{key}]" if type(key) is int else f".{key}" for key in keys).removeprefix(".")

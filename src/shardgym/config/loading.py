@@ -17,6 +17,9 @@ from shardgym.errors import ConfigProblem, ShardConfigError
 MOST_FILES = 100
 _REPLACE = "_override_"
 _MOST_PROBLEMS = 50
+_SHIPPED = "shardgym:"
+_FRAGMENTS = Path(__file__).parents[1] / "fragments"
+_NESTED_BLOCKS = (("env", "nemo_gym"), ("nemo_gym",))
 
 
 def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> dict[str, Any]:
@@ -62,7 +65,7 @@ class Recipe:
         """Where the Gym block is. None for a trainer's recipe that has none."""
         if is_interpolation(self.tree.get("env")):
             return ("env",)
-        for keys in (("env", "nemo_gym"), ("nemo_gym",)):
+        for keys in _NESTED_BLOCKS:
             if _at(self.tree, keys) is not None:
                 return keys
         is_block = any(self.tree.get(key) is not None for key in ("shards", "config_paths"))
@@ -71,8 +74,8 @@ class Recipe:
     def _source_of(self, keys: Keys) -> str:
         for name, start, value in reversed(self.sources):
             if keys[: len(start)] == start and is_interpolation(_at(value, keys[len(start) :])):
-                return name
-        return str(self.sources[-1][0])
+                return str(name)
+        return self.sources[-1][0]
 
 
 def read_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
@@ -121,7 +124,16 @@ def _parents(own: dict[Any, Any], path: Path) -> list[Path]:
             raise bad_file(
                 path, f"{key}: must be a file's path, not {shown(parent)}. Recipes have no config groups."
             )
-    return [path.parent / os.path.expanduser(parent) for parent in parents]
+    return [_locate(parent, path) for parent in parents]
+
+
+def _locate(parent: str, heir: Path) -> Path:
+    if not parent.startswith(_SHIPPED):
+        return heir.parent / os.path.expanduser(parent)
+    shipped = {f"{_SHIPPED}{file.stem}": file for file in sorted(_FRAGMENTS.glob("*.yaml"))}
+    if parent not in shipped:
+        raise bad_file(heir, f"defaults: there is no fragment {parent!r}. Use one of: {', '.join(shipped)}.")
+    return shipped[parent]
 
 
 def _admit(parent: Path, heirs: list[Path], recipe: Recipe) -> None:
@@ -146,6 +158,12 @@ def _merge_sections(base: dict[Any, Any], over: dict[Any, Any]) -> dict[Any, Any
     replaced = {key for key, section in over.items() if isinstance(section, dict) and section.get(_REPLACE)}
     kept = {key: section for key, section in base.items() if key not in replaced}
     merged: dict[Any, Any] = merge(kept, {key: _unmarked(section) for key, section in over.items()}, kept)
+    # The one list that adds up: a file must not drop the variables that another one needs.
+    for block in (*_NESTED_BLOCKS, ()):
+        keys = (*block, "required_env")
+        below, above = _at(kept, keys), _at(over, keys)
+        if isinstance(below, list) and isinstance(above, list) and above:
+            _at(merged, block)["required_env"] = below + [name for name in above if name not in below]
     return merged
 
 

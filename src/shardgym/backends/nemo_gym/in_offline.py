@@ -1,0 +1,100 @@
+"""The child process of `offline.py`. It runs in Gym's interpreter, which may lack our packages."""
+
+import contextlib
+import difflib
+import functools
+import gc
+import importlib.metadata
+import io
+import logging
+import pickle
+import sys
+from pathlib import Path
+from typing import Any
+
+from shardgym.backends.nemo_gym.in_gym import missing_gym
+from shardgym.backends.nemo_gym.offline import Resolved
+
+
+def main() -> None:
+    if problem := missing_gym():
+        raise SystemExit(problem)
+    _hurry()
+    with open(int(sys.argv[1]), "r+b") as file:
+        file.seek(0)
+        configs, with_files = pickle.load(file)
+        replies = {name: _resolve(config, with_files) for name, config in configs.items()}
+        file.seek(0)
+        pickle.dump(replies, file, 5)
+
+
+def _hurry() -> None:
+    """Gym reads each file for every shard, and its own version for every server."""
+    gc.set_threshold(500_000)
+    logging.disable(logging.WARNING)
+    from omegaconf import OmegaConf
+
+    importlib.metadata.version = functools.cache(importlib.metadata.version)
+    OmegaConf.load = staticmethod(functools.cache(OmegaConf.load))  # type: ignore[assignment,method-assign]
+
+
+def _resolve(config: dict[str, Any], with_files: bool) -> Resolved:
+    from nemo_gym.config_types import AlmostServerError
+
+    from shardgym.backends.nemo_gym import resolving
+
+    resolved = Resolved()
+    with contextlib.redirect_stderr(io.StringIO()) as printed:
+        try:
+            config["config_paths"] = _load_paths(config.get("config_paths", []), resolved, with_files)
+            resolved.entries = tuple(resolving.entry_names(config))
+            resolved.inventory = resolving.take_inventory(config)
+        except Exception as error:
+            resolved.error = resolving.describe_error(error)
+            if isinstance(error, AlmostServerError):  # Gym prints what is wrong, and raises only a count.
+                details = printed.getvalue().rpartition("Almost-Servers Detected")[2].splitlines()
+                resolved.error += "".join(f"\n{line.strip()}" for line in details if line.strip(" ═"))
+    return resolved
+
+
+def _load_paths(paths: list[str], resolved: Resolved, with_files: bool) -> list[str]:
+    """The paths that load. Each is tried alone, as Gym stops at the first that does not."""
+    from nemo_gym.config_types import ConfigPathNotFoundError
+    from nemo_gym.global_config import GlobalConfigDictParser
+    from omegaconf import DictConfig, OmegaConf
+
+    load = GlobalConfigDictParser().load_extra_config_paths
+    for path in dict.fromkeys(paths):
+        try:
+            names, _ = load([path])
+        except ConfigPathNotFoundError as error:
+            resolved.missing_paths[path] = _not_found(path, str(error).partition("\n")[0])
+        except Exception as error:
+            cause = str(error).partition("\n")[0]
+            resolved.missing_paths[path] = f"{path} cannot be loaded: {cause}. It must be a YAML mapping."
+        else:
+            resolved.brings[path] = names
+            for name in names if with_files else ():
+                own: DictConfig = load([name])[1][-1]
+                resolved.files[name] = dict(OmegaConf.to_container(own))  # type: ignore[arg-type]
+    return [path for path in paths if path in resolved.brings]
+
+
+def _not_found(path: str, message: str) -> str:
+    from nemo_gym import component_search_roots
+
+    if f"'{path}'" not in message:
+        return (
+            f"{path} pulls in a file that is missing: {message.removesuffix(' Looked in:')} Correct it there."
+        )
+    roots = component_search_roots()
+    # A slip is in the file's name or in its server's, so look beside both.
+    kind, *rest = Path(path).parts
+    pattern = "/".join(["*", *rest[1:-1], "*.y*ml"]) if len(rest) > 1 and kind != "/" else None
+    if pattern and not any(part in ("..", "**") for part in rest):
+        near = [str(file.relative_to(root)) for root in roots for file in (root / kind).glob(pattern)]
+    else:
+        near = [str(Path(path).parent / file.name) for file in Path(path).parent.glob("*.y*ml")]
+    hint = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(path, near, 1, 0.9))
+    where = "" if kind == "/" else " in the working directory, under NEMO_GYM_EXTRA_ROOTS or in NeMo Gym"
+    return f"config path {path} is not found{where}.{hint} Correct it, or add its root."

@@ -1,0 +1,173 @@
+"""What checks look at."""
+
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from shardgym.checks.nodes import NodesLike
+from shardgym.checks.report import CannotCheckError
+from shardgym.config.block import find_block
+from shardgym.config.parsing import draft_plan, missing_variables
+from shardgym.config.plan import NEMO_GYM, ShardPlan, ShardSpec
+from shardgym.errors import ConfigProblem, ShardConfigError
+from shardgym.placement.replicas import ReplicaLayout, lay_out
+from shardgym.redaction import find_secrets
+
+if TYPE_CHECKING:
+    from shardgym.backends.base import Catalog
+    from shardgym.backends.nemo_gym.offline import Resolved
+    from shardgym.checks.run_env import RunEnv
+
+DataLike: TypeAlias = str | os.PathLike[str] | Iterable[Any]
+
+
+@dataclass(repr=False)
+class Job:
+    """A check reads these three, and changes none of them.
+
+    `recipe` is the whole resolved recipe, and empty for a run.env. `plan` is None if there is no Gym block;
+    where the block has bad values, it holds defaults in their place. `env` has a run.env's variables.
+    """
+
+    recipe: Mapping[Any, Any] = field(default_factory=dict)
+    plan: ShardPlan | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    source: str | None = None
+    readable: bool = True
+    source_problems: Sequence[ConfigProblem] = ()
+    block: Mapping[Any, Any] = field(default_factory=dict)
+    plan_problems: Sequence[ConfigProblem] = ()
+    run_env: "RunEnv | None" = None
+    data: DataLike | None = None
+    route: str | None = None
+    nodes: NodesLike | None = None
+    ray_ports: Mapping[str, range] | range | None = None
+
+    def select(self, dotted: str) -> Any:
+        """The recipe's value at a key path such as `cluster.num_nodes`; None if it is absent."""
+        value: Any = self.recipe
+        for key in dotted.split("."):
+            value = value.get(key) if isinstance(value, Mapping) else None
+        return value
+
+    @property
+    def shards(self) -> tuple[ShardSpec, ...]:
+        return self.plan.shards if self.plan else ()
+
+    @property
+    def gym_shards(self) -> list[ShardSpec]:
+        return [shard for shard in self.shards if shard.backend == NEMO_GYM]
+
+    def need_plan(self) -> ShardPlan:
+        """The plan, if its shards can be told apart. Else the check is skipped."""
+        names = [shard.name for shard in self.shards]
+        if self.plan is None or not names or not all(names) or len(set(names)) < len(names):
+            raise CannotCheckError("the plan has no usable shards.")
+        return self.plan
+
+    @cached_property
+    def layouts(self) -> list[ReplicaLayout]:
+        try:
+            return lay_out(self.need_plan())
+        except ShardConfigError:
+            raise CannotCheckError("the replicas cannot all be given ports.") from None
+
+    @cached_property
+    def resolved(self) -> "Mapping[str, Resolved]":
+        """What Gym makes of each of its shards."""
+        from shardgym.backends.nemo_gym.offline import resolve_shards
+
+        self.need_plan()
+        stand_in = bool(self.source_problems)
+        return resolve_shards([_with_stand_ins(shard) if stand_in else shard for shard in self.gym_shards])
+
+    def catalogs(self) -> "tuple[dict[str, Catalog], str]":
+        """What each shard hosts, of those where that is known; and why it is not known for the others."""
+        from shardgym.backends.base import Catalog
+        from shardgym.backends.nemo_gym.backend import catalog_of
+
+        catalogs, reasons = {}, []
+        for shard in self.need_plan().shards:
+            if shard.backend == NEMO_GYM:
+                resolved = self.resolved[shard.name]
+                if resolved.inventory is None or resolved.missing_paths:
+                    reasons.append(resolved.unavailable or f"shard {shard.name!r} does not resolve.")
+                else:
+                    catalogs[shard.name] = catalog_of(resolved.inventory)
+            elif ":" in shard.backend:
+                reasons.append(f"the backend of shard {shard.name!r} names its routes only once it runs.")
+            else:
+                mapped = shard.config.get("environment_server_routes")
+                pairs = mapped.items() if isinstance(mapped, Mapping) else ()
+                tasksets = {name: route for name, route in pairs if route in shard.routes}
+                catalogs[shard.name] = Catalog(shard.routes, tasksets=tasksets)
+        return catalogs, " ".join(dict.fromkeys(reasons))
+
+    @cached_property
+    def secrets(self) -> tuple[str, ...]:
+        shards = [(shard.config, shard.options, shard.runtime_env) for shard in self.shards]
+        return find_secrets([self.recipe, shards, self.env, dict(os.environ)])
+
+
+def load_job(cfg: object, overrides: Sequence[str] = ()) -> Job:
+    """What can be read of a config or a run.env. Whatever is wrong with it is kept for the checks."""
+    if not isinstance(cfg, str | os.PathLike):
+        if overrides:
+            raise ShardConfigError("overrides apply to a file. Pass the recipe's path, or use load_config.")
+        if isinstance(cfg, ShardPlan):
+            return Job(plan=cfg, plan_problems=missing_variables(cfg.required_env, cfg.key("required_env")))
+        return _job_of(cfg, Job(recipe=_plain(cfg)))
+
+    from shardgym.checks.run_env import is_run_env, read_run_env
+    from shardgym.config.loading import read_recipe
+
+    source = os.fspath(cfg)
+    try:
+        if is_run_env(source):
+            run_env = read_run_env(source, overrides)
+            return Job(env=run_env.values, run_env=run_env, source=source)
+        recipe, problems = read_recipe(source, overrides).resolve()
+    except ShardConfigError as error:
+        return Job(source=source, source_problems=error.problems, readable=False)
+    return _job_of(recipe, Job(recipe=recipe, source=source, source_problems=problems))
+
+
+def _job_of(cfg: object, job: Job) -> Job:
+    try:
+        job.block, path = find_block(cfg)
+        is_trainers = not path and "policy" in job.block and not {"shards", "config_paths"} & set(job.block)
+        if not is_trainers or job.select("env.should_use_nemo_gym"):
+            job.plan, problems = draft_plan(cfg)
+            # A value that did not resolve has been reported as that.
+            job.plan_problems = [p for p in problems if not (job.source_problems and "${" in p.message)]
+    except ShardConfigError as error:
+        job.plan_problems = error.problems
+    return job
+
+
+def _plain(cfg: object) -> Mapping[Any, Any]:
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf is None or not isinstance(cfg, omegaconf.DictConfig):
+        return cfg if isinstance(cfg, Mapping) else {}
+    from shardgym.config.interpolation import Interpolator
+
+    tree = omegaconf.OmegaConf.to_container(cfg, resolve=False)
+    return dict(Interpolator(tree).resolve(tree, (), []))
+
+
+def _with_stand_ins(shard: ShardSpec) -> ShardSpec:
+    """The shard with plain text for what did not resolve, so that Gym can go on to the rest."""
+
+    def fill(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: fill(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [fill(item) for item in value]
+        unresolved = isinstance(value, str) and not value.startswith(("${copy:", "${inherit_from:"))
+        return value.replace("${", "<").replace("}", ">") if unresolved and "${" in value else value
+
+    return replace(shard, config=fill(shard.config))

@@ -1,0 +1,63 @@
+"""What a model's `config.json` says about it."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardgym.checks.report import CannotCheckError, Finding, fatal, passed
+from shardgym.config.loading import read_mapping
+
+_EXPERT_KEYS = (
+    "num_experts",
+    "num_local_experts",
+    "n_routed_experts",
+    "num_routed_experts",
+    "moe_num_experts",
+)
+_HEAD_KEYS = {"num_key_value_heads": "KV heads", "num_attention_heads": "attention heads"}
+# Multimodal models keep the language model's settings one level down.
+_INNER_KEYS = ("text_config", "llm_config", "language_config")
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    file: Path
+    sections: tuple[Mapping[str, Any], ...]
+
+    @classmethod
+    def read(cls, folder: str | os.PathLike[str]) -> "ModelCard":
+        """Skips the check if there is no such file. Raises `ShardConfigError` for one that is broken."""
+        file = Path(folder, "config.json")
+        if not os.path.isfile(file):
+            raise CannotCheckError(f"there is no {file}.")
+        top = read_mapping(file)
+        return cls(file, (*(top[key] for key in _INNER_KEYS if isinstance(top.get(key), Mapping)), top))
+
+    def _count(self, key: str) -> int:
+        counts = (section.get(key) for section in self.sections)
+        return next((count for count in counts if type(count) is int and count > 0), 0)
+
+    @property
+    def types(self) -> list[str]:
+        return [str(section["model_type"]) for section in self.sections if section.get("model_type")]
+
+    @property
+    def is_moe(self) -> bool:
+        return any(name.endswith("_moe") for name in self.types) or any(map(self._count, _EXPERT_KEYS))
+
+    def check_heads(self, key: str, size: int) -> Iterator[Finding]:
+        """Whether a tensor-parallel size divides the KV heads, or the attention heads if there are none."""
+        for name, kind in _HEAD_KEYS.items():
+            if heads := self._count(name):
+                if heads % size:
+                    remedy = f"Set it to one of {divisors(heads)}."
+                    yield fatal(f"{key} ({size}) does not divide the {heads} {kind} in {self.file}.", remedy)
+                yield passed(f"{key} ({size}) divides {heads} {kind}")
+                return
+        raise CannotCheckError(f"{self.file} has neither {' nor '.join(_HEAD_KEYS)}.")
+
+
+def divisors(number: int) -> str:
+    return ", ".join(str(size) for size in range(1, min(number, 128) + 1) if number % size == 0)

@@ -1,0 +1,1 @@
+"""Our own checks, a pack in each module."""

@@ -1,0 +1,128 @@
+"""Checks of what NeMo Gym makes of each shard."""
+
+from collections.abc import Iterator
+
+from shardgym.backends.base import MODEL
+from shardgym.backends.nemo_gym.inventory import Inventory
+from shardgym.backends.nemo_gym.offline import Resolved
+from shardgym.backends.nemo_gym.problems import find_problems
+from shardgym.backends.routing import find_clashes
+from shardgym.checks.job import Job
+from shardgym.checks.registry import register_check
+from shardgym.checks.report import CannotCheckError, Finding, fatal, passed, skipped, warn
+from shardgym.checks.rules.config import counted
+from shardgym.config.fields import did_you_mean
+from shardgym.config.keys import GYM_SETTINGS
+from shardgym.config.plan import ShardSpec
+
+# The child that runs Gym has a deadline of its own, with a better message.
+GYM_SECONDS = 900.0
+
+
+def _inventories(job: Job) -> Iterator[tuple[ShardSpec, Inventory]]:
+    """The shards that resolve in full."""
+    for shard in job.gym_shards:
+        resolved = job.resolved[shard.name]
+        if resolved.inventory and not resolved.missing_paths:
+            yield shard, resolved.inventory
+
+
+@register_check("gym", applies=lambda job: job.gym_shards, timeout_seconds=GYM_SECONDS)
+def shards_resolve(job: Job) -> Iterator[Finding]:
+    for shard in job.gym_shards:
+        resolved = job.resolved[shard.name]
+        if resolved.unavailable:
+            yield skipped(resolved.unavailable)
+        elif not shard.config_paths:
+            yield skipped(f"shard {shard.name!r} has no config_paths.")
+        else:
+            for problem in _problems(job, shard, resolved):
+                named = f"shard {shard.name!r}" in problem.lower()
+                yield fatal(problem if named else f"shard {shard.name!r}: {problem}")
+    sizes = [
+        f"{shard.name} has {counted(len(found.servers), 'server')} in {found.config_bytes / 1024:.0f} KiB"
+        for shard, found in _inventories(job)
+    ]
+    yield passed(", ".join(sizes[:8]) + ", ..." * (len(sizes) > 8))
+
+
+def _problems(job: Job, shard: ShardSpec, resolved: Resolved) -> Iterator[str]:
+    # A path that still has a `${...}` has been reported as that.
+    yield from (
+        text for path, text in resolved.missing_paths.items() if "<" not in path or not job.source_problems
+    )
+    if resolved.error:
+        yield resolved.error
+    if resolved.inventory is None or (resolved.missing_paths and not resolved.inventory.servers):
+        return
+    try:
+        ports = min((one.ports for one in job.layouts if one.shard is shard), key=len)
+    except CannotCheckError:
+        ports = range(shard.port_range_low, shard.port_range_high + 1)
+    peers = {name: other.entries for name, other in job.resolved.items() if name != shard.name}
+    yield from find_problems(shard.name, resolved.inventory, ports, peers)
+    for name, settings in resolved.settings().items():
+        server = resolved.inventory.servers[name]
+        if server.type == MODEL and "model" in settings and settings["model"] is None:
+            key = job.need_plan().key(f"{name}.{MODEL}.{server.implementation}.model")
+            yield f"{name} has model: null, and cannot start. Give it a value, as with ++{key}=MODEL."
+
+
+@register_check("overlays", applies=lambda job: job.gym_shards, timeout_seconds=GYM_SECONDS)
+def overlays_have_servers(job: Job) -> Iterator[Finding]:
+    """Gym takes an overlay for a server that is not there, and the settings in it are lost."""
+    inventories = list(_inventories(job))
+    if len(inventories) < len(job.gym_shards):
+        yield skipped(job.catalogs()[1])
+    servers = {name for _, inventory in inventories for name in inventory.servers}
+    for shard, inventory in inventories:
+        for name in (name for name in inventory.idle if name in shard.config and name not in GYM_SETTINGS):
+            key = job.need_plan().key(name)
+            homes = [other for other, found in inventories if name in found.servers]
+            if not shard.config[name]:
+                yield fatal(
+                    f"{key} is an empty mapping, on which Gym crashes.", "Set it to null, or remove it."
+                )
+            elif deprived := [repr(home.name) for home in homes if name not in home.config]:
+                yield fatal(
+                    f"the overlay {name!r} goes to shard {shard.name!r}, but that server runs in shard "
+                    f"{', '.join(deprived)}, without these settings.",
+                    "Move it to that shard's inherited_overlays or overrides.",
+                )
+            elif not homes and len(inventories) == len(job.gym_shards):
+                yield warn(
+                    f"the overlay {key} has no effect, as no config path defines that server."
+                    f"{did_you_mean(name, servers)}",
+                    "Correct the name, add the server's file to config_paths, or set the overlay to null.",
+                )
+    yield passed("each one configures a server")
+
+
+@register_check(
+    "duplicates", applies=lambda job: job.gym_shards and job.shards[1:], timeout_seconds=GYM_SECONDS
+)
+def servers_run_once(job: Job) -> Iterator[Finding]:
+    catalogs, unknown = job.catalogs()
+    clashes = find_clashes(catalogs, job.need_plan().allowed_duplicate_entries)
+    yield from (fatal(message) for _, message in clashes)
+    if unknown:
+        yield skipped(unknown)
+    yield passed("no server runs in two shards unless that is allowed")
+
+
+@register_check("gpu_servers", applies=lambda job: job.gym_shards, timeout_seconds=GYM_SECONDS)
+def gpus_are_claimed_once(job: Job) -> Iterator[Finding]:
+    copies: dict[str, int] = {}
+    inventories = list(_inventories(job))
+    for shard, _ in inventories:
+        for name in job.resolved[shard.name].gpu_servers():
+            copies[name] = copies.get(name, 0) + shard.replicas
+    for name, count in copies.items():
+        if count > 1:
+            yield warn(
+                f"{name} claims GPUs, and {count} replicas would each start one.",
+                "Keep it in one shard with one replica, or host it outside the job and point a proxy at it.",
+            )
+    if len(inventories) < len(job.gym_shards):
+        yield skipped(job.catalogs()[1])
+    yield passed(f"one copy each of {', '.join(copies)}" if copies else "no server claims GPUs")
