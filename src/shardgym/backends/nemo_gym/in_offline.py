@@ -61,23 +61,27 @@ def _load_paths(paths: list[str], resolved: Resolved, with_files: bool) -> list[
     """The paths that load. Each is tried alone, as Gym stops at the first that does not."""
     from nemo_gym.config_types import ConfigPathNotFoundError
     from nemo_gym.global_config import GlobalConfigDictParser
-    from omegaconf import DictConfig, OmegaConf
+    from omegaconf import OmegaConf
 
     load = GlobalConfigDictParser().load_extra_config_paths
     for path in dict.fromkeys(paths):
         try:
-            names, _ = load([path])
+            load([path])
         except ConfigPathNotFoundError as error:
             resolved.missing_paths[path] = _not_found(path, str(error).partition("\n")[0])
         except Exception as error:
             cause = str(error).partition("\n")[0]
             resolved.missing_paths[path] = f"{path} cannot be loaded: {cause}. It must be a YAML mapping."
-        else:
-            resolved.brings[path] = names
-            for name in names if with_files else ():
-                own: DictConfig = load([name])[1][-1]
-                resolved.files[name] = dict(OmegaConf.to_container(own))  # type: ignore[arg-type]
-    return [path for path in paths if path in resolved.brings]
+    good = [path for path in paths if path not in resolved.missing_paths]
+    if with_files:
+        names, in_merge_order = load(good)
+        loaded = {name: load([name]) for name in names}
+        # Files are cached, so each is the same object wherever it is loaded.
+        rank = {id(content): position for position, content in enumerate(in_merge_order)}
+        for name, (included, contents) in sorted(loaded.items(), key=lambda item: rank[id(item[1][1][-1])]):
+            resolved.includes[name] = included[1:]
+            resolved.files[name] = dict(OmegaConf.to_container(contents[-1]))  # type: ignore[arg-type]
+    return good
 
 
 def _not_found(path: str, message: str) -> str:

@@ -32,7 +32,8 @@ class Resolved:
     """What Gym makes of one shard. Without an `inventory`, either `error` or `unavailable` says why.
 
     The inventory leaves out `missing_paths`. `entries` are the top-level keys of the shard's files.
-    On request, `files` has each file as it is written, and `brings` the files that each config path loads.
+    On request, `files` has each file as it is written, in the order of merging,
+    and `includes` the files that it pulls in.
     """
 
     inventory: Inventory | None = None
@@ -41,7 +42,7 @@ class Resolved:
     missing_paths: dict[str, str] = field(default_factory=dict)
     entries: tuple[str, ...] = ()
     files: dict[str, dict[Any, Any]] = field(default_factory=dict, repr=False)
-    brings: dict[str, list[str]] = field(default_factory=dict, repr=False)
+    includes: dict[str, list[str]] = field(default_factory=dict, repr=False)
 
     @cached_property
     def values(self) -> dict[Any, Any]:

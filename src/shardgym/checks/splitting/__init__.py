@@ -1,0 +1,1 @@
+"""Writing the shard block for an unsharded recipe."""
