@@ -1,0 +1,1 @@
+"""Launching on Slurm: the job file, its batch script, and the agent that runs in each step."""

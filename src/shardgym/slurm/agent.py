@@ -1,0 +1,180 @@
+"""What each step of the batch script runs: a service, a Ray worker, or Ray's head and then the command.
+
+It uses argparse and imports no Ray, so that it handles signals from its first moments.
+"""
+
+import argparse
+import contextlib
+import logging
+import os
+import resource
+import socket
+import sys
+import time
+from pathlib import Path
+
+from shardgym.errors import ShardGymError
+from shardgym.process import tree
+from shardgym.slurm.job import OPEN_FILES
+from shardgym.slurm.meeting import MeetingPlace, by_group
+from shardgym.slurm.network import own_address
+from shardgym.slurm.ray_node import NodeSettings, RayNode
+from shardgym.slurm.supervising import StopRequest, run
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+
+
+class Agent:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+        self._stop = StopRequest()
+        self._options = options
+        self._started = time.monotonic()
+
+    def service(self, until: contextlib.ExitStack) -> int:
+        code = run(["bash", "-c", self._options.shell], os.environ, self._stop)
+        return 0 if self._stop.made else code
+
+    def worker(self, until: contextlib.ExitStack) -> int:
+        place = MeetingPlace(self._options.logs)
+        while (address := place.address()) is None:
+            if self._stop.made:
+                return 0
+            if self._late():
+                raise ShardGymError(f"Ray's head did not start within {self._limit}.")
+            self._stop.sleep(5 * _POLL_SECONDS)
+        node = self._start_ray(address.rpartition(":")[0], address, 0, until)
+        while not self._stop.made:
+            self._check(node)
+            self._stop.sleep(_POLL_SECONDS)
+        return 0
+
+    def head(self, until: contextlib.ExitStack) -> int:
+        place = MeetingPlace(self._options.logs)
+        expected = place.expected()
+        node = self._start_ray(self._options.peer, None, len(expected), until)
+        code = 1
+        try:
+            address = self._gather(node, place, expected)
+            logger.info(
+                "Ray is up at %s, on %d of %d nodes after %.0f s. Starting the command.",
+                *(address, len(expected), len(expected), time.monotonic() - self._started),
+            )
+            command = [word.removeprefix("+") for word in self._options.command]
+            env = {"PYTHONUNBUFFERED": "1", **node.env, "RAY_ADDRESS": address}
+            code = run(command, env, self._stop, lambda: self._check(node))
+            return code
+        finally:
+            if code:
+                node.save_logs(self._options.logs / f"ray-{self.name}")
+
+    def _start_ray(self, peer: str, head: str | None, expected: int, until: contextlib.ExitStack) -> RayNode:
+        options = self._options
+        low, high = map(int, options.ports.split("-"))
+        settings = NodeSettings(
+            name=self.name,
+            labels=dict([options.label.split("=")]),
+            cpus=options.num_cpus,
+            gpus=options.num_gpus,
+            memory_mib=options.memory_mib,
+            ports=range(low, high + 1),
+            shared_host=options.shared_host,
+        )
+        return RayNode(settings, own_address(peer, options.interface), head, expected, until)
+
+    def _check(self, node: RayNode) -> None:
+        try:
+            node.check()
+        except ShardGymError:
+            # Slurm signals all processes of a step, and Ray may get it a moment before we do.
+            time.sleep(2 * _POLL_SECONDS)
+            if not self._stop.made:
+                node.save_logs(self._options.logs / f"ray-{self.name}")
+                raise
+
+    def _gather(self, node: RayNode, place: MeetingPlace, expected: list[tuple[str, str]]) -> str:
+        """The cluster's address, once every node has joined."""
+        announced = False
+        while True:
+            self._check(node)
+            address, joined = node.status()
+            if address and not announced:
+                place.announce(address)
+                announced = True
+            missing = [entry for entry in expected if entry not in joined]
+            if failed := place.failed():
+                culprits = by_group(entry for entry in expected if entry[1] in failed)
+                raise ShardGymError(f"Ray could not start on {culprits}. The cause is earlier in this log.")
+            share = f"{len(missing)} of {len(expected)} nodes"
+            if self._stop.made:
+                raise ShardGymError(f"Stopped while waiting for {share}: {by_group(missing)}.")
+            if address and not missing:
+                return address
+            if self._late():
+                raise ShardGymError(
+                    f"{share} did not join Ray within {self._limit}: {by_group(missing)}. "
+                    "Check those nodes, or raise join_timeout in the job file."
+                )
+            self._stop.sleep(_POLL_SECONDS)
+
+    def _late(self) -> bool:
+        return bool(time.monotonic() - self._started > self._options.join_timeout)
+
+    @property
+    def _limit(self) -> str:
+        return f"join_timeout ({self._options.join_timeout:g} s)"
+
+
+def _prepare_process() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
+    # An MPI library in a Ray worker would take itself for a task of this step.
+    for name in list(os.environ):
+        if name.startswith(("PMI", "MPI")) and not name.endswith(("HOME", "ROOT", "DIR")):
+            del os.environ[name]
+    # A driver must run the very Python and Ray that the nodes run.
+    if sys.prefix != sys.base_prefix:
+        os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    tree.adopt_orphans()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description="Runs in the steps of a script from `shardgym slurm`.")
+    roles = parser.add_subparsers(dest="role", required=True)
+    roles.add_parser("service").add_argument("--shell", required=True)
+    head, worker = roles.add_parser("head"), roles.add_parser("worker")
+    for role in (head, worker):
+        role.add_argument("--logs", type=Path, required=True)
+        role.add_argument("--join-timeout", type=float, required=True)
+        role.add_argument("--ports", required=True)
+        role.add_argument("--label", required=True)
+        role.add_argument("--num-cpus", type=int, required=True)
+        role.add_argument("--num-gpus", type=int, required=True)
+        role.add_argument("--memory-mib", type=int)
+        role.add_argument("--interface")
+        role.add_argument("--shared-host", action="store_true")
+    head.add_argument("--peer", required=True)
+    head.add_argument("command", nargs="+")
+    return parser
+
+
+def main() -> int:
+    options = _parser().parse_args()
+    agent = Agent(options)
+    logging.basicConfig(level=logging.INFO, format=f"shardgym on {agent.name}: %(message)s")
+    _prepare_process()
+    with contextlib.ExitStack() as until:
+        until.callback(tree.kill_children)
+        try:
+            return int(getattr(agent, options.role)(until))
+        except (ShardGymError, OSError) as error:
+            logger.error("%s", error)
+            if options.role == "worker":
+                MeetingPlace(options.logs).report_failure(agent.name)
+            return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,72 @@
+"""The address and the ports of one Ray node. Several nodes, of one job or of many, may share a host."""
+
+import contextlib
+import ipaddress
+import itertools
+import socket
+
+import psutil
+
+from shardgym.errors import ShardGymError
+
+LOOPBACK = "127.0.0.1"
+_BLOCK = 50
+
+
+def own_address(peer: str, interface: str | None) -> str:
+    """The IPv4 address of `interface`, or else the one by which this host reaches `peer`.
+
+    A host's own name will not do: many systems resolve it to loopback.
+    """
+    if interface:
+        found = {
+            name: entry.address
+            for name, entries in psutil.net_if_addrs().items()
+            for entry in reversed(entries)
+            if entry.family == socket.AF_INET
+        }
+        if interface not in found:
+            raise ShardGymError(
+                f"network_interface {interface} has no IPv4 address here. These have: {', '.join(found)}."
+            )
+        address = found[interface]
+    else:
+        try:
+            with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+                probe.connect((peer, 9))  # Looks up the route, and sends nothing.
+                address = probe.getsockname()[0]
+        except OSError as error:
+            raise ShardGymError(
+                f"There is no IPv4 route to {peer}: {error}. Set network_interface in the job file."
+            ) from None
+    return LOOPBACK if ipaddress.ip_address(address).is_loopback else address
+
+
+def claim_ports(ports: range, wanted: int, until: contextlib.ExitStack) -> list[int]:
+    """Up to about `wanted` ports that are free, and that no other agent on this host will give out.
+
+    A block's lock is an abstract socket: it has the same scope as a port, and ends with its process.
+    """
+    claimed: list[int] = []
+    for block, members in itertools.groupby(ports, lambda port: port // _BLOCK):
+        if len(claimed) >= wanted:
+            break
+        lock = socket.socket(socket.AF_UNIX)
+        try:
+            lock.bind(f"\0shardgym-ports-{block * _BLOCK}")
+        except OSError:
+            lock.close()
+            continue
+        until.enter_context(lock)
+        claimed += filter(_is_free, members)
+    return claimed
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("", port))
+        except OSError:
+            return False
+    return True

@@ -1,0 +1,66 @@
+"""A job's command: writes what it sees to report.json, and exits with code 7."""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+
+import psutil
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+
+@ray.remote(num_cpus=0)
+def surroundings():
+    return {
+        "node": os.environ["SLURMD_NODENAME"],
+        "pwd": os.environ["PWD"],
+        "cwd": os.getcwd(),
+        "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+        "mpi": [name for name in os.environ if name.startswith(("PMI", "MPI"))],
+    }
+
+
+def listeners():
+    """The sockets of this network namespace, but for Slurm's own."""
+    found = []
+    for entry in psutil.net_connections("tcp"):
+        if entry.status == psutil.CONN_LISTEN and not psutil.Process(entry.pid).name().startswith(
+            ("slurm", "srun")
+        ):
+            found.append([entry.laddr.ip.removeprefix("::ffff:"), entry.laddr.port])
+    return found
+
+
+def admits(token):
+    code = "import os,ray;ray._raylet.GcsClient(os.environ['RAY_ADDRESS']).get_all_node_info(timeout=5)"
+    env = {**os.environ, "RAY_AUTH_TOKEN": token, "RAY_py_gcs_connect_timeout_s": "1"}
+    done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, timeout=60)
+    return done.returncode == 0 or done.stderr
+
+
+ray.init()
+places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in ray.nodes()]
+token = os.environ["RAY_AUTH_TOKEN"]
+report = {
+    "arguments": sys.argv[1:],
+    "pwd": os.environ["PWD"],
+    "node": os.environ["SLURMD_NODENAME"],
+    "nodes": {node["NodeName"]: node for node in ray.nodes()},
+    "workers": ray.get(
+        [surroundings.options(scheduling_strategy=place).remote() for place in places], timeout=90
+    ),
+    "listeners": listeners(),
+    "token": token,
+    "command_lines": [
+        " ".join(process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"])
+    ],
+    "stranger": admits("0" * 64),
+    "steps": subprocess.check_output(["scontrol", "--oneliner", "show", "step"], text=True),
+    "jobs": subprocess.check_output(["scontrol", "--oneliner", "show", "job"], text=True),
+}
+with open("report.json", "w") as file:
+    json.dump(report, file)
+print("the probe has reported")
+sys.exit(7)
