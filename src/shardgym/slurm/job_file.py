@@ -101,8 +101,8 @@ def parse_job(values: Mapping[str, Any]) -> Job:
     for key, folder in (("workdir", workdir), ("log_dir", log_dir)):
         if not folder.isprintable() or "\\" in folder:
             top.note(key, f"Slurm cannot take {folder!r}: it has a backslash or a control character.")
-        elif key in top and "${" in folder:
-            top.note(key, "is taken as written, with no interpolation. Write the path out.")
+        elif re.match(r"\$|.*\$\{|.*/\$[A-Z]", str(values.get(key))):
+            top.note(key, "is taken as written, and no variable is expanded. Write the path out.")
     config = top.text("config", None)
     groups, services = top.sections("groups"), top.sections("services") if top.items("services") else []
     container = _container(top, workdir, log_dir)

@@ -1,0 +1,161 @@
+import contextlib
+import os
+import re
+import socket
+import subprocess
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from shardgym import ShardGymError
+from shardgym.slurm.job_file import parse_job
+from shardgym.slurm.network import claim_ports, own_address
+from shardgym.slurm.quoting import quote
+from shardgym.slurm.script import render
+from shardgym.slurm.submitting import exit_code
+
+SMALL = {
+    "job_name": "demo",
+    "time": "10",
+    "workdir": "/shared/project",
+    "groups": [{"name": "solo", "nodes": 1}],
+}
+LARGE = {
+    **SMALL,
+    "account": "research",
+    "partition": "gpu",
+    "groups": [
+        {"name": "train", "nodes": 256, "gpus_per_node": 4},
+        {"name": "gym", "nodes": 8, "partition": "cpu"},
+        {"name": "rollout", "nodes": 488, "gpus_per_node": 4},
+    ],
+    "services": [{"name": "balancer", "command": "python lb.py --host $SHARDGYM_HEAD_HOST"}],
+}
+EVERYTHING = {
+    **LARGE,
+    "workdir": "/it's a $path",
+    "groups": [
+        {
+            "name": "done",
+            "nodes": 2,
+            "gpus_per_node": 1,
+            "gpu_type": "h100",
+            "cpus_per_node": 4,
+            "memory": "99G",
+        }
+    ],
+    "sbatch_options": ["--comment=two words", "--requeue"],
+    "container": {"image": "nvcr.io#nvidia/nemo-rl:v1", "options": ["--container-writable"]},
+    "required_env": ["JUDGE_API_KEY"],
+    "network_interface": "ib0",
+}
+ODD_WORDS = [
+    "",
+    "a b",
+    "$x",
+    "`x`",
+    "it's",
+    "~/x",
+    "a,b",
+    "done",
+    "x\\",
+    "\u201cx\u201d",
+    "\u2013x",
+    "a\r\n#SBATCH",
+    "=",
+    "[1]=x",
+    "\udcff",
+]
+
+
+@pytest.mark.parametrize("job", [SMALL, LARGE, EVERYTHING], ids=["small", "large", "everything"])
+def test_the_script_passes_shellcheck(shellcheck, job):
+    script = render(parse_job(job), ["python", *ODD_WORDS])
+    done = subprocess.run(["shellcheck", "-"], input=script.encode(), capture_output=True, timeout=60)
+    assert done.returncode == 0, done.stdout.decode()
+    assert "shellcheck disable" not in script
+
+
+@given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0")), min_size=1))
+@example(ODD_WORDS)
+def test_bash_reads_a_quoted_word_back(words):
+    script = f"words=({' '.join(map(quote, words))}); printf '%s\\0' \"${{words[@]}}\""
+    printed = subprocess.run(["bash"], input=script.encode(), capture_output=True, timeout=60).stdout
+    assert printed.split(b"\0")[:-1] == list(map(os.fsencode, words))
+
+
+def test_752_nodes_are_one_step_a_group_and_two_components():
+    script = render(parse_job(LARGE), ["true"])
+    steps = re.findall(r"^step (\S+) --het-group=(\d) --nodes=(\d+)", script, re.MULTILINE)
+    assert steps == [
+        ("service-balancer", "0", "1"),
+        ("head", "0", "1"),
+        ("group-train", "0", "255"),
+        ("group-gym", "1", "8"),
+        ("group-rollout", "0", "488"),
+    ]
+    assert re.findall(r"commas \"\$\{(.*?)\}", script) == [
+        "nodes0[@]:1:255",
+        "nodes1[@]:0:8",
+        "nodes0[@]:256:488",
+    ]
+    gpu, cpu = (set(re.findall("#SBATCH (.*)", part)) for part in script.split("#SBATCH hetjob"))
+    shared = {"--chdir=/shared/project", "--account=research", "--time=10", "--exclusive", "--mem=0"}
+    assert gpu >= shared | {"--nodes=744", "--gres=gpu:4", "--partition=gpu"}
+    assert cpu >= shared | {"--nodes=8", "--partition=cpu"}
+    assert not any("gres" in option for option in cpu)
+    assert len(script.splitlines()) < 160
+
+
+def test_like_groups_are_no_heterogeneous_job():
+    script = render(parse_job({**LARGE, "groups": LARGE["groups"][::2]}), ["true"])
+    assert "#SBATCH --nodes=744" in script
+    assert not re.search("hetjob|het.group", script, re.IGNORECASE)
+
+
+@pytest.mark.parametrize(("allocation", "cpus"), [("8", "8"), ("6(x2)", "6"), ("128(x255),96,112(x3)", "96")])
+def test_a_step_fits_the_smallest_node_of_its_group(allocation, cpus):
+    [function] = re.findall(r"^fewest\(\).*", render(parse_job(SMALL), ["true"]), re.MULTILINE)
+    assert (
+        subprocess.check_output(["bash", "-c", f"{function}; fewest '{allocation}'"], text=True)
+        == f"{cpus}\n"
+    )
+
+
+def test_nodes_on_one_host_get_ports_apart_and_never_a_strangers():
+    with contextlib.ExitStack() as stack:
+        taken = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+        ports = range(taken - 150, taken + 150)
+        with contextlib.ExitStack() as first_node:
+            first = claim_ports(ports, 100, first_node)
+            second = claim_ports(ports, 1000, stack)
+            assert min(len(first), len(second)) >= 100
+            assert not set(first) & set(second)
+            assert taken not in first + second
+            assert claim_ports(ports, 1, stack) == []
+        assert claim_ports(ports, 1, stack)[0] == first[0]
+
+
+def test_the_address_comes_from_the_route_or_the_named_interface():
+    assert own_address("127.0.1.1", None) == own_address("", "lo") == "127.0.0.1"
+    with pytest.raises(
+        ShardGymError, match="network_interface ib7 has no IPv4 address here. These have: .*lo"
+    ):
+        own_address("", "ib7")
+
+
+@pytest.mark.parametrize(
+    ("state", "recorded", "code"),
+    [
+        ("COMPLETED", None, 0),
+        ("FAILED", 7, 7),
+        ("FAILED", None, 1),
+        ("TIMEOUT", 143, 143),
+        ("NODE_FAIL", 0, 1),
+        ("FORGOTTEN", 0, 0),
+        ("FORGOTTEN", None, 1),
+    ],
+)
+def test_only_a_command_that_succeeded_gives_zero(state, recorded, code):
+    assert exit_code(state, recorded) == code
