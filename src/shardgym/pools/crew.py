@@ -149,9 +149,9 @@ class Crew:
             await asyncio.sleep(0.005)
 
     async def _stop(self, last_step: Callable[[], Awaitable[None]]) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        # In a loop, as `wait_for` in Python 3.11 can swallow a cancellation.
+        while running := [task for task in self._tasks if task.cancel()]:
+            await asyncio.wait(running, timeout=0.1)
         self.backlog.refuse(SHUT_DOWN)
         for slot in self.slots:
             slot.state = "stopped"

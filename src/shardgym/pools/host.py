@@ -102,9 +102,10 @@ class Host:
         await asyncio.shield(self._leaving)
 
     async def _see_off(self) -> None:
-        busy = [task for task in (self._watching, self._starting) if task is not None and task.cancel()]
-        if busy:
-            await asyncio.wait(busy)
+        busy = False
+        while tasks := [task for task in (self._watching, self._starting) if task and task.cancel()]:
+            busy = True
+            await asyncio.wait(tasks, timeout=_TICK_SECONDS)
         self._watching = self._starting = None
         self._reports = asyncio.Queue()
         if (worker := self._worker) is not None:
@@ -169,6 +170,7 @@ class Host:
                 end = (not building and await self._parent.obituary()) or describe_exit(worker.exit_code)
                 return Failure("crashed", f"The process {end} while {step}.", traceback=worker.crash_trace())
             if time.monotonic() > deadline:
+                self._parent.proven &= building
                 return Failure("timeout", f"It was still {step} after start_timeout ({seconds:g} s).")
 
     async def _watch(self, worker: WorkerProcess, request: Request) -> None:

@@ -1,0 +1,312 @@
+import asyncio
+import functools
+import gc
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+
+import shardgym as sg
+from shardgym.errors import ClosedError
+from shardgym.pools.errors import PoolTimeoutError, WorkerStartError
+from tests.pools import items
+from tests.pools.contract import HANG, PoolContract, settle
+from tests.pools.items import Sandbox, act, kinds, lines
+from tests.support import alive, all_gone, eventually, family, python
+
+
+class TestLocalPool(PoolContract):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def shared(cls):
+        with sg.WorkerPool.local(act, workers=2, timeout=1, memory_per_worker="200MiB") as pool:
+            yield pool
+
+
+@pytest.fixture
+def no_leak():
+    before = set(family(os.getpid()))
+    yield
+    eventually(lambda: set(family(os.getpid())) <= before, 10)
+
+
+def test_a_script_can_use_its_own_functions_and_classes_and_never_imports_ray(tmp_path):
+    (tmp_path / "neighbour.py").write_text("OFFSET = 100\n")
+    (tmp_path / "script.py").write_text(
+        "import dataclasses, sys, neighbour, shardgym as sg\n"
+        "@dataclasses.dataclass\n"
+        "class Point:\n"
+        "    x: int\n"
+        "def scorer(factor):\n"
+        "    return lambda point: Point(point.x * factor + neighbour.OFFSET)\n"
+        "pool = sg.WorkerPool.local(scorer(2), workers=2)\n"
+        "print([o.value for o in pool.map([Point(1), Point(2)])] == [Point(102), Point(104)])\n"
+        "print('ray' in sys.modules, *(worker.pid for worker in pool.status()))\n"
+    )
+    done = python(tmp_path / "script.py")
+    same, has_ray, *pids = done.stdout.split()
+    assert (same, has_ray, done.stderr) == ("True", "False", "")
+    assert len(pids) == 2 and not any(alive(int(pid)) for pid in pids)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_nothing_outlives_an_owner_that_is_stopped_mid_item(tmp_path, number):
+    code = (
+        "import signal, sys, shardgym as sg; from tests.pools.items import act\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "with sg.WorkerPool.local(act, 1, 600) as pool:\n"
+        "    pool.map([('daemonize', sys.argv[1], ('hang',))])"
+    )
+    with subprocess.Popen([sys.executable, "-c", code, tmp_path / "pid"], stderr=subprocess.DEVNULL) as owner:
+        try:
+            daemon = int(eventually(lambda: lines(tmp_path / "pid"))[0])
+            pids = family(owner.pid)
+            assert daemon in pids
+            owner.send_signal(number)
+            all_gone(pids)
+        finally:
+            owner.kill()
+
+
+def test_a_class_is_built_once_for_each_worker_and_closed(tmp_path, no_leak):
+    with sg.WorkerPool.local(Sandbox, 2, init_args=[tmp_path]) as pool:
+        assert len(lines(tmp_path / "built")) == 2
+        assert max(len(outcome.value) for outcome in pool.map(range(50))) >= 25
+    assert sorted(lines(tmp_path / "closed")) == sorted(lines(tmp_path / "built"))
+
+
+def test_warmup_runs_once_however_many_workers_are_killed(tmp_path):
+    with sg.WorkerPool.local(act, 2, 0.02, warmup=functools.partial(items.note, tmp_path / "warmed")) as pool:
+        assert kinds(pool.map([HANG] * 4)) == ["timeout"] * 4
+        settle(pool)
+        assert sum(worker.restarts for worker in pool.status()) == 4
+    assert len(lines(tmp_path / "warmed")) == 1
+
+
+def test_the_owners_own_memory_does_not_count_against_a_worker():
+    ballast = b"x" * (120 << 20)
+    with sg.WorkerPool.local(act, 1, memory_per_worker=len(ballast) - (20 << 20)) as pool:
+        assert kinds(pool.map([("sleep", 0.1)])) == [0.1]
+
+
+def test_an_async_function_keeps_one_loop():
+    async def loop_id(_):
+        await asyncio.sleep(0)
+        return id(asyncio.get_running_loop())
+
+    with sg.WorkerPool.local(loop_id, 1) as pool:
+        assert len({outcome.value for outcome in pool.map(range(5))}) == 1
+
+
+def test_a_stream_reads_a_bounded_window_and_stops_when_left(tmp_path):
+    read = itertools.count()
+    endless = (("note", tmp_path / "starts", ("sleep", 0.05)) for _ in read)
+    with sg.WorkerPool.local(act, 2) as pool:
+        for outcome in pool.imap_unordered(endless):
+            if outcome.index >= 10:
+                break
+    assert len(lines(tmp_path / "starts")) < next(read) < 100
+
+
+def test_a_slow_source_does_not_hold_back_outcomes():
+    read = []
+
+    def trickle():
+        for number in range(1000):
+            read.append(time.sleep(0.02))
+            yield number
+
+    with sg.WorkerPool.local(act, 2) as pool:
+        pool.map(range(20_000))
+        next(pool.imap_unordered(trickle()))
+        assert len(read) < 200
+
+
+def test_leaving_the_block_finishes_what_was_submitted(no_leak):
+    with sg.WorkerPool.local(act, 1) as pool:
+        futures = [pool.submit(("sleep", 0.1)) for _ in range(3)]
+    assert [(future.result(0).index, future.result(0).value) for future in futures] == [
+        (n, 0.1) for n in range(3)
+    ]
+
+
+def test_shutdown_cancels_all_that_is_unfinished(no_leak):
+    pool = sg.WorkerPool.local(act, 1, 600)
+    futures = [pool.submit(HANG), pool.submit(1)]
+    mapped = []
+    mapper = threading.Thread(target=lambda: mapped.extend(pool.map(range(100))))
+    mapper.start()
+    time.sleep(0.3)
+    pool.shutdown()
+    mapper.join(10)
+    assert kinds([future.result(0) for future in futures] + mapped) == ["cancelled"] * 102
+    pool.shutdown()
+    for use in (lambda: pool.submit(1), lambda: pool.map([1]), pool.lease):
+        with pytest.raises(ClosedError):
+            use()
+
+
+def test_an_endless_stream_ends_with_its_pool():
+    pool = sg.WorkerPool.local(act, 1)
+    stream = pool.imap_unordered(itertools.count())
+    next(stream)
+    pool.shutdown()
+    with pytest.raises(ClosedError):
+        list(stream)
+
+
+def test_a_cancelled_future_never_runs(tmp_path):
+    with sg.WorkerPool.local(act, 1) as pool:
+        first = pool.submit(("sleep", 0.3))
+        eventually(first.running)
+        assert pool.submit(("note", tmp_path / "starts")).cancel()
+    assert not lines(tmp_path / "starts")
+
+
+def test_a_slow_callback_does_not_delay_a_time_limit():
+    release = threading.Event()
+    with sg.WorkerPool.local(act, 1, 0.2) as pool:
+        pool.submit(("sleep", 0.05)).add_done_callback(lambda _: release.wait(30))
+        assert pool.map([HANG])[0].seconds < 5
+        release.set()
+
+
+def test_a_forgotten_pool_finishes_its_items_and_ends(no_leak):
+    assert sg.WorkerPool.local(act, 1).submit(("sleep", 0.2)).result().value == 0.2
+    gc.collect()
+
+
+def test_a_fork_cannot_use_or_end_its_parents_pool():
+    code = (
+        "import os, sys, shardgym as sg\n"
+        "pool = sg.WorkerPool.local(abs, 1)\n"
+        "if os.fork() == 0: sys.exit(pool.map([1]))\n"
+        "os.wait(); print(pool.map([-2])[0].value, pool.status()[0].restarts)"
+    )
+    done = python("-c", code)
+    assert done.stdout.split() == ["2", "0"] and "belongs to the process that made it" in done.stderr
+
+
+class TestLease:
+    def test_each_lease_gets_a_prewarmed_worker_with_no_state(self, tmp_path, no_leak):
+        with sg.WorkerPool.local(Sandbox, 1, init_kwargs={"folder": tmp_path}) as pool:
+            for turn in (1, 2):
+                eventually(lambda turn=turn: len(lines(tmp_path / "built")) == turn)
+                with pool.lease() as sandbox:
+                    assert kinds([sandbox.run(1), sandbox.run(2)]) == [[1], [1, 2]]
+                    assert sandbox.call("total", start=10).value == 13
+                    assert sandbox.call("missing").failure.type_name == "AttributeError"
+                    assert len(lines(tmp_path / "built")) == turn
+            with pytest.raises(ClosedError, match="not held"):
+                sandbox.run(3)
+        assert lines(tmp_path / "closed")[:2] == lines(tmp_path / "built")[:2]
+
+    def test_more_tasks_than_workers_take_turns(self, tmp_path):
+        async def episode(pool, number):
+            async with pool.lease() as sandbox:
+                await sandbox.arun(number)
+                await asyncio.sleep(0.01)
+                return (await sandbox.acall("total")).value
+
+        async def scenario(pool):
+            return await asyncio.gather(*(episode(pool, number) for number in range(8)))
+
+        with sg.WorkerPool.local(Sandbox, 2, init_args=[tmp_path]) as pool:
+            assert asyncio.run(scenario(pool)) == list(range(8))
+
+    def test_waiting_while_all_are_leased_has_a_deadline(self):
+        with sg.WorkerPool.local(act, 1, wait_timeout=0.3) as pool:
+            with pool.lease():
+                with pytest.raises(PoolTimeoutError, match="0.1 s.*leased"), pool.lease(0.1):
+                    pass
+                (starved,) = pool.map([1])
+                assert starved.failure.kind == "timeout" and "never started" in starved.failure.message
+            assert kinds(pool.map([1])) == [1]
+
+    def test_a_lease_that_is_left_mid_call_frees_its_worker(self):
+        async def scenario(pool):
+            with pytest.raises(TimeoutError):
+                async with pool.lease() as worker:
+                    await asyncio.wait_for(worker.arun(HANG), 0.1)
+            return await asyncio.wait_for(pool.asubmit(1), 20)
+
+        with sg.WorkerPool.local(act, 1, 600) as pool:
+            assert asyncio.run(scenario(pool)).value == 1
+
+    def test_a_leased_worker_that_dies_between_calls_is_reported(self):
+        with sg.WorkerPool.local(act, 1) as pool, pool.lease() as worker:
+            psutil.Process(worker.run(("pid",)).value).kill()
+            assert kinds([worker.run(1), worker.run(2)]) == ["crashed", "crashed"]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"init_args": [("throw", KeyError("tokenizer"))]}, "(?s)KeyError: 'tokenizer'.*in __init__"),
+        ({"init_args": [("segfault",)]}, "SIGSEGV.* while running the constructor"),
+        ({"init_args": [("hold", 300, 600)], "memory_per_worker": "200MiB"}, "more than memory_per_worker"),
+        ({"init_args": [HANG], "start_timeout": 2}, r"running the constructor after start_timeout \(2 s\)"),
+        ({"warmup": items.hang, "start_timeout": 0.5}, "importing the pool's code after start_timeout"),
+        ({"warmup": items.segfault}, "SIGSEGV.* while importing the pool's code"),
+        ({"init_args": [items.Unloadable()]}, "ValueError.*not a number"),
+    ],
+    ids=["raises", "crashes", "too large", "hangs", "warmup hangs", "warmup crashes", "does not load"],
+)
+def test_a_worker_that_cannot_start_says_why_and_leaves_nothing(options, words, no_leak):
+    with pytest.raises(WorkerStartError, match=words):
+        sg.WorkerPool.local(items.Unbuildable, 2, **options)
+
+
+def test_code_that_connects_to_ray_as_it_loads_is_not_forked():
+    def connect():
+        import types
+
+        sys.modules["ray"] = types.SimpleNamespace(is_initialized=lambda: True)
+
+    with pytest.raises(WorkerStartError, match="Ray's threads cannot be forked"):
+        sg.WorkerPool.local(abs, 1, warmup=connect)
+
+
+def test_items_fail_while_no_worker_can_be_rebuilt_and_run_once_one_can(tmp_path):
+    with sg.WorkerPool.local(Sandbox, 1, init_args=[tmp_path]) as pool:
+        (tmp_path / "broken").touch()
+        crash, stranded = pool.map([("segfault",), 1])
+        assert kinds([crash, stranded]) == ["crashed", "crashed"]
+        assert "the licence server is away" in stranded.failure.message
+        assert pool.status()[0].state == "down"
+        with pytest.raises(WorkerStartError, match="licence server"), pool.lease():
+            pass
+        (tmp_path / "broken").unlink()
+        settle(pool)
+        assert pool.map([1])[0].value == [1]
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "words"),
+    [
+        (act, {"workers": 0}, "workers must be"),
+        (act, {"workers": True}, "workers must be"),
+        (act, {"timeout": None}, "timeout must be a positive number"),
+        (act, {"timeout": float("inf")}, "timeout must be a positive number"),
+        (act, {"memory_per_worker": "much"}, "memory_per_worker: 'much' is not a size"),
+        (act, {"init_args": [1]}, "functools.partial"),
+        (Sandbox, {"init_args": "folder"}, "init_args must be a list"),
+        ("tests.pools.items:act", {}, "a function or a class"),
+        (functools.partial(act, threading.Lock()), {}, "cannot be pickled.*constructor"),
+    ],
+)
+def test_bad_arguments_are_refused_before_anything_starts(target, options, words, no_leak):
+    for make in (sg.WorkerPool, sg.WorkerPool.local):
+        with pytest.raises(sg.ShardConfigError, match=words):
+            make(target, **options)
+
+
+def test_a_misspelt_argument_gets_a_suggestion():
+    with pytest.raises(TypeError, match="'num_workers'. Did you mean 'workers'"):
+        sg.WorkerPool.local(act, num_workers=2)
