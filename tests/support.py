@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -61,3 +62,28 @@ def python(*args, env=None, cwd=ROOT, timeout=200):
         capture_output=True,
         text=True,
     )
+
+
+def port_is_free(port):
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", port))
+        except OSError:
+            return False
+    return True
+
+
+def footprint(gym):
+    """Every process of a ShardSet's replicas."""
+    return [pid for status in gym.status() for pid in family(status.pid)]
+
+
+def restarted(gym, replica=0, times=1):
+    """The replica's status once it serves again."""
+
+    def status():
+        found = gym.status()[replica]
+        return found if (found.state, found.restarts) == ("ready", times) else None
+
+    return eventually(status, 90)

@@ -23,6 +23,7 @@ async def call_blocking(function: Callable[[], Any]) -> Any:
     done = loop.create_future()
 
     def call() -> None:
+        ended: tuple[Any, BaseException | None]
         try:
             with outside_loop():
                 ended = function(), None

@@ -194,12 +194,12 @@ def node_options(nodes: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
 @contextlib.contextmanager
 def _driver_settings(settings: Mapping[str, str]) -> Iterator[None]:
     """Apply Ray's environment variables to this process, although Ray reads some only at import."""
-    from ray import _raylet
     from ray._private import ray_constants
+    from ray._raylet import AuthenticationTokenLoader, Config
 
     def reload() -> None:
-        _raylet.Config.initialize("")
-        _raylet.AuthenticationTokenLoader.instance().reset_cache()
+        Config.initialize("")
+        AuthenticationTokenLoader.instance().reset_cache()
 
     before = {name: os.environ.get(name) for name in settings}
     was_enabled = ray_constants.ENABLE_RAY_CLUSTER

@@ -128,7 +128,7 @@ class Section:
         return tuple(found)
 
     def section(self, key: str) -> "Section":
-        values = self._checked(key, isinstance(self.values.get(key), Mapping), "a mapping", {})
+        values: Any = self._checked(key, isinstance(self.values.get(key), Mapping), "a mapping", {})
         return Section(values, self.path_of(key), self.problems)
 
     def sections(self, key: str) -> list["Section"]:

@@ -59,7 +59,7 @@ class Node:
             actual = self.id if label == NODE_ID_LABEL else self.labels.get(label)
             text = wanted.removeprefix("!")
             listed = text[3:-1].split(",") if text.startswith("in(") and text.endswith(")") else [text]
-            if (actual in map(str.strip, listed)) == wanted.startswith("!"):
+            if (actual in [value.strip() for value in listed]) == wanted.startswith("!"):
                 return False
         return True
 

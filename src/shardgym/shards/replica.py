@@ -113,7 +113,7 @@ class Replica:
 
     async def _boot(self, began: float, on_catalog: Callable[[Catalog], None] | None = None) -> Death | None:
         try:
-            report = await self._cluster.call(self._actor, "start", self._assignment)
+            report: Report = await self._cluster.call(self._actor, "start", self._assignment)
             while True:
                 self._absorb(report)
                 if on_catalog is not None and report.catalog is not None:

@@ -109,7 +109,7 @@ class Stream:
                         yield outcome
                     await asyncio.sleep(0)
                 elif self._reading or self._yielded < self._read:
-                    if reading is None:
+                    if self._yielded < self._read:
                         self._demand_news()
                     await news.wait()
         finally:

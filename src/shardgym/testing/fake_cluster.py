@@ -115,7 +115,7 @@ class FakeCluster(FakeSession):
 
     def kill_worker(self, shard: str, replica: int = 0) -> None:
         """SIGKILL the process that runs a replica's environment."""
-        self._strike(shard, replica, lambda actor: actor.worker and actor.worker.kill())
+        self._strike(shard, replica, lambda actor: actor.worker.kill() if actor.worker else None)
 
     def freeze_actor(self, shard: str, replica: int = 0) -> None:
         """Have a replica's actor answer nothing, as after SIGSTOP or a network partition."""

@@ -172,6 +172,7 @@ class Runner:
         board = self._board
         began = self._loop.time()
         board[STARTED] = number
+        ending: tuple[Failure | None, bytes | None]
         try:
             try:
                 board[EXECUTING] = number

@@ -1,0 +1,170 @@
+"""Rollouts on real NeMo Gym."""
+
+import json
+import os
+import signal
+
+import psutil
+import pytest
+
+import shardgym as sg
+from tests.envs import by_index, kinds
+from tests.gym_support import ScriptedPolicy, directed, example_rows, gym_config, gym_shard
+from tests.support import (
+    ROOT,
+    all_gone,
+    eventually,
+    family,
+    footprint,
+    live_groups,
+    port_is_free,
+    python,
+    restarted,
+)
+
+pytestmark = [pytest.mark.nemo, pytest.mark.usefixtures("ray_cluster")]
+
+EXAMPLE = ROOT / "examples/nemo_gym/two_shards.yaml"
+
+
+def listeners(pids):
+    """Each listening port, with its process."""
+    sockets = ((pid, each) for pid in pids for each in psutil.Process(pid).net_connections())
+    return {each.laddr.port: pid for pid, each in sockets if each.status == psutil.CONN_LISTEN}
+
+
+def server_pid(status, name):
+    log = f"{status.log_dir}/{name}.log"
+    return next(pid for pid in family(status.worker_pid) if os.readlink(f"/proc/{pid}/fd/1") == log)
+
+
+def test_two_shards_on_separate_nodes_score_the_wheels_rows_and_leave_nothing(tmp_path):
+    right = example_rows("mcqa") + example_rows("example_multi_step")
+    rows = right + [directed(row, "wrong") for row in right]
+    cfg = sg.load_config(EXAMPLE, [f"++env.nemo_gym.nemo_gym_log_dir={tmp_path}"])
+    with (
+        ScriptedPolicy(right) as policy,
+        sg.build_sharded_gym_actors(cfg, base_urls=[policy.url], model_name="m") as gym,
+    ):
+        assert len({status.node_id for status in gym.status()}) == 3
+        gym.require_routes(rows)
+        outcomes = by_index(gym.run_rollouts(rows, timeout=60))
+        assert [out.value["reward"] for out in outcomes] == [1.0] * 10 + [0.0] * 10
+        assert {(out.shard, out.replica) for out in outcomes} == {("mcqa", 0), ("mcqa", 1), ("tools", 0)}
+        for row, out in zip(right[:5], outcomes, strict=False):
+            message = out.value["response"]["output"][-1]
+            assert bytes(message["generation_token_ids"]).decode() == f"\\boxed{{{row['expected_answer']}}}"
+            assert (
+                bytes(message["prompt_token_ids"]).decode()
+                == row["responses_create_params"]["input"][0]["content"][:64]
+            )
+            assert message["generation_log_probs"] == [-0.5] * 9
+        by_source = {**right[0], "agent_ref": None, "task_source": "mcqa"}
+        assert next(gym.run_rollouts([by_source])).value["reward"] == 1.0
+        processes = footprint(gym)
+        ports = listeners(processes)
+    assert (tmp_path / "mcqa/1/mcqa_simple_agent.log").exists()
+    assert len([port for port in ports if 5000 <= port < 6000]) == 15
+    assert all_gone(processes, 1) and all(map(port_is_free, ports)) and not live_groups()
+
+
+def test_a_run_outlives_bad_rows_dead_servers_and_a_dead_policy():
+    rows = example_rows("mcqa")
+    cfg = gym_config(gym_shard("mcqa", "mcqa"), endpoint_timeout=2)
+    policy = ScriptedPolicy(rows).__enter__()
+    with sg.build_sharded_gym_actors(cfg, base_urls=[policy.url], model_name="m") as gym:
+        outcomes = by_index(
+            gym.run_rollouts([directed(rows[0], "status:500"), *rows * 3, {"question": "no prompt"}])
+        )
+        assert kinds(outcomes) == ["error"] + ["ok"] * 15 + ["error"]
+        assert (outcomes[0].failure.http_status, outcomes[16].failure.http_status) == (500, 422)
+        assert "policy_model" in outcomes[0].failure.message
+
+        hanging = directed(rows[0], "hang")
+        stream = gym.run_rollouts([hanging, *rows], timeout=2)
+        assert [next(stream).ok for _ in rows] == [True] * 5
+        assert next(stream).failure.kind == "timeout" and gym.status()[0].in_flight == 0
+        eventually(lambda: policy.hanging == 0, 10)
+        for _ in gym.run_rollouts([hanging] * 3 + rows):
+            eventually(lambda: policy.hanging == 3)
+            break
+        eventually(lambda: policy.hanging == 0, 10)
+
+        (before,) = gym.status()
+        processes = family(before.pid)
+        stream = gym.run_rollouts([hanging] * 3 + rows[:1])
+        outcomes = [next(stream)]
+        os.kill(server_pid(before, "mcqa_simple_agent"), signal.SIGKILL)
+        outcomes = by_index([*outcomes, *stream])
+        assert kinds(outcomes) == ["crashed"] * 3 + ["ok"]
+        assert "Server mcqa_simple_agent was killed by SIGKILL" in outcomes[0].failure.message
+        assert kinds(gym.run_rollouts(rows)) == ["ok"] * 5
+        assert all_gone(processes)
+
+        policy.__exit__()
+        outcomes = list(gym.run_rollouts(rows))
+        assert all(f"policy_model cannot reach {policy.url}" in out.failure.message for out in outcomes)
+        with ScriptedPolicy(rows, port=int(policy.url.split(":")[2].removesuffix("/v1"))):
+            assert kinds(gym.run_rollouts(rows)) == ["ok"] * 5
+
+        processes = family(restarted(gym).pid)
+        ports = listeners(processes)
+        os.kill(processes[0], signal.SIGKILL)
+        assert all_gone(processes) and all(port_is_free(port) for port in ports if port >= 6000)
+
+
+def test_a_failed_judge_masks_the_row_and_a_dead_one_is_named():
+    (row, *_) = example_rows("equivalence_llm_judge")
+    judge = ScriptedPolicy().__enter__()
+    model = {"entrypoint": "app.py", "base_url": judge.url, "api_key": "key-of-the-judge", "model": "j"}
+    model |= {"return_token_id_information": False, "uses_reasoning_parser": False}
+    overrides = {
+        "judge": {"responses_api_models": {"vllm_model": model}},
+        "equivalence_llm_judge": {
+            "resources_servers": {"equivalence_llm_judge": {"judge_model_server": {"name": "judge"}}}
+        },
+    }
+    cfg = gym_config(gym_shard("judged", "equivalence_llm_judge", overrides=overrides), endpoint_timeout=2)
+    with (
+        ScriptedPolicy() as policy,
+        sg.build_sharded_gym_actors(cfg, base_urls=[policy.url], model_name="m") as gym,
+    ):
+        (masked,) = gym.run_rollouts([{**row, "expected_answer": "[[status:400]]"}], timeout=60)
+        assert (masked.failure.kind, masked.failure.type_name) == ("masked", "judge_failed")
+        assert masked.failure.result["response"]["output"]
+        judge.__exit__()
+        (dead,) = gym.run_rollouts([row], timeout=60)
+        assert f"judge cannot reach {judge.url}" in dead.failure.message
+
+
+def test_a_taskset_row_runs_as_an_episode():
+    (row, *_) = example_rows("mcqa")
+    refs = {"agent_server": {"type": "responses_api_agents", "name": "mcqa_simple_agent"}}
+    refs["resources_server"] = {"type": "resources_servers", "name": "mcqa"}
+    limits = {"default_episode_timeout_seconds": 60, "cleanup_timeout_seconds": 5}
+    overrides = {
+        "episodes": {"environment_servers": {"single_agent_turn": {"entrypoint": "app.py", **refs, **limits}}}
+    }
+    cfg = gym_config(
+        gym_shard("mcqa", "mcqa", overrides=overrides), environment_server_routes={"quiz": "episodes"}
+    )
+    data = {key: value for key, value in row.items() if key not in ("responses_create_params", "agent_ref")}
+    task = {
+        "task_id": {"taskset": "quiz", "task_id": "1"},
+        "task_input": {"responses_create_params": row["responses_create_params"], "task_data": data},
+    }
+    with (
+        ScriptedPolicy([row]) as policy,
+        sg.build_sharded_gym_actors(cfg, base_urls=[policy.url], model_name="m") as gym,
+    ):
+        (outcome,) = gym.run_rollouts([task], timeout=60)
+    assert (outcome.route, outcome.value["reward"]) == ("episodes", 1.0)
+
+
+def test_smoke_scores_gyms_own_example_rows_on_an_existing_cluster(ray_cluster, tmp_path):
+    (tmp_path / "gym.json").write_text(json.dumps(gym_config(gym_shard("mcqa", "mcqa"))))
+    with ScriptedPolicy(example_rows("mcqa")) as policy:
+        flags = ["--address", ray_cluster.address, "--base-url", policy.url, "--model-name", "m"]
+        done = python("-m", "shardgym.smoke", tmp_path / "gym.json", *flags)
+    assert done.returncode == 0 and "1.000" in done.stdout, done.stderr
+    assert not live_groups()
