@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from shardgym.pools.pool import WorkerPool
     from shardgym.shards.build import build_sharded_gym_actors
     from shardgym.shards.shard_set import ShardSet
+    from shardgym.vector.errors import RemoteEnvError, ReplicaLostError
 
 __version__ = "0.1.0"
 
@@ -45,6 +46,8 @@ __all__ = [
     "Outcome",
     "OutcomeError",
     "PoolTimeoutError",
+    "RemoteEnvError",
+    "ReplicaLostError",
     "ShardConfigError",
     "ShardGymError",
     "ShardPlan",
@@ -88,6 +91,7 @@ _HOMES = {
     "pools.pool": ("WorkerPool",),
     "shards.build": ("build_sharded_gym_actors",),
     "shards.shard_set": ("ShardSet",),
+    "vector.errors": ("RemoteEnvError", "ReplicaLostError"),
 }
 
 if not TYPE_CHECKING:

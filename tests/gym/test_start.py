@@ -106,12 +106,13 @@ def test_packed_replicas_get_disjoint_ports_and_a_stranger_never_counts_as_ready
     local_shard, tmp_path, caplog
 ):
     # The servers wait before they bind, which gives the stranger its chance.
-    before = f"Path({str(tmp_path / 'chosen')!r}).touch()\nwhile not Path({str(tmp_path / 'go')!r}).exists(): time.sleep(0.05)"
+    before = f"Path('{tmp_path}', f'chosen-{{os.environ[\"SHARDGYM_REPLICA\"]}}').touch()\n"
+    before += f"while not Path('{tmp_path}/go').exists(): time.sleep(0.05)"
     shard = local_shard("slow", before=before, replicas=2, port_range_low=5700, port_range_high=5719)
     strangers = []
 
     def intrude():
-        eventually((tmp_path / "chosen").exists, 100)
+        eventually(lambda: len(list(tmp_path.glob("chosen-*"))) == 2, 100)
         strangers.extend(socket.create_server(("127.0.0.1", port)) for port in (5701, 5711))
         (tmp_path / "go").touch()
 

@@ -172,6 +172,7 @@ def test_metrics_reach_rays_exporter(ray_cluster):
 
     def exported():
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        opener.addheaders = [("Authorization", f"Bearer {os.environ['RAY_AUTH_TOKEN']}")]
         with opener.open(f"http://127.0.0.1:{port}/metrics", timeout=10) as response:
             lines = [line for line in response.read().decode().splitlines() if 'shard="watched"' in line]
         names = (

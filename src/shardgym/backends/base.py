@@ -40,7 +40,8 @@ class BackendContext:
     `config` is the shard's merged config for this replica, and `peers` that of each other NeMo Gym shard.
     `progress(phase, detail)` says what is awaited, for status and errors. `announce(catalog)` lets clashes
     between shards be found before a long boot. `note(line)` logs on the driver. `fail(reason)` declares
-    the replica dead.
+    the replica dead. `hold(seconds)` says that work outside any row will block the worker for at most that
+    long: it is spared `check` until then, and killed afterwards. `hold(0)` ends that.
     """
 
     shard: ShardSpec
@@ -56,6 +57,7 @@ class BackendContext:
     announce: Callable[[Catalog], None]
     note: Callable[[str], None]
     fail: Callable[[str], None]
+    hold: Callable[[float], None]
 
 
 class StartError(ShardGymError):

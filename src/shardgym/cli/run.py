@@ -69,9 +69,9 @@ def run(
     options = Options.checked(timeout=timeout, route=route, group_size=group_size, retries=retries)
     if resume and overwrite:
         raise ShardConfigError("--resume keeps the output and --overwrite replaces it. Pass only one.")
-    plan = launch.plan(load_config(config, overrides))
-    if (code := preflight_gate(plan, data=data)) is not None:
+    if (code := preflight_gate(config, overrides=overrides, data=data, route=route)) is not None:
         return code
+    plan = launch.plan(load_config(config, overrides))
     if data.exists() and not data.is_file():
         raise ShardConfigError(
             f"{data} must be a plain file, as it is read more than once. Save the rows first."

@@ -52,9 +52,11 @@ def smoke(
     """
     if config is None and overrides:
         raise ShardConfigError("Overrides need a config. Give its path first.")
-    plan = launch.plan(demo.CONFIG if config is None else load_config(config, overrides))
-    if (code := preflight_gate(plan, data=data)) is not None:
+    if (
+        code := preflight_gate(config or demo.CONFIG, overrides=overrides, data=data, route=route)
+    ) is not None:
         return code
+    plan = launch.plan(demo.CONFIG if config is None else load_config(config, overrides))
     if data is not None and not sum(1 for _ in read_rows(data)):
         raise ShardConfigError(f"{data} holds no row. Give a file with one JSON object a line.")
     console = Console(highlight=False)

@@ -12,7 +12,7 @@ from shardgym.cluster.seam import Site
 from shardgym.outcome import Failure
 from shardgym.redaction import redact
 from shardgym.shards.gate import fetch_over_http, pass_gate
-from shardgym.shards.host.board import EXECUTING
+from shardgym.shards.host.board import EXECUTING, HELD_UNTIL
 from shardgym.shards.host.desk import Desk
 from shardgym.shards.host.worker import ProcessWorker, Worker
 from shardgym.shards.wire import BEATS, CLOSE_SECONDS, Assignment, Death, Report, WireResult, WireRow
@@ -204,10 +204,17 @@ class ReplicaHost:
         idle_beats = 0
         while idle_beats < BEATS * _CHECK_PATIENCE:
             await asyncio.sleep(limit / BEATS)
+            held = self._worker.board[HELD_UNTIL]
+            if 0 < held < asyncio.get_running_loop().time() * 1000:
+                reason = "The worker process was killed: a call to its environments ran past its timeout."
+                self._end(Death(reason, deliberate=True), 0)
+                return
             if self._checked:
                 self._checked, idle_beats = False, 0
                 self._worker.send(("check",))
-            elif not self._worker.board[EXECUTING]:  # Busy is not dead: a running row has its own deadline.
+            elif (
+                not held and not self._worker.board[EXECUTING]
+            ):  # Busy is not dead, and has its own deadline.
                 idle_beats += 1
         reason = (
             f"The worker process has not answered check() for {limit * _CHECK_PATIENCE:g} s, and runs no row."
@@ -218,6 +225,7 @@ class ReplicaHost:
         """Only the first cause counts."""
         if self._ending is None:
             self._death = replace(death, reason=self._redact(death.reason))
+            grace_seconds = grace_seconds if self._backend_ready else 0  # There is nothing to close yet.
             self._ending = asyncio.create_task(self._wind_down(self._death, grace_seconds))
             self._touch()
 

@@ -9,7 +9,8 @@ import mmap
 EXECUTING = 0  # The row whose code runs at this instant, or 0.
 STARTED = 1  # The last row that has begun.
 INTERRUPT = 2  # The row that the interrupt signal is meant for.
-SIZE_BYTES = 24
+HELD_UNTIL = 3  # When work outside any row must end, in ms of the loop's clock, or 0.
+SIZE_BYTES = 32
 
 
 def open_board(fd: int = -1) -> memoryview:

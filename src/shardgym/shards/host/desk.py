@@ -133,8 +133,14 @@ class Desk:
         )
         return Failure("timeout", message, "TimeoutError")
 
-    def _expire(self, number: int) -> None:
+    def _expire(self, number: int, patient: bool = True) -> None:
         mailbox, row_id, seconds = self._rows[number]
+        hog = self._worker.board[EXECUTING]
+        hog_is_due = hog in self._timers and self._timers[hog].when() <= self._loop.time() + _TICK_SECONDS
+        if patient and hog != number and (hog in self._aborted or hog_is_due):
+            # Another row holds the thread. If the worker has to be killed for that, this row has crashed.
+            self._timers[number] = self._loop.call_later(_STUCK_SECONDS + 0.5, self._expire, number, False)
+            return
         mailbox.results.append((row_id, self._clean(self._timeout(seconds)), None, seconds))
         self._abort([number])
 
@@ -166,7 +172,7 @@ class Desk:
             self._aborted = dict.fromkeys(self._aborted)
             if executing in self._aborted:
                 self._dislodge(executing, since)
-        if self._aborted or self._last_timed < self._last_number:
+        if self._aborted or next(reversed(self._rows), 0) > self._last_timed:
             self._keep_ticking()
 
     def _dislodge(self, number: int, since: float | None) -> None:

@@ -16,7 +16,7 @@ from shardgym.backends.blocking import outside_loop
 from shardgym.errors import SetupKind
 from shardgym.outcome import Failure
 from shardgym.pickling import dumps
-from shardgym.shards.host.board import EXECUTING, INTERRUPT, STARTED
+from shardgym.shards.host.board import EXECUTING, HELD_UNTIL, INTERRUPT, STARTED
 from shardgym.shards.wire import Assignment, WireRow
 
 # Rows that block run back to back for this long, before cancellations and checks get a turn.
@@ -90,6 +90,9 @@ class Runner:
         self._chores.add(task)
         task.add_done_callback(self._chores.discard)
 
+    def _hold(self, seconds: float) -> None:
+        self._board[HELD_UNTIL] = int(min(self._loop.time() + seconds, 1e15) * 1000) if seconds else 0
+
     def _report_progress(self, phase: str, detail: str) -> None:
         if self._progress != (phase, detail):
             self._progress = (phase, detail)
@@ -118,6 +121,7 @@ class Runner:
                 announce=lambda catalog: self._send(("catalog", catalog)),
                 note=lambda line: self._send(("note", line)),
                 fail=lambda reason: self._send(("failed", "crashed", reason)),
+                hold=self._hold,
             )
             self._backend = self._create(context)
             catalog = await self._backend.start()
@@ -147,7 +151,7 @@ class Runner:
 
     def _take_turn(self) -> None:
         self._turn_due = False
-        queue, board, clock = self._queue, self._board, self._loop.time
+        queue, clock = self._queue, self._loop.time
         until = clock() + _TURN_SECONDS
         serial = self._backend.serial
         with outside_loop() if serial else contextlib.nullcontext():
@@ -157,12 +161,11 @@ class Runner:
                 if len(self._tasks) >= self._most_rows and group not in self._groups:
                     return
                 queue.popleft()
-                if not serial:
-                    self._begin_task(number, group, self._run_async(number, route, data))
-                elif number in self._skipped:
+                if number in self._skipped:
                     self._skipped.remove(number)
-                    board[STARTED] = number
                     self._send((number, None, None, 0.0))
+                elif not serial:
+                    self._begin_task(number, group, self._run_async(number, route, data))
                 elif self._run_blocking(number, group, route, data) > until:
                     break
         self._plan_turn()
@@ -205,7 +208,6 @@ class Runner:
                 if not self._groups[group]:
                     del self._groups[group]
             if task.cancelled():  # Before its first step, so it has said nothing.
-                self._board[STARTED] = max(self._board[STARTED], number)
                 self._send((number, None, None, 0.0))
             self._plan_turn()
 
@@ -220,11 +222,7 @@ class Runner:
             return await self._finish(row, self._backend.run(row, route))
 
         self._board[STARTED] = number
-        if number in self._skipped:
-            self._skipped.remove(number)
-            self._send((number, None, None, 0.0))
-        else:
-            await self._settle(number, self._loop.time(), run())
+        await self._settle(number, self._loop.time(), run())
 
     async def _settle(self, number: int, began: float, work: Coroutine[Any, Any, Any]) -> None:
         try:

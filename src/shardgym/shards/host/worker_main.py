@@ -54,7 +54,7 @@ async def _serve(channel: socket.socket, board: memoryview) -> None:
     pid = os.getpid()
 
     def on_sigterm(*_: object) -> None:
-        # Before start-up ends there is nothing to close. A fork of users' code has nothing either.
+        # There is nothing to close before start-up ends, or in a fork that users' code has made.
         if not runner.ready or os.getpid() != pid:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.raise_signal(signal.SIGTERM)
