@@ -9,6 +9,8 @@ from shardgym.config.fields import Section, shown
 from shardgym.errors import ConfigProblem, ShardConfigError
 
 _MOST_NODES = 100_000
+# Less than this is a number of gigabytes or megabytes that has lost its unit.
+_LEAST_MEMORY_BYTES = 2**24
 _KEYS = ("name", "count", "cpus", "gpus", "memory", "labels")
 # What Ray, Slurm and NeMo RL call the same things.
 _ALIASES = {
@@ -84,12 +86,14 @@ def _group(entry: Any, section: Section, position: int) -> NodeGroup:
     if "cpus" not in values:
         section.note("cpus", "is required. Give each node's CPUs, or null if they are not known.")
     labels = section.section("labels").values
+    if 0 < (memory := section.size("memory", 0)) < _LEAST_MEMORY_BYTES:
+        section.note("memory", f"is {memory} bytes. Give it a unit, as in {memory}GiB.")
     return NodeGroup(
         name=str(values.get("name") or f"group{position}"),
         count=section.integer("count", 1, least=0, most=_MOST_NODES),
         cpus=section.number("cpus", None, zero=True),
         gpus=section.number("gpus", 0, zero=True),
-        memory=section.size("memory", 0) or None,
+        memory=memory or None,
         labels={str(key): _label(value) for key, value in labels.items()},
     )
 

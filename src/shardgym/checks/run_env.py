@@ -78,6 +78,8 @@ class _Reader:
 
     def take(self, command: Command) -> None:
         words, self.line = list(command.words), command.line
+        if words[:1] == ["function"]:
+            del words[:2]
         while words and words[0] in (*_BLOCK_STARTS, *_BLOCK_ENDS, *_IN_BLOCK):
             word = words.pop(0)
             self._depth = max(self._depth + (word in _BLOCK_STARTS) - (word in _BLOCK_ENDS), 0)

@@ -74,7 +74,7 @@ def _run_in_time(check: Check, job: Job, skip: bool) -> list[Finding] | None:
                 not_applicable.set()
                 return
             result = skipped("on request.") if skip else check.run(job)
-            for found in [result] if isinstance(result, Finding) else () if result is None else result:
+            for found in result if isinstance(result, Iterable) else () if result is None else [result]:
                 if not isinstance(found, Finding):
                     raise TypeError("a check yields fatal(...), warn(...), skipped(...) or passed(...)")
                 findings.append(found)

@@ -1,5 +1,6 @@
 """`shardgym check`."""
 
+import contextlib
 import json as jsonlib
 import os
 import sys
@@ -53,11 +54,13 @@ def check(
     from shardgym.checks.job import load_job
     from shardgym.checks.running import check_job
 
-    for name in plugin:
-        _import_plugin(name)
     job = load_job(config, overrides)
     job.data, job.route, job.nodes = data, route, nodes
-    report = check_job(job, skip)
+    # What a user's check prints must not end up in the report.
+    with contextlib.redirect_stdout(sys.stderr):
+        for name in plugin:
+            _import_plugin(name)
+        report = check_job(job, skip)
     if json:
         print(jsonlib.dumps(report.to_dict(), indent=2))
     else:
@@ -94,17 +97,14 @@ def _coloured(line: str) -> str:
 
 
 def _import_plugin(name: str) -> None:
-    import contextlib
     import importlib
     import runpy
 
     try:
-        # What it prints must not end up in the JSON.
-        with contextlib.redirect_stdout(sys.stderr):
-            if name.endswith(".py"):
-                runpy.run_path(name, run_name=Path(name).stem)
-            else:
-                sys.path.append(os.getcwd())
-                importlib.import_module(name)
+        if name.endswith(".py"):
+            runpy.run_path(name, run_name=Path(name).stem)
+        else:
+            sys.path.append(os.getcwd())
+            importlib.import_module(name)
     except Exception as error:
         raise ShardConfigError(f"--plugin {name}: {type(error).__name__}: {error}") from None

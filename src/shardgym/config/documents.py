@@ -21,6 +21,7 @@ MOST_DEPTH = 64
 MOST_VALUES = 100_000
 MOST_CHARACTERS = 16 * 2**20
 
+_TOO_DEEP = f"nests deeper than the depth limit of {MOST_DEPTH} levels. Flatten it."
 _INT, _FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
 _NUMBER_STARTS = list("-+0123456789.")
 _EXPONENT = r"[-+]?[0-9]+(_[0-9]+)*(\.[0-9_]*)?[eE][-+]?[0-9]+"
@@ -68,6 +69,11 @@ class _Dumper(yaml.SafeDumper):
         super().increase_indent(flow, False)
 
 
+def _represent_text(dumper: _Dumper, text: str) -> yaml.Node:
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, None if text.isprintable() else '"')
+
+
+_Dumper.add_representer(str, _represent_text)
 _Dumper.add_multi_representer(object, lambda dumper, value: dumper.represent_str(repr(value)))
 
 
@@ -85,13 +91,13 @@ def read_document(path: str | os.PathLike[str], loader: type[_SafeLoader] = Plai
     text = read_text(path)
     if text.lstrip().startswith(("{", "[")) and (as_json := _tidy_json(text, path)) is not None:
         text = as_json
+    _Survey(path, text).run()
     try:
-        _Survey(path, text).run()
         documents = [document for document in yaml.load_all(text, loader) if document is not None]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise bad_file(f"{path}:{line}", f"{error.problem}. Use plain YAML values.") from None
-    except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:
         raise bad_file(path, f"holds a value that cannot be read: {error!s:.120}") from None
     if len(documents) > 1:
         raise bad_file(path, f"holds {len(documents)} YAML documents. Remove the '---' between them.")
@@ -175,6 +181,8 @@ class _Survey:
         """Without the parser's excerpt of the line, which may hold a secret."""
         lines = self.text.split("\n")
         mark = error.problem_mark
+        if "nesting depth" in str(error.problem):  # The parser looks ahead, and may get there first.
+            return self._error(_TOO_DEEP)
         self.line = min(mark.line + 1, len(lines)) if mark else self.line
         text = lines[self.line - 1]
         if re.match(r"[ -]*\t", text) or (mark and text[mark.column :].startswith("\t")):
@@ -214,7 +222,7 @@ class _Survey:
         self.values += values
         self.characters += characters
         if len(self.stack) + height > MOST_DEPTH:
-            raise self._error(f"nests deeper than the depth limit of {MOST_DEPTH} levels. Flatten it.")
+            raise self._error(_TOO_DEEP)
         if self.values > MOST_VALUES or self.characters > MOST_CHARACTERS:
             raise self._error(
                 f"with each alias expanded, the file passes the limit of {MOST_VALUES:,} keys and values or "

@@ -43,8 +43,10 @@ class Graph:
         self.servers = dict(resolved.inventory.servers) if resolved.inventory else {}
         self.gpu_servers = resolved.gpu_servers()
         self._setters: dict[str, list[Piece]] = {}
+        self._moved: set[str] = set()
         for piece in pieces:
             moved = {path.partition(".")[0] for path in piece.moves if strict or "." in path}
+            self._moved |= moved
             for entry in {**dict.fromkeys(piece.needs), **dict.fromkeys(sorted(moved))}:
                 self._setters.setdefault(entry, []).append(piece)
         self._links = {piece: self._find_links(piece) for piece in pieces}
@@ -54,7 +56,7 @@ class Graph:
         """The pieces that have to be loaded with this one, each with the entry or file that it is for."""
         needed = set().union(*piece.needs.values())
         # A server is made of all that any piece says of it. A mere setting matters only to who reads it.
-        needed.update(entry for entry in piece.needs if entry in self.servers)
+        needed.update(entry for entry in piece.needs if entry in self.servers or entry in self._moved)
         links = [(entry, setter) for entry in sorted(needed) for setter in self._setters.get(entry, ())]
         links += [
             (file.name, file) for file in self.pieces if not file.is_overlay and file.name in piece.includes
