@@ -59,6 +59,12 @@ def why_unavailable():
     return None
 
 
+class Process(subprocess.Popen):
+    def __exit__(self, *exc_info):
+        self.kill()
+        super().__exit__(*exc_info)
+
+
 class PrivateSlurm(contextlib.ExitStack):
     def start(self):
         self.root = Path(tempfile.mkdtemp(prefix="slurm", dir="/tmp"))
@@ -82,12 +88,7 @@ class PrivateSlurm(contextlib.ExitStack):
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
         }
-        self._enter = []
-        # Slurm's resolver ignores IPv4 unless there is an address besides 127.0.0.1.
-        script = "ip link set lo up && ip address add 127.0.0.2/8 dev lo && echo up && exec sleep infinity"
-        self._network = self._daemon("network", "unshare", "--net", "sh", "-c", script)
-        self._await(lambda: self._network.log_tail() == "up")
-        self._enter = ["nsenter", f"--net=/proc/{self._network.pid}/ns/net"]
+        self._make_network()
         files = [f"--{name}-file={self.root}/munge.{name}" for name in ("key", "pid", "seed")]
         self._daemon(
             "munged", "munged", "--foreground", "--force", f"--socket={self.root}/munge.socket", *files
@@ -102,6 +103,21 @@ class PrivateSlurm(contextlib.ExitStack):
         }
         self._await(self.is_idle)
         return self
+
+    def _make_network(self):
+        steps = [
+            # Loopback is still down, so this shows that an attempt with no route is counted.
+            "(: </dev/tcp/127.0.0.1/1) 2>/dev/null; ip link set lo up",
+            # Slurm's resolver ignores IPv4 unless there is an address besides 127.0.0.1.
+            "ip address add 127.0.0.2/8 dev lo",
+            "echo up",
+            "exec sleep infinity",
+        ]
+        self._enter = []
+        self._network = self._daemon("network", "unshare", "--net", "bash", "-c", " && ".join(steps))
+        self._await(lambda: self._network.log_tail() == "up")
+        self._enter = ["nsenter", f"--net=/proc/{self._network.pid}/ns/net"]
+        assert self._unrouted() == 1
 
     def _write_config(self):
         key = self.root / "munge.key"
@@ -131,16 +147,11 @@ class PrivateSlurm(contextlib.ExitStack):
         cwd = cwd or self.shared
         env = {**self.env, "PWD": str(cwd), **(env or {})}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.PIPE}
-        return subprocess.Popen(
-            [*self._enter, *map(str, command)], cwd=cwd, env=env, text=True, **pipes, **options
-        )
+        return Process([*self._enter, *map(str, command)], cwd=cwd, env=env, text=True, **pipes, **options)
 
     def run(self, *command, stdin="", timeout=150, **options):
         with self.popen(*command, **options) as process:
-            try:
-                stdout, stderr = process.communicate(stdin, timeout)
-            finally:
-                process.kill()
+            stdout, stderr = process.communicate(stdin, timeout)
         return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
     def launcher(self, job, *arguments, cwd):
@@ -159,21 +170,26 @@ class PrivateSlurm(contextlib.ExitStack):
     def job_ids(self, states="all"):
         return self.run("squeue", "--noheader", f"--states={states}", "--format=%A").stdout.split()
 
-    def job_processes(self, *nodes):
+    def job_processes(self, *nodes, running=""):
         """All that jobs have left or are running on these nodes. Each slurmd's warden adopts the orphans."""
         found = []
         for node in nodes or NODES:
             slurmd = psutil.Process(self._nodes[node].pid)
             for process in slurmd.parent().children(recursive=True):
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    if process != slurmd and process.status() != psutil.STATUS_ZOMBIE:
+                    alive = process != slurmd and process.status() != psutil.STATUS_ZOMBIE
+                    if alive and running in " ".join(process.cmdline()):
                         found.append(process)
         return found
 
     def outside_attempts(self):
         """How often any process here has tried an address that is not loopback, as the kernel counts."""
-        net = Path(f"/proc/{self._network.pid}/net")
-        names, counts = (line.split() for line in (net / "snmp").read_text().splitlines()[:2])
+        return self._unrouted() - 1
+
+    def _unrouted(self):
+        names, counts = map(
+            str.split, Path(f"/proc/{self._network.pid}/net/snmp").read_text().splitlines()[:2]
+        )
         return int(counts[names.index("OutNoRoutes")])
 
     def clear(self):

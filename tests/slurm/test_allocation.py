@@ -51,8 +51,9 @@ KEY = "nvapi-0123456789abcdef"
 
 
 @pytest.fixture(scope="module")
-def run(private_slurm):
+def run(private_slurm, request):
     slurm = private_slurm
+    request.addfinalizer(slurm.clear)
     project = Path(tempfile.mkdtemp(prefix='100%j of $it\'s "odd" #', dir=slurm.shared))
     shutil.copy(Path(__file__).with_name("probe.py"), project)
     long_tmp = slurm.root / "t".ljust(79 - len(str(slurm.root)), "t")
@@ -70,8 +71,7 @@ def run(private_slurm):
     assert (project / "report.json").exists(), done.stdout + done.stderr
     [logs] = (project / "logs").glob("probe-*/")
     report = json.loads((project / "report.json").read_text())
-    yield SimpleNamespace(slurm=slurm, project=project, done=done, logs=logs, long_tmp=long_tmp, **report)
-    slurm.clear()
+    return SimpleNamespace(slurm=slurm, project=project, done=done, logs=logs, long_tmp=long_tmp, **report)
 
 
 def step(run, name):

@@ -37,7 +37,7 @@ def start(slurm, project, job, *command):
 
 
 def raylets(slurm, *nodes):
-    return [process for process in slurm.job_processes(*nodes) if process.name() == "raylet"]
+    return slurm.job_processes(*nodes, running="/raylet/raylet ")
 
 
 def test_scancel_ends_our_steps_and_spares_another_ray_on_the_same_node(slurm, project):
@@ -58,11 +58,7 @@ def test_scancel_ends_our_steps_and_spares_another_ray_on_the_same_node(slurm, p
         assert "CANCELLED" in stderr
         assert (project / "saved").exists()
         assert raylets(slurm) == [other_raylet]
-        assert not any(
-            process.cmdline() == ["sleep", "999"]
-            for process in slurm.job_processes()
-            if process.name() == "sleep" and process.is_running()
-        )
+        assert not slurm.job_processes(running="sleep 999")
         (neighbour / "go").touch()
         stdout, _ = other.communicate(timeout=60)
     assert other.returncode == 0
@@ -100,6 +96,21 @@ def test_a_lost_worker_leaves_the_job_running_and_a_lost_head_ends_it(slurm, pro
         stdout, _ = waiter.communicate(timeout=60)
     assert waiter.returncode == 1
     assert stdout.count("Ray's raylet was killed by SIGKILL") == 2
+
+
+def test_wait_follows_a_requeued_job_into_its_next_run(slurm, project):
+    job = {**ONE_NODE, "job_name": "Müller's 实验 100%j"}
+    first_run_waits = '[ -n "$SLURM_RESTART_COUNT" ] && exit 5; touch started; sleep 999'
+    with start(slurm, project, job, "sh", "-c", first_run_waits) as waiter:
+        [job_id] = slurm.job_ids("running")
+        slurm.run("scontrol", "requeue", job_id)
+        eventually(lambda: slurm.job_ids("pending") and slurm.is_idle())
+        time.sleep(2)  # slurmd refuses a credential from the second in which it revoked the last.
+        slurm.run("scontrol", "update", f"jobid={job_id}", "starttime=now")
+        stdout, _ = waiter.communicate(timeout=60)
+    assert waiter.returncode == 5
+    assert stdout.count("Ray is up") == 2
+    assert (project / f"logs/{job['job_name']}-{job_id}.log").exists()
 
 
 def test_a_failed_service_ends_the_job_and_shows_its_log(slurm, project):

@@ -80,7 +80,8 @@ def test_memory_counts_as_slurm_does(written, mib):
 @pytest.mark.parametrize(
     ("changes", "path", "text"),
     [
-        ({"job_name": "a\n#SBATCH --uid=0"}, "job_name", "letters, digits"),
+        ({"job_name": "a\n#SBATCH --uid=0"}, "job_name", "one line"),
+        ({"job_name": "实验" * 40}, "job_name", "Shorten"),
         ({"time": "4h"}, "time", '"04:00:00"'),
         ({"time": "00:00:00"}, "time", "above zero"),
         ({"time": None}, "time", "is required"),

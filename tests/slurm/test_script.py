@@ -108,6 +108,32 @@ def test_752_nodes_are_one_step_a_group_and_two_components():
     assert len(script.splitlines()) < 160
 
 
+def test_running_the_752_node_script_gives_each_node_to_exactly_one_step(tmp_path):
+    """With stand-ins for srun and scontrol. The head's step waits until the others have been seen."""
+    programs = {
+        "scontrol": 'if [ "$2" = node ]; then echo "NodeAddr=$3 x"; else seq -f "${3%:*}%g" "${3#*:}"; fi',
+        "srun": 'echo "$*" >"${1#*=}.step"; [ "$1" = --job-name=head ] || exec cat\n'
+        "until [ $(ls *.step | wc -l) = 5 ]; do sleep 0.05; done",
+    }
+    for name, body in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "9"}
+    for position, (nodes, cpus) in enumerate([("gpu:744", "140(x744)"), ("cpu:8", "96(x7),94")]):
+        env[f"SLURM_JOB_NODELIST_HET_GROUP_{position}"] = nodes
+        env[f"SLURM_JOB_CPUS_PER_NODE_HET_GROUP_{position}"] = cpus
+    script = render(parse_job({**LARGE, "workdir": str(tmp_path)}), ["true"])
+    subprocess.run(["bash", "-c", script], env=env, check=True, timeout=60)
+
+    started = []
+    for step in ("head", "group-train", "group-rollout", "group-gym"):
+        options = dict(re.findall(r"--([\w-]+)=(\S+)", (tmp_path / f"{step}.step").read_text()))
+        assert options["cpus-per-task"] == options["num-cpus"] == ("94" if step == "group-gym" else "140")
+        started += [f"{options['label'].partition('=')[2]} {node}" for node in options["nodelist"].split(",")]
+    assert len({entry.split()[1] for entry in started}) == len(started) == 752
+    assert sorted(started) == sorted((tmp_path / "logs/demo-9/run/nodes").read_text().splitlines())
+
+
 def test_like_groups_are_no_heterogeneous_job():
     script = render(parse_job({**LARGE, "groups": LARGE["groups"][::2]}), ["true"])
     assert "#SBATCH --nodes=744" in script

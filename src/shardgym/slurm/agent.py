@@ -135,8 +135,9 @@ def _prepare_process() -> None:
         if name.startswith(("PMI", "MPI")) and not name.endswith(("HOME", "ROOT", "DIR")):
             del os.environ[name]
     # A driver must run the very Python and Ray that the nodes run.
-    if sys.prefix != sys.base_prefix:
-        os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    programs = os.path.dirname(sys.executable)
+    if sys.prefix != sys.base_prefix or programs not in os.get_exec_path():
+        os.environ["PATH"] = os.pathsep.join([programs, *os.get_exec_path()])
     tree.adopt_orphans()
 
 

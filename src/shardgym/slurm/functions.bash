@@ -24,7 +24,7 @@ lifeline=$!
 declare -A steps=()
 step() {
   srun --job-name="$1" --overlap --ntasks-per-node=1 --chdir="$workdir" --mpi=none --export=ALL \
-    --input=all --kill-on-bad-exit=0 --wait=0 "${every_step[@]}" "${@:2}" <&3 3<&- &
+    --input=all --no-kill --kill-on-bad-exit=0 --wait=0 "${every_step[@]}" "${@:2}" <&3 3<&- &
   steps[$1]=$!
 }
 

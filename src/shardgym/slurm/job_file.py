@@ -74,6 +74,8 @@ _NAME = (
     r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?",
     "up to 63 letters, digits, '_', '.' or '-', with a letter or digit at each end",
 )
+_JOB_NAME = (r"[^/\\\x00-\x1f\x7f-\x9f]+", "one line with no slash or backslash")
+_LONGEST_JOB_NAME_BYTES = 200
 _WORD = (r"[\w.,:@+/-]+", "one word, with no space or quote")
 _TIME = (
     r"(?=.*[1-9])(\d+-)?\d+(:\d+){0,2}|(?i:unlimited|infinite)",
@@ -107,7 +109,7 @@ def parse_job(values: Mapping[str, Any]) -> Job:
     groups, services = top.sections("groups"), top.sections("services") if top.items("services") else []
     container = _container(top, workdir, log_dir)
     job = Job(
-        name=_word(top, "job_name", _NAME) or "",
+        name=_word(top, "job_name", _JOB_NAME) or "",
         time=_word(top, "time", _TIME) or "",
         workdir=workdir,
         log_dir=log_dir,
@@ -123,6 +125,10 @@ def parse_job(values: Mapping[str, Any]) -> Job:
         ray_ports=_ray_ports(top),
         network_interface=_word(top, "network_interface", _WORD),
     )
+    if len(job.name.encode()) > _LONGEST_JOB_NAME_BYTES:
+        top.note(
+            "job_name", f"names the log too, so it must be under {_LONGEST_JOB_NAME_BYTES} bytes. Shorten it."
+        )
     _refuse_duplicates(groups)
     _refuse_duplicates(services)
     if job.config_overrides and not config:

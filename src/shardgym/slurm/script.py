@@ -79,12 +79,12 @@ def _settings(job: Job, command: Sequence[str]) -> Iterator[str]:
 
 
 def _set_up(job: Job) -> Iterator[str]:
+    yield "trap finish EXIT"
+    yield "trap 'exit 143' TERM INT"
     yield 'cd "$workdir"'
     yield "# A requeued job keeps its id, and must not meet what its last run left."
     yield 'rm -rf "$logs/run" "$logs/exit_code"'
     yield 'mkdir -p "$logs/run"'
-    yield "trap finish EXIT"
-    yield "trap 'exit 143' TERM INT"
     if job.required_env:
         yield _command(["require_env", *map(quote, job.required_env)])
     raise_limit = f'ulimit -Sn {OPEN_FILES} 2>/dev/null || ulimit -Sn "$(ulimit -Hn)"'
