@@ -1,0 +1,1 @@
+"""Gymnasium environments in a replica: stepped by a vector env, or played whole as rows."""

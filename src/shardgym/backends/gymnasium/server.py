@@ -1,0 +1,211 @@
+"""The worker's end of the sockets of vector envs. Envs run on the worker's main thread, as rows do."""
+
+import asyncio
+import contextlib
+import errno
+import hmac
+import logging
+import pickle
+import secrets
+import socket
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+from shardgym.backends.base import BackendContext, StartError
+from shardgym.backends.blocking import outside_loop
+from shardgym.backends.gymnasium.env_slice import Env, EnvSlice, close_all
+from shardgym.backends.gymnasium.wire import SECRET_BYTES, Endpoint, Inbox, Order, Raised, packet
+from shardgym.outcome import Failure
+from shardgym.pickling import dumps
+from shardgym.redaction import find_secrets, redact
+
+logger = logging.getLogger(__name__)
+
+# Callers that have not shown the key. Beyond this many, the one that has waited longest is dropped.
+_MOST_STRANGERS = 64
+
+
+@dataclass
+class _Session:
+    """One vector env's slice. It ends with its connection, unless another has taken it over."""
+
+    name: str
+    envs: EnvSlice
+    connection: "_Connection"
+
+
+class SliceServer:
+    def __init__(self, context: BackendContext, make: Callable[[], Env]) -> None:
+        self._context = context
+        self._make = make
+        self._secrets = find_secrets(context.shard.options)
+        self._sessions: dict[str, _Session] = {}
+        self._connections: dict[_Connection, None] = {}
+
+    async def listen(self) -> Endpoint:
+        """Raises `StartError` if there is no port."""
+        listener = _bind(self._context.node_address, self._context.ports)
+        host, port = listener.getsockname()[:2]
+        self.endpoint = Endpoint(
+            host, port, secrets.token_bytes(SECRET_BYTES), secrets.token_bytes(SECRET_BYTES)
+        )
+        server = await asyncio.get_running_loop().create_server(lambda: _Connection(self), sock=listener)
+        self._life = asyncio.create_task(asyncio.Event().wait())
+        self._life.add_done_callback(lambda _: self._hang_up(server))
+        return self.endpoint
+
+    @property
+    def is_alive(self) -> bool:
+        """A fake cluster kills a worker by cancelling its tasks, so the sockets are tied to one."""
+        return not self._life.cancelling()
+
+    def _hang_up(self, server: asyncio.Server) -> None:
+        server.close()
+        for connection in list(self._connections):
+            connection.abort()
+
+    def stop(self) -> None:
+        self._life.cancel()
+
+    def close(self) -> None:
+        """Close every slice."""
+        sessions, self._sessions = self._sessions, {}
+        close_all([session.envs for session in sessions.values()])
+
+    def admit(self, connection: "_Connection") -> None:
+        self._connections[connection] = None
+        strangers = [known for known in self._connections if not known.inbox.trusted]
+        for stranger in strangers[:-_MOST_STRANGERS]:
+            stranger.abort()
+
+    def forget(self, connection: "_Connection") -> None:
+        del self._connections[connection]
+        session = connection.session
+        if session is not None and session.connection is connection and self.is_alive:
+            try:
+                with self._blocking(connection.seconds):
+                    self._end(session)
+            except Exception:
+                logger.exception("An env of a vector env that has gone failed to close")
+
+    def answer(self, connection: "_Connection", body: memoryview) -> bytes:
+        with self._blocking(connection.seconds):
+            try:
+                if connection.session is not None:
+                    connection.session.envs.current = None
+                return dumps(self._obey(connection, *pickle.loads(body)))
+            except BaseException as error:
+                session = connection.session
+                return dumps(self._raised(error, None if session is None else session.envs.current))
+
+    def _obey(self, connection: "_Connection", request: str, *args: Any) -> Any:
+        if request == "open":
+            return self._open(connection, *args)
+        session = cast(_Session, connection.session)
+        return self._end(session) if request == "close" else getattr(session.envs, request)(*args)
+
+    def _open(self, connection: "_Connection", name: str, order: Order) -> Any:
+        if session := self._sessions.get(name):
+            # Its caller was interrupted. Whatever is left on the old connection must never run.
+            session.connection.abort()
+            session.connection, connection.session = connection, session
+        else:
+            session = connection.session = self._sessions[name] = _Session(name, EnvSlice(order), connection)
+            try:
+                session.envs.fill(order, self._make)
+            except BaseException:
+                with contextlib.suppress(Exception):
+                    self._end(session)
+                raise
+        return session.envs.describe()
+
+    def _end(self, session: _Session) -> None:
+        if self._sessions.get(session.name) is session:
+            del self._sessions[session.name]
+        session.envs.close()
+
+    @contextlib.contextmanager
+    def _blocking(self, seconds: float) -> Iterator[None]:
+        self._context.hold(seconds)
+        try:
+            with outside_loop():
+                yield
+        finally:
+            self._context.hold(0)
+
+    def _raised(self, error: BaseException, env_index: int | None) -> Raised:
+        failure = Failure.from_exception(error)
+        clean = replace(
+            failure,
+            message=redact(failure.message, self._secrets),
+            traceback=redact(failure.traceback or "", self._secrets),
+        )
+        pickled = None
+        if isinstance(error, Exception) and clean == failure:
+            with contextlib.suppress(Exception):
+                pickled = dumps(error)
+        context = self._context
+        return Raised(replace(clean, shard=context.shard.name, replica=context.replica), env_index, pickled)
+
+
+class _Connection(asyncio.BufferedProtocol):
+    def __init__(self, server: SliceServer) -> None:
+        self.inbox = Inbox()
+        self.session: _Session | None = None
+        self.seconds = 0.0
+        self._server = server
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        own = transport.get_extra_info("socket")
+        own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # A caller whose node has died sends nothing more, and its envs must still be closed.
+        own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self._server.admit(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._server.forget(self)
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self.inbox.space()
+
+    def buffer_updated(self, nbytes: int) -> None:
+        try:
+            message = self.inbox.advance(nbytes)
+        except ConnectionError:
+            self.abort()
+            return
+        if message is None or not self._server.is_alive:
+            return
+        body, self.seconds = message
+        if self.inbox.trusted:
+            reply = self._server.answer(self, body)
+            if self._server.is_alive:
+                self._transport.write(packet(reply))
+        elif hmac.compare_digest(body, self._server.endpoint.key):
+            self.inbox.trusted = True
+            self._transport.write(packet(self._server.endpoint.proof))
+        else:
+            self.abort()
+
+
+def _bind(host: str, ports: range) -> socket.socket:
+    """Take the highest free port of the replica's slice, which leaves the low ones to the envs."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    for port in reversed(ports or [0]):
+        try:
+            return socket.create_server((host, port), family=family)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise StartError(
+                    f"Cannot listen on {host}, port {port}: {error}. Check the node's address, and the shard's "
+                    "port_range_low and port_range_high."
+                ) from None
+    raise StartError(
+        f"Every port of this replica's slice ({ports.start}-{ports.stop - 1}) is taken on {host}. "
+        "Widen or move the shard's port_range_low and port_range_high."
+    )

@@ -1,0 +1,1 @@
+"""A `gymnasium.vector.VectorEnv` whose envs live in the replicas of a shard."""
