@@ -22,9 +22,9 @@ def settle(pool):
 
 def assert_both_workers_run(pool):
     settle(pool)
-    futures = [pool.submit(("sleep", 0.3)) for _ in range(2)]
+    futures = [pool.submit(("sleep", 0.5), timeout=30) for _ in range(2)]
     eventually(lambda: [worker.state for worker in pool.status()] == ["busy", "busy"], 5)
-    assert kinds(future.result() for future in futures) == [0.3, 0.3]
+    assert kinds(future.result() for future in futures) == [0.5, 0.5]
 
 
 class PoolContract:
@@ -59,7 +59,7 @@ class PoolContract:
             hosts = [psutil.Process(pid) for pid in {worker.host_pid for worker in pool.status()}]
             parents = {outcome.value for outcome in pool.map([("warm_parent",)] * 8)}
             pids = [pid for host in hosts for pid in family(host.pid)]
-            assert all(map(alive, pids))
+            assert all(alive(pid) for parent in parents for pid in family(parent))
             return (
                 len(pids),
                 sum(host.num_fds() for host in hosts),

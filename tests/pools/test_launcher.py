@@ -5,7 +5,7 @@ import pytest
 import shardgym as sg
 from shardgym.placement.cursor import BundleError
 from shardgym.pools.errors import CPUCapacityError, PoolTimeoutError, WorkerStartError
-from tests.support import all_gone, eventually, live_groups
+from tests.support import all_gone, eventually, live_groups, python
 
 MIB = 2**20
 launcher, auto = sg.CPUActorLauncher, sg.AutoCPUWorkers
@@ -85,7 +85,7 @@ def test_plain_and_remote_classes_start_inside_and_outside_a_group(ray, worker_c
     actors = [
         *launcher.build_actors(worker_cls, 1, key=2, pg=group, start_bundle_idx=1, num_workers=2),
         launcher.build_actor(remote_cls, pg=group, bundle_idx=0, start_timeout=0),
-        launcher.build_actor(worker_cls, actor_cpus=2, actor_memory="32MiB"),
+        launcher.build_actor(worker_cls, actor_cpus=2, actor_memory="32MiB", num_workers=8),
     ]
     try:
         assert describe(ray, actors, "resources") == [
@@ -95,7 +95,7 @@ def test_plain_and_remote_classes_start_inside_and_outside_a_group(ray, worker_c
             {"CPU": 2, "memory": 32 * MIB},
         ]
         assert describe(ray, actors, "group") == [group.id.hex()] * 3 + [None]
-        assert describe(ray, actors, "given")[0] == ((1,), {"key": 2})
+        assert describe(ray, actors, "given")[::3] == [((1,), {"key": 2}), ((), {"num_workers": 8})]
     finally:
         ray.kill(actors[-1])
 
@@ -169,3 +169,15 @@ def test_a_launch_that_runs_out_of_time_keeps_no_worker(ray, worker_cls):
         auto.from_placement_group(worker_cls, None, group, start_timeout=0.5)
     ray.kill(squatter)
     assert len(auto.from_placement_group(worker_cls, None, group, start_timeout=60)) == 2
+
+
+@pytest.mark.ray
+def test_an_embedded_cluster_gives_a_removed_groups_room_to_the_next():
+    code = (
+        "import ray, shardgym as sg\n"
+        "for _ in range(3):\n"
+        "    config = sg.CPUResourcesConfig(num_cpus_per_worker=64)\n"
+        "    ray.util.remove_placement_group(sg.CPUActorLauncher.build_placement_group(config))\n"
+        "print(len(ray.nodes()))"
+    )
+    assert python("-c", code).stdout.split() == ["1"]

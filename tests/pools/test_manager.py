@@ -141,6 +141,20 @@ def test_a_plans_pools_are_registered_all_or_none_and_the_undo_takes_only_them()
     assert (manager.get("judge"), manager.get("tools")) == (workers(1, 8), None)
 
 
+def test_a_configs_cpu_pools_are_checked_beside_its_shards_and_leave_with_them(ray_cluster, tmp_path):
+    def job(judges):
+        shard = {"name": "tools", "backend": "python", "entrypoint": "tests.pools.items:Sandbox"}
+        shard |= {"actor_cpus": 3, "options": {"folder": str(tmp_path)}}
+        return {"shards": [shard], "cpu_pools": {"judge": workers(judges, 4).model_dump()}}
+
+    sg.set_cpu_resource_manager(manager := sg.CPUResourceManager())
+    with pytest.raises(sg.ShardSetupError, match="(?s)Cannot register the CPU pool judge.*left for pools"):
+        sg.build_sharded_gym_actors(job(3))
+    with sg.build_sharded_gym_actors(job(2)):
+        assert manager.get("judge") == workers(2, 4)
+    assert manager.get("judge") is None
+
+
 def test_bad_arguments_are_named():
     with pytest.raises(sg.ShardConfigError, match="takes Ray placement groups"):
         sg.CPUResourceManager(["trainer"])

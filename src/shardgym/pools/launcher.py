@@ -2,11 +2,12 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from shardgym.cluster import tenants
-from shardgym.cluster.connecting import connect
+from shardgym.cluster.connecting import Lease, connect
 from shardgym.cluster.seam import ClusterError
 from shardgym.config.fields import shown
 from shardgym.errors import ShardConfigError
@@ -38,11 +39,14 @@ class CPUActorLauncher:
         """
         demand = Demand.of("worker", config)
         seconds = group_wait_seconds(pg_ready_timeout)
-        with contextlib.ExitStack() as undo:
-            # The caller removes the group with Ray's own call, so an embedded cluster stays until exit.
-            undo.callback(connect(demand.total).release)
+        _EmbeddedRoom.reclaim()
+        lease = connect(demand.total)
+        try:
             group = place(demand, seconds)
-            undo.pop_all()
+        except BaseException:
+            lease.release()
+            raise
+        _EmbeddedRoom.keep(group, lease)
         return group
 
     @staticmethod
@@ -58,16 +62,23 @@ class CPUActorLauncher:
             )
         return ray_groups.actor_class(worker_cls)
 
-    @classmethod
+    @staticmethod
     def build_actor(
-        cls, worker_cls: Any, /, *args: Any, bundle_idx: int | None = None, **options: Any
+        worker_cls: Any,
+        /,
+        *args: Any,
+        pg: Any = None,
+        bundle_idx: int | None = None,
+        actor_cpus: float | None = None,
+        actor_memory: int | str | None = None,
+        start_timeout: float = START_TIMEOUT_SECONDS,
+        **kwargs: Any,
     ) -> Any:
-        """One actor, in bundle `bundle_idx` of `pg` or outside any group. Otherwise as `build_actors`."""
-        return cls.build_actors(worker_cls, *args, num_workers=1, start_bundle_idx=bundle_idx, **options)[0]
+        """One actor, in bundle `bundle_idx` (0) of `pg` or outside any group. Otherwise as `build_actors`."""
+        return _build(worker_cls, args, kwargs, 1, pg, bundle_idx, actor_cpus, actor_memory, start_timeout)[0]
 
-    @classmethod
+    @staticmethod
     def build_actors(
-        cls,
         worker_cls: Any,
         /,
         *args: Any,
@@ -85,34 +96,83 @@ class CPUActorLauncher:
         bundle, or one CPU outside a group. Waits up to `start_timeout` for the constructors; 0 does not
         wait. Raises `BundleError`, `CPUCapacityError` or `WorkerStartError`, and then no actor is left.
         """
+        return _build(
+            worker_cls,
+            args,
+            kwargs,
+            num_workers,
+            pg,
+            start_bundle_idx,
+            actor_cpus,
+            actor_memory,
+            start_timeout,
+        )
+
+
+def _build(
+    worker_cls: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    num_workers: int,
+    pg: Any,
+    start_bundle_idx: int | None,
+    actor_cpus: float | None,
+    actor_memory: int | str | None,
+    start_timeout: float,
+) -> list[Any]:
+    from shardgym.cluster import ray_groups
+
+    remote_class = CPUActorLauncher.to_actor_class(worker_cls)
+    arguments.count("num_workers", num_workers)
+    arguments.positive("start_timeout", start_timeout, zero=True)
+    asked = ray_groups.declared_resources(remote_class)
+    if actor_cpus is not None:
+        asked["CPU"] = arguments.positive("actor_cpus", actor_cpus, zero=True)
+    if actor_memory is not None:
+        asked["memory"] = arguments.size("actor_memory", actor_memory, zero=True)
+    if pg is not None:
+        specs = bundles_of(pg)
+        bundles = bundle_range(len(specs), 0 if start_bundle_idx is None else start_bundle_idx, num_workers)
+        seats = [(bundle, fit(asked, specs, bundle)) for bundle in bundles]
+        return launch(remote_class, args, kwargs, pg, seats, start_timeout)
+    if start_bundle_idx is not None:
+        raise BundleError("A bundle index was given without a placement group. Give pg= too.")
+    demand = Demand("worker", num_workers, Resources.from_ray({"CPU": 1, **asked}), "SPREAD")
+    with contextlib.ExitStack() as undo:
+        undo.callback(connect(demand.total).release)
+        _refuse_the_impossible(demand)
+        actors = launch(remote_class, args, kwargs, None, [(-1, demand.need)] * num_workers, start_timeout)
+        undo.pop_all()
+    return actors
+
+
+class _EmbeddedRoom:
+    """What the launcher's groups use of an embedded cluster.
+
+    The caller removes a group with Ray's own call, so the cluster stays until exit. The room of a removed
+    group goes to the next one.
+    """
+
+    _lock = threading.Lock()
+    _leases: ClassVar[dict[str, Lease]] = {}
+
+    @classmethod
+    def keep(cls, group: Any, lease: Lease) -> None:
         from shardgym.cluster import ray_groups
 
-        remote_class = cls.to_actor_class(worker_cls)
-        arguments.count("num_workers", num_workers)
-        arguments.positive("start_timeout", start_timeout, zero=True)
-        asked = ray_groups.declared_resources(remote_class)
-        if actor_cpus is not None:
-            asked["CPU"] = arguments.positive("actor_cpus", actor_cpus, zero=True)
-        if actor_memory is not None:
-            asked["memory"] = arguments.size("actor_memory", actor_memory, zero=True)
-        if pg is not None:
-            specs = bundles_of(pg)
-            bundles = bundle_range(
-                len(specs), 0 if start_bundle_idx is None else start_bundle_idx, num_workers
-            )
-            seats = [(bundle, fit(asked, specs, bundle)) for bundle in bundles]
-            return launch(remote_class, args, kwargs, pg, seats, start_timeout)
-        if start_bundle_idx is not None:
-            raise BundleError("A bundle index was given without a placement group. Give pg= too.")
-        demand = Demand("worker", num_workers, Resources.from_ray({"CPU": 1, **asked}), "SPREAD")
-        with contextlib.ExitStack() as undo:
-            undo.callback(connect(demand.total).release)
-            _refuse_the_impossible(demand)
-            actors = launch(
-                remote_class, args, kwargs, None, [(-1, demand.need)] * num_workers, start_timeout
-            )
-            undo.pop_all()
-        return actors
+        if lease.embedded:
+            connect(Resources())  # Never released.
+            with cls._lock:
+                cls._leases[ray_groups.group_id(group)] = lease
+
+    @classmethod
+    def reclaim(cls) -> None:
+        with cls._lock:
+            if cls._leases and tenants.ray_is_connected():
+                from shardgym.cluster import ray_groups
+
+                for removed in cls._leases.keys() - ray_groups.live_groups().keys():
+                    cls._leases.pop(removed).release()
 
 
 def group_wait_seconds(given: float | None) -> float:

@@ -54,10 +54,8 @@ class ActorLink:
             async with asyncio.timeout(seconds):
                 return await self._cluster.call(self._actor, method, *args)
         except TimeoutError:
-            raise ActorUnreachableError(
-                f"The actor for bundle {self._spec.bundle} did not answer in {seconds:g} s. Its node may be "
-                "lost, with no room left on any other."
-            ) from None
+            message = f"The actor for bundle {self._spec.bundle} did not answer in {seconds:g} s."
+            raise ActorUnreachableError(message) from None
 
     async def reset(self) -> None:
         actor, self._actor = self._actor, None
