@@ -146,3 +146,11 @@ def test_the_smoke_test_runs_from_a_wheel_with_no_extra(tmp_path):
     script = "import shardgym as sg; sg.build_sharded_gym_actors({'config_paths': ['a.yaml']})"
     done = subprocess.run([interpreter, "-c", script], cwd=tmp_path, env=env, capture_output=True, text=True)
     assert "NeMo Gym is not installed" in done.stderr and "shardgym[nemo]" in done.stderr
+
+
+def test_a_small_chaos_run_keeps_every_promise():
+    done = python(
+        "benchmarks/chaos.py", "--rows=600", "--faults=4", "--gap=1.5", "--cold-starts=1", "--no-memory"
+    )
+    assert done.returncode == 0, done.stderr
+    assert "600 rows, 4 faults: one right outcome each" in done.stdout

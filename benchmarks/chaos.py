@@ -1,0 +1,204 @@
+"""Send rows through replicas while killing child processes, actors and a node. Raises if a promise breaks."""
+
+import argparse
+import contextlib
+import logging
+import os
+import random
+import resource
+import signal
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+
+if not __package__:  # Run as a script.
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import shardgym as sg
+from benchmarks import envs
+from benchmarks.harness import Comparison, interleave, show
+
+REPLICAS = 4
+SLOTS = 16
+NODE_ALLOWANCE_SECONDS = 5
+
+
+class Saboteur(threading.Thread):
+    """Strikes when the count of outcomes passes each of some seeded marks, and times each recovery."""
+
+    def __init__(self, cluster: Any, rows: int, faults: int, seed: int) -> None:
+        super().__init__(daemon=True)
+        self.gym: Any = None
+        self.outcomes = 0
+        self.recoveries: defaultdict[str, list[float]] = defaultdict(list)
+        self.processes: set[psutil.Process] = set()
+        self.down: dict[str, tuple[str, float, int]] = {}
+        self._cluster = cluster
+        self._dice = random.Random(seed)
+        kinds = ["node", *(("child", "actor")[n % 2] for n in range(faults - 1))]
+        self._dice.shuffle(kinds)
+        # One mark in each stretch of the run, and none so late that the run would end first.
+        stretch = 0.85 * rows / faults
+        self._plan = [((n + self._dice.random()) * stretch, kind) for n, kind in enumerate(kinds)]
+
+    def on_progress(self, status: Any) -> None:
+        if (
+            status.state == "ready"
+            and status.name in self.down
+            and status.restarts > self.down[status.name][2]
+        ):
+            kind, struck_at, _ = self.down.pop(status.name)
+            self.recoveries[kind].append(time.perf_counter() - struck_at)
+
+    def serving(self) -> list[Any]:
+        """The replicas that are up. Their processes are noted for the count at the end."""
+        statuses = [s for s in self.gym.status() if s.state == "ready" and s.name not in self.down]
+        for actor in (psutil.Process(status.pid) for status in statuses):
+            self.processes.update([actor, *actor.children(recursive=True)])
+        return statuses
+
+    def run(self) -> None:
+        for mark, kind in self._plan:
+            while self.outcomes < mark or not (statuses := self.serving()):
+                time.sleep(0.02)
+            victim = self._dice.choice(statuses)
+            self.down[victim.name] = (kind, time.perf_counter(), victim.restarts)
+            if kind == "node":
+                self._cluster.kill_node(victim.node_id)
+            elif kind == "actor":
+                os.kill(victim.pid, signal.SIGKILL)
+            else:
+                self._dice.choice(psutil.Process(victim.pid).children(recursive=True)).kill()
+
+
+def workload(
+    args: argparse.Namespace, stack: contextlib.ExitStack
+) -> tuple[Any, dict[str, Any], list[Any], list[float]]:
+    """A function from a replica count to a config, the build's options, the rows, and their right rewards."""
+    keys = {"max_restarts": args.faults, "max_in_flight": SLOTS, "placement_strategy": "STRICT_SPREAD"}
+    if not args.gym:
+        # Rows are slow enough to leave about this long between faults.
+        options = {"seconds": args.gap * args.faults * REPLICAS * SLOTS / args.rows}
+        rows = [{"n": n} for n in range(args.rows)]
+        return (
+            lambda count: envs.config("Square", count, options, **keys),
+            {},
+            rows,
+            [n**2 for n in range(args.rows)],
+        )
+    from benchmarks.nemo import config_paths
+    from examples.nemo_gym.scripted_policy import ScriptedPolicy, directed, example_rows
+
+    known = example_rows("mcqa")
+    url = stack.enter_context(ScriptedPolicy(known)).url
+    rows = [known[n % 5] if n % 3 else directed(known[n % 5], "wrong") for n in range(args.rows)]
+    shard = {"name": "env", "config_paths": config_paths(["mcqa"]), "actor_cpus": 1}
+    return (
+        lambda count: {"shards": [{**shard, "replicas": count}], "server_venv": "current", **keys},
+        {"base_urls": [url], "model_name": "scripted"},
+        rows,
+        [float(n % 3 > 0) for n in range(args.rows)],
+    )
+
+
+def run_faults(args: argparse.Namespace, cluster: Any, stack: contextlib.ExitStack) -> list[Comparison]:
+    config, options, rows, right = workload(args, stack)
+    starts = []
+    for _ in range(args.cold_starts):
+        with sg.build_sharded_gym_actors(config(1), **options) as gym:
+            starts.append(gym.status()[0].start_seconds)
+    cold = statistics.median(starts)
+
+    saboteur = Saboteur(cluster, args.rows, args.faults, args.seed)
+    seen: Counter[int] = Counter()
+    wrong = []
+    with sg.build_sharded_gym_actors(config(REPLICAS), on_progress=saboteur.on_progress, **options) as gym:
+        saboteur.gym = gym
+        saboteur.start()
+        for out in gym.run_rollouts(rows, retries=args.faults, timeout=120):
+            saboteur.outcomes += 1
+            seen[out.index] += 1
+            if not out.ok or out.value["reward"] != right[out.index]:
+                wrong.append(out)
+        in_time = not saboteur.is_alive()
+        deadline = time.monotonic() + 120
+        while (saboteur.is_alive() or saboteur.down) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        saboteur.serving()
+    _, left = psutil.wait_procs(list(saboteur.processes), timeout=10)
+    recovered = sum(map(len, saboteur.recoveries.values()))
+    promises = {
+        "every fault struck during the run": in_time,
+        "each row has exactly one outcome": seen == Counter(range(args.rows)),
+        f"every outcome is right {wrong[:3]}": not wrong,
+        f"every replica came back ({recovered} of {args.faults})": recovered == args.faults,
+        f"no process is left {left}": all(each.status() == psutil.STATUS_ZOMBIE for each in left),
+        "no placement group is left": all(
+            g["state"] == "REMOVED" for g in ray.util.placement_group_table().values()
+        ),
+    }
+    if broken := [promise for promise, kept in promises.items() if not kept]:
+        raise RuntimeError(f"Broken: {'; '.join(broken)}")
+    print(f"{args.rows} rows, {args.faults} faults: one right outcome each; no process left")
+    comparisons = []
+    for kind, seconds in sorted(saboteur.recoveries.items()):
+        extra = NODE_ALLOWANCE_SECONDS * (kind == "node")
+        beside = f"twice a cold start{f', plus {extra} s' * bool(extra)}"
+        name = f"Killed {kind} to serving again{', NeMo Gym' * args.gym}"
+        comparisons.append(
+            Comparison(name, beside, "s", seconds, [2 * cold + extra] * len(seconds), 1, at_most=True)
+        )
+    return comparisons
+
+
+def print_own_peak_memory(rows: int) -> None:
+    with sg.build_sharded_gym_actors(envs.config("Square", REPLICAS, {"seconds": 0})) as gym:
+        if sum(out.ok for out in gym.run_rollouts({"n": n} for n in range(rows))) != rows:
+            raise RuntimeError("some rows failed")
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6)
+
+
+def driver_memory(address: str) -> Comparison:
+    def peak(rows: int) -> float:
+        # Through a shell that forks: Linux carries a peak over from the parent across a direct exec.
+        script = f"from benchmarks.chaos import *; print_own_peak_memory({rows})"
+        command = ["sh", "-c", '"$@"; exit', "sh", sys.executable, "-c", script]
+        env = {**os.environ, "RAY_ADDRESS": address}
+        return float(subprocess.check_output(command, env=env, cwd=Path(__file__).parents[1]).split()[-1])
+
+    got = interleave({"many": lambda: peak(100_000), "few": lambda: peak(10_000)}, 2)
+    return Comparison(
+        "Peak driver memory, 100,000 rows", "10,000 rows", "MB", got["many"], got["few"], 1.2, at_most=True
+    )
+
+
+def main(argv: list[str]) -> list[Comparison]:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=10_000)
+    parser.add_argument("--faults", type=int, default=21)
+    parser.add_argument("--gap", type=float, default=2.0, help="about how many seconds lie between faults")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--cold-starts", type=int, default=3)
+    parser.add_argument("--gym", action="store_true", help="run real NeMo Gym replicas")
+    parser.add_argument("--no-memory", action="store_true", help="skip the driver's memory")
+    args = parser.parse_args(argv)
+    with (
+        sg.local_cluster([{"CPU": 0}] + [{"CPU": 1}] * (REPLICAS + 1)) as cluster,
+        contextlib.ExitStack() as stack,
+    ):
+        logging.disable(logging.WARNING)
+        stack.callback(logging.disable, logging.NOTSET)
+        memory = [] if args.no_memory else [driver_memory(cluster.address)]
+        return run_faults(args, cluster, stack) + memory
+
+
+if __name__ == "__main__":
+    show(main(sys.argv[1:]))

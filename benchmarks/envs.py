@@ -1,0 +1,58 @@
+"""The environments that the benchmarks run."""
+
+import asyncio
+import os
+import time
+from typing import Any
+
+PAYLOAD_BYTES = 2048
+SLOWDOWN = 5
+
+
+def config(
+    kind: str, replicas: int = 1, options: dict[str, Any] | None = None, **keys: Any
+) -> dict[str, Any]:
+    shard = {
+        "name": "env",
+        "backend": "python",
+        "entrypoint": f"benchmarks.envs:{kind}",
+        "replicas": replicas,
+    }
+    return {"shards": [{**shard, "options": options}], "placement_strategy": "PACK", **keys}
+
+
+class NoOp:
+    def run(self, row: dict[str, Any]) -> dict[str, Any]:
+        return {"reward": 1.0, "n": row["n"], "text": "x" * PAYLOAD_BYTES}
+
+
+class AsyncNoOp:
+    async def run(self, row: dict[str, Any]) -> dict[str, Any]:
+        return {"reward": 1.0, "n": row["n"], "text": "x" * PAYLOAD_BYTES}
+
+
+class Uneven:
+    """Replica 0 is the slow one."""
+
+    def __init__(self, seconds: float, replica: int | None = None) -> None:
+        replica = int(os.environ["SHARDGYM_REPLICA"]) if replica is None else replica
+        self.seconds = seconds * (SLOWDOWN if replica == 0 else 1)
+
+    def run(self, row: dict[str, Any]) -> int:
+        time.sleep(self.seconds)
+        return row["n"]
+
+
+class AsyncUneven(Uneven):
+    async def run(self, row: dict[str, Any]) -> int:
+        await asyncio.sleep(self.seconds)
+        return row["n"]
+
+
+class Square:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+    async def run(self, row: dict[str, Any]) -> dict[str, Any]:
+        await asyncio.sleep(self.seconds)
+        return {"reward": row["n"] ** 2, "text": "x" * PAYLOAD_BYTES}
