@@ -1,5 +1,7 @@
 """The sockets to a shard's workers, and one round of messages over them."""
 
+import contextlib
+import os
 import select
 import socket
 import time
@@ -35,6 +37,7 @@ class Link:
         # The last is in use. Earlier ones keep the session alive until the last has taken it over.
         self._sockets: list[socket.socket] = []
         self._unsent = memoryview(b"")
+        self._pid = os.getpid()
 
     def dial(self, endpoint: Endpoint, generation: int) -> None:
         """Raises `OSError`."""
@@ -53,7 +56,10 @@ class Link:
         """Give up the envs. Their replica closes them, if it lives."""
         self.is_open, self.session = False, uuid.uuid4().hex
         while self._sockets:
-            self._sockets.pop().close()
+            with self._sockets.pop() as own, contextlib.suppress(OSError):
+                # Closing is not enough while a fork, such as a data loader's, holds a copy.
+                if os.getpid() == self._pid:
+                    own.shutdown(socket.SHUT_RDWR)
 
     def begin(self, message: bytes) -> int:
         """Returns the descriptor to wait on."""

@@ -80,7 +80,7 @@ class SliceServer:
             stranger.abort()
 
     def forget(self, connection: "_Connection") -> None:
-        del self._connections[connection]
+        self._connections.pop(connection, None)
         session = connection.session
         if session is not None and session.connection is connection and self.is_alive:
             try:
