@@ -59,6 +59,12 @@ def test_a_hopeless_config_fails_without_breaking_a_check(cfg):
     assert "the check itself failed" not in str(report)
 
 
+def test_a_config_that_holds_itself_is_reported():
+    cfg = {}
+    cfg["nemo_gym"] = {"again": cfg}
+    assert_finds(sg.preflight(cfg), "plan", "fatal", "holds itself")
+
+
 def test_a_recipe_with_no_gym_block_fails_only_if_it_asks_for_gym():
     assert_finds(sg.preflight({"policy": {}, "env": {}}), "plan", "warn", "no Gym block")
     assert_finds(sg.preflight({"policy": {}, "env": {"should_use_nemo_gym": True}}), "plan", "fatal")

@@ -115,7 +115,7 @@ def test_a_fit_that_depends_on_tight_packing_is_a_warning():
     "text",
     [
         "- {name: big, count: 2, cpus: 8}",
-        "- {name: big, nodes: 2, CPU: 8, GPU: 0}",
+        "- {name: big, nodes: '2', CPU: 8, GPU: 0}",
         "nodes:\n- {name: big, num_nodes: 2, cpus_per_node: 8}\n- {count: 0, cpus: 1}",
         "big: {count: 2, cpus: 8, labels: {spot: true}}",
         '[{"name": "big", "count": 2, "cpus": 8.0}]',

@@ -1,6 +1,7 @@
 import json
 import os
 import sys
+import venv
 
 import psutil
 import pytest
@@ -193,6 +194,12 @@ def test_a_shard_is_resolved_in_its_own_venv_and_environment(write, tmp_path, mo
         "a", "mine.yaml", runtime_env={"env_vars": {"NEMO_GYM_EXTRA_ROOTS": str(tmp_path / "root")}}
     )
     assert_finds(sg.preflight(job(own, server_venv=sys.prefix)), "gym", "ok", "4 servers")
+
+
+def test_a_venv_with_no_packages_at_all_is_told_to_lack_gym(tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    report = sg.preflight(job(gym_shard("a"), server_venv=str(tmp_path)))
+    assert_finds(report, "gym", "fatal", f"NeMo Gym is not installed for {tmp_path}")
 
 
 def test_without_gym_its_checks_are_skipped_and_say_why(monkeypatch):

@@ -112,7 +112,9 @@ def test_an_open_quote_is_named_and_nothing_else_is_checked(write, cli):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_is_known_by_its_name_or_first_line_however_it_is_saved(write, name, encoding):
     path = write(name, "# Run\r\n\r\nNNODES=3\r\nN_NODES_TRAIN=1\r\nN_NODES_ROLLOUT=2\r\n".encode(encoding))
-    assert_finds(sg.preflight(path), "topology", "ok", "3 nodes")
+    report = sg.preflight(path)
+    assert_finds(report, "topology", "ok", "3 nodes")
+    assert_finds(report, "run_env", "warn", "dos2unix")
 
 
 def test_an_override_wins_over_the_file_and_feeds_it(write):

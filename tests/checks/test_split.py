@@ -62,7 +62,9 @@ def test_what_belongs_together_stays_together(cli, recipe, write):
         "copier": {"copy": {"_copy": "original"}, "copy_agent": agent("copy")},
         "setter": {**environment("setter"), "threshold": 3},
         "reader": environment("reader", least="${threshold}"),
-        "renamed": environment("renamed"),
+        "renamed": {**environment("renamed"), "skip_verification": True},
+        "boxed": {**environment("boxed"), "box": {"image": "small"}},
+        "box_user": environment("box_user", sandbox="box"),
         "rewired": environment("rewired", judge=ref("judged_a", "resources_servers")),
         "_grader": {"grader": proxy()},
         "graded_a": {"config_paths": ["_grader.yaml"], **environment("graded_a", judge=ref("grader"))},
@@ -78,11 +80,14 @@ def test_what_belongs_together_stays_together(cli, recipe, write):
         twin="${copy:rewired_agent}",
         site={"region": "north"},
         external_service_readiness=readiness(2400),
+        port_range_low=5000,
+        port_range_high=5069,
     )
-    done = cli("split", path, "--shards", 8)
+    done = cli("split", path, "--shards", 9)
     shards, block = shards_of(done.out)
     assert shards == [
         ["_grader.yaml", "graded_b.yaml"],
+        ["box_user.yaml", "boxed.yaml"],
         ["copier.yaml", "original.yaml"],
         ["graded_a.yaml"],
         ["judge", "judged_a.yaml", "judged_b.yaml"],
@@ -92,9 +97,10 @@ def test_what_belongs_together_stays_together(cli, recipe, write):
     ]
     assert block["common_inherited_overlays"] == ["policy_model", "site"]
     assert sorted(block["allowed_duplicate_entries"]) == ["grader", "policy_model"]
+    assert block["common_overrides"] == {"skip_verification": True}
     assert block["spinup_timeout"] == 4200
-    assert done.code == 1 and "8 shards are out of reach: the most is 7" in done.err
-    for tie in ("judge (claims GPUs)", "original", "threshold"):
+    assert done.code == 1 and "9 shards are out of reach: the most is 8" in done.err
+    for tie in ("judge (claims GPUs)", "original", "threshold", "box"):
         assert f"tied by {tie}" in done.err
     report = sg.preflight(write("elsewhere/sharded.yaml", done.out))
     assert report.ok and report["overlays"].status == report["gpu_servers"].status == "ok", str(report)

@@ -65,6 +65,7 @@ def check(write):
         ("TOOL_PARSER=hermes MODEL_PATH=Qwen3-30B-A3B", "tool_parser", "skipped", "SCAFFOLD"),
         ("TOOL_PARSER=hermes MODEL_PATH=qwen3.5-baselines/llama", "tool_parser", "skipped", "does not list"),
         ("MODEL_ENGINE=veomni FUSED_KERNELS=False ACTIVATION_OFFLOAD=0", "veomni", "ok", ""),
+        ("MODEL_ENGINE=veomini FUSED_KERNELS=True", "veomni", "warn", "Did you mean 'veomni'"),
         ("MODEL_ENGINE=fsdp FUSED_KERNELS=True", "veomni", "ok", ""),
         ("MODEL_ENGINE=veomni FUSED_KERNELS=True", "veomni", "fatal", "FUSED_KERNELS=False"),
         ("MODEL_ENGINE=veomni ACTIVATION_OFFLOAD=1", "veomni", "fatal", "ACTIVATION_OFFLOAD=False"),

@@ -125,6 +125,11 @@ def test_interpolations_that_multiply_are_refused(resolve, double):
         resolve("${k35}", k0=12345, **chain)
 
 
+def test_a_flood_of_interpolations_is_refused(resolve):
+    with pytest.raises(sg.ShardConfigError, match="limit on interpolations"):
+        resolve("${n} " * 300_000)
+
+
 def test_values_are_not_shared_between_keys(write):
     recipe = sg.load_config(write("r.yaml", "a: &a {x: [1]}\nb: *a\nc: ${a}\nd: ${a}"))
     recipe["b"]["x"].append(2)

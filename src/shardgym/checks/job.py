@@ -110,7 +110,11 @@ class Job:
     @cached_property
     def secrets(self) -> tuple[str, ...]:
         shards = [(shard.config, shard.options, shard.runtime_env) for shard in self.shards]
-        return find_secrets([self.recipe, shards, self.env, dict(os.environ)])
+        rest = [shards, self.env, dict(os.environ)]
+        try:
+            return find_secrets([self.recipe, rest])
+        except RecursionError:  # The caller's mapping holds itself.
+            return find_secrets(rest)
 
 
 def load_job(cfg: object, overrides: Sequence[str] = ()) -> Job:

@@ -80,7 +80,8 @@ def _group(entry: Any, section: Section, position: int) -> NodeGroup:
         key = _ALIASES.get(str(written).lower(), str(written).lower())
         if key in values:
             section.note(written, f"sets {key} a second time. Keep one.")
-        values[key] = value
+        is_quoted_number = key in ("count", "cpus", "gpus") and isinstance(value, str) and value.isdecimal()
+        values[key] = int(value[:20]) if is_quoted_number else value
     section.values = values
     section.reject_unknown(_KEYS)
     if "cpus" not in values:

@@ -1,7 +1,7 @@
 """What checks find, and how it reads."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -109,6 +109,9 @@ class Report:
     def __bool__(self) -> bool:
         return self.ok
 
+    def __iter__(self) -> Iterator[CheckResult]:
+        return iter(self.checks)
+
     def __getitem__(self, name: str) -> CheckResult:
         return {check.name: check for check in self.checks}[name]
 
@@ -120,7 +123,7 @@ class Report:
         words: dict[Level, str] = {
             "ok": "passed",
             "fatal": "failed",
-            "warn": "doubtful",
+            "warn": "with warnings",
             "skipped": "not run",
         }
         tally = ", ".join(f"{counts[level]} {word}" for level, word in words.items() if counts[level])

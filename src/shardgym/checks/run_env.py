@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shardgym.checks.report import Finding, fatal, warn
 from shardgym.checks.shell_words import UNKNOWN, Command, Expander, ShellSyntaxError, commands
-from shardgym.config.text import bad_file, read_text
+from shardgym.config.text import bad_file, decode, read_bytes, read_text
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)(\+?)=(.*)", re.DOTALL)
 _FIRST_LINE = re.compile(r"(\s*#.*\n|\s*\n)*+\s*(export\s+)?[A-Za-z_]\w*=")
@@ -55,9 +55,15 @@ def read_run_env(path: str, overrides: Sequence[str] = ()) -> RunEnv:
         if not (match := _ASSIGNMENT.fullmatch(override.lstrip("+"))):
             raise bad_file(f"override {override.partition('=')[0]!r}", "must have the form KEY=VALUE.")
         pinned[match[1]] = match[3]
-    reader = _Reader(RunEnv(Path(path)), pinned)
+    env = RunEnv(Path(path))
+    reader = _Reader(env, pinned)
+    data = read_bytes(path)
+    text = decode(data, path)
+    if text.encode(errors="replace") != data:
+        problem = f"{path} has CRLF line ends, a BOM or UTF-16, which a shell would read into the values."
+        env.findings.append(warn(problem, "Convert it with dos2unix."))
     try:
-        for command in commands(read_text(path)):
+        for command in commands(text):
             reader.take(command)
     except ShellSyntaxError as error:
         raise bad_file(f"{path}:{error.line}", str(error)) from None

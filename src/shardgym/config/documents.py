@@ -128,7 +128,9 @@ def _tidy_json(text: str, path: str | os.PathLike[str]) -> str | None:
             return {"NaN": "!!float .nan", "Infinity": "!!float .inf"}.get(match[0], "!!float -.inf")
         # YAML has no surrogate pairs, and wants a key and its colon on one line.
         quoted = json.dumps(json.loads(match[1]), ensure_ascii=False)
-        quoted = re.sub("[\x7f-\x9f\u2028\u2029\ufffe\uffff]", lambda odd: f"\\u{ord(odd[0]):04x}", quoted)
+        quoted = re.sub(
+            "[\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]", lambda odd: f"\\u{ord(odd[0]):04x}", quoted
+        )
         return quoted if match[2] is None else f"{quoted}: {match[2]}"
 
     tokens = r'("[^"\\]*(?:\\.[^"\\]*)*")(?:(\s*):)?|NaN|-?Infinity'
@@ -188,6 +190,10 @@ class _Survey:
         if re.match(r"[ -]*\t", text) or (mark and text[mark.column :].startswith("\t")):
             key = f" {match[1]!r}" if (match := _KEY_IN_LINE.match(text)) else " this line"
             return self._error(f"a tab indents{key}, and YAML allows only spaces. Replace the tab.")
+        if text.startswith("```"):
+            return self._error("has a Markdown fence. Remove the lines that begin with ```.")
+        if any(line.lstrip().startswith("//") for line in lines[: self.line]):
+            return self._error("is not valid YAML or JSON, as neither has // comments. Remove them.")
         began = error.context_mark.line + 1 if error.context_mark else self.line
         context = f" ({error.context}, from line {began})" if began != self.line else ""
         odd = any(character in "".join(lines[began - 1 : self.line]) for character in _LOOKALIKES)

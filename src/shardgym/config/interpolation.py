@@ -29,6 +29,9 @@ _GYM_RESOLVERS = ("inherit_from", "copy")
 _GYM_KEYS = ("policy_base_url", "policy_api_key", "policy_model_name")
 _PLAIN = re.compile(r"\$\{([\w.]*\w)\}")
 _LONGEST_CHAIN = 40
+# Counted in plain look-ups. This comes to about two seconds of OmegaConf's parser.
+_MOST_EFFORT = 50_000
+_PARSER_EFFORT = 10
 
 
 class InterpolationError(Exception):
@@ -71,6 +74,7 @@ class Interpolator:
         self._known: dict[Keys, Any] = {}
         self._active: list[Keys] = []
         self._scope: Any = None
+        self._effort = 0
         self._values = 0
         self._characters = 0
 
@@ -117,6 +121,9 @@ class Interpolator:
         if keys not in self._known:
             if len(self._active) >= _LONGEST_CHAIN:
                 raise InterpolationError(keys, f"ends a chain of over {_LONGEST_CHAIN} interpolations.")
+            self._effort += 1 if _PLAIN.fullmatch(text) else _PARSER_EFFORT + len(text) // 20
+            if self._effort > _MOST_EFFORT:
+                raise InterpolationError(keys, "passes the limit on interpolations in a config. Use fewer.")
             self._active.append(keys)
             try:
                 self._known[keys] = self._evaluate(text, keys)
@@ -166,7 +173,8 @@ class Interpolator:
             if is_interpolation(value) and not resolved:
                 value, resolved = self._evaluated(value, keys), True
             if (key := own_key(value, name)) is None:
-                hint = did_you_mean(name, map(str, value)) if isinstance(value, dict) else ""
+                keys_here = list(value) if isinstance(value, dict) and self._effort < 1000 else []
+                hint = did_you_mean(name, map(str, keys_here[:500]))
                 raise _NoSuchKeyError(
                     origin,
                     f"${{{dotted}}} is not in the recipe: {key_path(keys) or 'the top level'} has no key "

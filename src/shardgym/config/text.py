@@ -17,8 +17,12 @@ def bad_file(where: object, message: str) -> ShardConfigError:
 
 def read_text(path: str | os.PathLike[str]) -> str:
     """A file in UTF-8, -16 or -32, without its BOM and with `\\n` line ends. Raises `ShardConfigError`."""
+    return decode(read_bytes(path), path)
+
+
+def read_bytes(path: str | os.PathLike[str]) -> bytes:
     try:
-        data = _read_bytes(path)
+        data = _read_some(path)
     except FileNotFoundError:
         raise bad_file(path, "no such file. Check the path.") from None
     except IsADirectoryError:
@@ -31,6 +35,10 @@ def read_text(path: str | os.PathLike[str]) -> str:
             f"is larger than the size limit of {MOST_FILE_BYTES >> 20} MiB for a config. "
             "Check that this is the right file.",
         )
+    return data
+
+
+def decode(data: bytes, path: str | os.PathLike[str]) -> str:
     encoding = json.detect_encoding(data)
     try:
         text = data.decode(encoding)
@@ -42,7 +50,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
     return text.lstrip("\ufeff").rstrip("\x1a")
 
 
-def _read_bytes(path: str | os.PathLike[str]) -> bytes:
+def _read_some(path: str | os.PathLike[str]) -> bytes:
     """Up to just over the limit. A pipe is fine, as in `<(command)`, but its writer gets a deadline."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:

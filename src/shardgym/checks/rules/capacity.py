@@ -15,6 +15,7 @@ from shardgym.placement.resources import Bundle, Node, Resources
 from shardgym.placement.shortfall import explain
 
 _MOST_LINES = 12
+_MOST_WORKERS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ def _demands(job: Job) -> list[_Demand]:
     remedy = "Add nodes, lower actor_cpus or replicas, or change placement_strategy."
     demands = [_Demand("the shards", [one.bundle for one in job.layouts], plan.placement_strategy, remedy)]
     for name, pool in plan.cpu_pools.items():
+        if pool.num_workers > _MOST_WORKERS:
+            raise ShardConfigError(f"Pool {name!r} has {pool.num_workers:,} workers. Check its num_workers.")
         need = Resources(pool.num_cpus_per_worker, 0, pool.cpu_memory_per_worker)
         bundles = [Bundle(f"{name}/{index}", need, "prefer_cpu") for index in range(pool.num_workers)]
         remedy = f"Add nodes, or shrink {plan.key('cpu_pools')}.{name}."

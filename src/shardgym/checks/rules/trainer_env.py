@@ -14,10 +14,12 @@ from shardgym.checks.report import CannotCheckError, Finding, fatal, passed, ski
 from shardgym.checks.rules.config import counted
 from shardgym.checks.run_env import as_switch
 from shardgym.checks.tool_parsers import rules_for
+from shardgym.config.fields import did_you_mean
 from shardgym.errors import ShardConfigError
 from shardgym.redaction import is_secret_name
 
 _OPENHANDS = ("oh", "ohsdk")
+_ENGINES = ("veomni", "fsdp", "fsdp2", "megatron")
 _REPLAY_FILE = "utils/veomni/router_replay.py"
 _PATH_NAME = re.compile(r"(^|_)(PATHS?|FILES?|DIR|ROOT|FOLDER|KUBECONFIG)$")
 _PATH_VALUE = re.compile(r"\.{0,2}/[^\s:]*")
@@ -146,6 +148,8 @@ def tool_parser_suits(job: Job) -> Finding:
 @register_check("veomni", applies=_has("MODEL_ENGINE"))
 def veomni_options(job: Job) -> Iterator[Finding]:
     engine = _text(job, "MODEL_ENGINE")
+    if engine.lower() not in _ENGINES and (hint := did_you_mean(engine, _ENGINES)):
+        yield warn(f"MODEL_ENGINE={engine} is no engine that these rules know.", hint.strip())
     for key in ("FUSED_KERNELS", "ACTIVATION_OFFLOAD") if engine.lower() == "veomni" else ():
         if _is_on(job, key):
             yield fatal(f"MODEL_ENGINE=veomni does not work with {key} on.", f"Set {key}=False.")

@@ -36,17 +36,18 @@ class Group:
 
 
 class Graph:
-    """With `strict`, whatever `_inherit_from` moves stays with its heir, and cannot serve as a template."""
+    """With `strict`, all pieces that touch an entry are linked, so none can serve as a template."""
 
     def __init__(self, pieces: Sequence[Piece], resolved: Resolved, *, strict: bool) -> None:
         self.pieces = list(pieces)
         self.servers = dict(resolved.inventory.servers) if resolved.inventory else {}
         self.gpu_servers = resolved.gpu_servers()
         self._setters: dict[str, list[Piece]] = {}
-        self._moved: set[str] = set()
+        # The entries that are made of all that any piece says of them. A setting matters only to its readers.
+        self._whole = set(self.servers)
         for piece in pieces:
             moved = {path.partition(".")[0] for path in piece.moves if strict or "." in path}
-            self._moved |= moved
+            self._whole |= moved.union(piece.needs) if strict else moved
             for entry in {**dict.fromkeys(piece.needs), **dict.fromkeys(sorted(moved))}:
                 self._setters.setdefault(entry, []).append(piece)
         self._links = {piece: self._find_links(piece) for piece in pieces}
@@ -55,8 +56,7 @@ class Graph:
     def _find_links(self, piece: Piece) -> list[tuple[str, Piece]]:
         """The pieces that have to be loaded with this one, each with the entry or file that it is for."""
         needed = set().union(*piece.needs.values())
-        # A server is made of all that any piece says of it. A mere setting matters only to who reads it.
-        needed.update(entry for entry in piece.needs if entry in self.servers or entry in self._moved)
+        needed.update(self._whole.intersection(piece.needs))
         links = [(entry, setter) for entry in sorted(needed) for setter in self._setters.get(entry, ())]
         links += [
             (file.name, file) for file in self.pieces if not file.is_overlay and file.name in piece.includes

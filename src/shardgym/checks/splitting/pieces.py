@@ -1,13 +1,14 @@
 """A Gym config as pieces, its files and overlays, and what each piece sets and needs."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from shardgym.backends.base import AGENT, ENVIRONMENT, MODEL, RESOURCES
 from shardgym.backends.nemo_gym.offline import Resolved
 from shardgym.config.overlays import overlay_names
+from shardgym.redaction import find_secrets
 
 _SERVER_TYPES = (AGENT, ENVIRONMENT, MODEL, RESOURCES)
 _DIRECTIVE = re.compile(r"\$\{(copy|inherit_from):\s*([^}\s]+)\s*\}")
@@ -46,21 +47,47 @@ def find_pieces(config: Mapping[str, Any], resolved: Resolved) -> list[Piece]:
     ]
     parts += [(Piece(name, True), {name: config[name]}) for name in overlays]
     servers = resolved.inventory.servers if resolved.inventory else {}
+    # Such as a sandbox's settings, which a server asks for by their bare name.
+    named = {
+        entry
+        for content in resolved.files.values()
+        if content.keys() & servers.keys()
+        for entry in content.keys() - servers.keys()
+        if isinstance(resolved.values.get(entry), Mapping)
+    }
     for piece, content in parts:
         for entry, value in content.items():
-            if entry in given:
+            if entry in given or not isinstance(entry, str):
                 continue
-            needs = piece.needs[str(entry)] = set()
+            needs = piece.needs[entry] = set()
             for how, target in _mentions(value, ""):
                 # A later file may have pointed a reference elsewhere; only the final one counts.
-                if how != "reference" or entry not in servers:
-                    needs.add(target.partition(".")[0])
+                if (how == "reference" and entry in servers) or (how == "text" and target not in named):
+                    continue
+                needs.add(target.partition(".")[0])
                 if how == "inherit_from":
                     piece.moves.add(target)
             if entry in servers:
                 needs.update(reference.name for reference in servers[entry].references)
             needs -= {*given, entry}
     return [piece for piece, _ in parts]
+
+
+def loose_settings(pieces: Sequence[Piece], pinned: Collection[Piece], resolved: Resolved) -> dict[str, Any]:
+    """What one environment's file sets for Gym as a whole, such as `use_absolute_ip`. Every shard needs it."""
+    read = {entry for piece in pieces for needs in piece.needs.values() for entry in needs}
+    final = {
+        entry: (piece, resolved.files[piece.name][entry])
+        for piece in pieces
+        if not piece.is_overlay
+        for entry in piece.needs
+    }
+    return {
+        entry: value
+        for entry, (piece, value) in final.items()
+        if piece in pinned and entry not in read and isinstance(value, int | float | str)
+        if "${" not in str(value) and value != "???" and not find_secrets({entry: value})
+    }
 
 
 def _mentions(value: Any, key: object) -> Iterator[tuple[str, str]]:
@@ -78,6 +105,6 @@ def _mentions(value: Any, key: object) -> Iterator[tuple[str, str]]:
             yield str(key).lstrip("_"), value
         elif directive := _DIRECTIVE.fullmatch(value):
             yield directive[1], directive[2]
-        elif key == "agent":  # A data set pins the agent that runs it.
-            yield "pin", value
+        else:  # A data set may pin the agent that runs it.
+            yield "pin" if key == "agent" else "text", value
         yield from (("interpolation", name) for name in _INTERPOLATION.findall(value))

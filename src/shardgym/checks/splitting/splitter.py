@@ -14,10 +14,10 @@ from shardgym.checks.job import DataLike
 from shardgym.checks.row_tally import tally_rows
 from shardgym.checks.splitting.assigning import Share, deal, furnish
 from shardgym.checks.splitting.groups import Graph, Group
-from shardgym.checks.splitting.pieces import directives, find_pieces
+from shardgym.checks.splitting.pieces import directives, find_pieces, loose_settings
 from shardgym.config.block import find_block
 from shardgym.config.parsing import draft_plan
-from shardgym.config.plan import ShardPlan
+from shardgym.config.plan import ShardPlan, ShardSpec
 from shardgym.errors import ConfigProblem, ShardConfigError, ShardGymError
 
 _MOST_NAMED = 6
@@ -57,10 +57,13 @@ def split_recipe(recipe: Mapping[str, Any], count: int, data: DataLike | None = 
         most = sum(bool(group.agents) for group in groups)
         shares = deal(groups, max(min(count, most), 1), rows)
         block = _block(plan, shares, furnish(shares, graph, shard.config_paths, inventory.idle))
+        if settings := loose_settings(pieces, graph.pinned, whole):
+            block.setdefault("common_overrides", {}).update(settings)
         parts = resolve_shards(draft_plan({**find_block(recipe)[0], **block})[0].shards)
         if not (differences := list(_differences(whole, parts))):
             if duplicates := [name for name, homes in _homes(parts).items() if len(homes) > 1]:
                 block["allowed_duplicate_entries"] = duplicates
+            _share_ports(shard, block["shards"], parts)
             return Split(plan.path, block, shares, _explain(groups, graph) if most < count else ())
     raise SplitError(
         "\n  ".join(
@@ -109,6 +112,23 @@ def _block(plan: ShardPlan, shares: Sequence[Share], common: list[str]) -> dict[
     if plan.shards[0].readiness:  # Only an unsharded job has the readiness timeout added to its budget.
         block["spinup_timeout"] = round(plan.spinup_timeout)
     return block
+
+
+def _share_ports(whole: ShardSpec, shards: list[dict[str, Any]], parts: Mapping[str, Resolved]) -> None:
+    """Shards get equal slices of the range. If that is too few for one, each gets a range to its size."""
+    needs = [len(part.settings()) + 1 for part in parts.values()]
+    low, count = whole.port_range_low, whole.port_range_high - whole.port_range_low + 1
+    if max(needs) <= count // len(needs):
+        return
+    if sum(needs) > count:
+        raise ShardConfigError(
+            f"The shards need {sum(needs)} ports, and {low}-{whole.port_range_high} has {count}. "
+            "Widen port_range_low to port_range_high."
+        )
+    for shard, need in zip(shards, needs, strict=True):
+        size = need * count // sum(needs)
+        shard.update(port_range_low=low, port_range_high=low + size - 1)
+        low += size
 
 
 def _homes(parts: Mapping[str, Resolved]) -> dict[str, list[str]]:
