@@ -53,8 +53,9 @@ class Recipe:
         """The values, and what the Gym block needs but cannot have."""
         failures: list[InterpolationError] = []
         keys = self._block_keys()
-        values = Interpolator(self.tree).resolve(self.tree, (), failures if keys == () else [])
-        if keys:  # Again, with fresh limits, which the rest of the recipe may have used up.
+        rest = _blanked(self.tree, keys) if keys else self.tree
+        values = Interpolator(self.tree).resolve(rest, (), failures if keys == () else [])
+        if keys:  # With limits of its own, which the rest of the recipe cannot use up.
             block = Interpolator(self.tree).resolve(_at(self.tree, keys), keys, failures)
             _at(values, keys[:-1])[keys[-1]] = block
         causes = {(failure.keys, failure.reason): failure for failure in failures}
@@ -171,6 +172,10 @@ def _unmarked(section: Any) -> Any:
     if not isinstance(section, dict):
         return section
     return {key: value for key, value in section.items() if key != _REPLACE}
+
+
+def _blanked(tree: dict[Any, Any], keys: Keys) -> dict[Any, Any]:
+    return {**tree, keys[0]: _blanked(tree[keys[0]], keys[1:]) if keys[1:] else None}
 
 
 def _at(value: Any, keys: Keys) -> Any:

@@ -10,10 +10,12 @@ import logging
 import pickle
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardgym.backends.nemo_gym.in_gym import missing_gym
-from shardgym.backends.nemo_gym.offline import Resolved
+
+if TYPE_CHECKING:
+    from shardgym.backends.nemo_gym.offline import Resolved
 
 
 def main() -> None:
@@ -38,10 +40,11 @@ def _hurry() -> None:
     OmegaConf.load = staticmethod(functools.cache(OmegaConf.load))  # type: ignore[assignment,method-assign]
 
 
-def _resolve(config: dict[str, Any], with_files: bool) -> Resolved:
+def _resolve(config: dict[str, Any], with_files: bool) -> "Resolved":
     from nemo_gym.config_types import AlmostServerError
 
     from shardgym.backends.nemo_gym import resolving
+    from shardgym.backends.nemo_gym.offline import Resolved
 
     resolved = Resolved()
     with contextlib.redirect_stderr(io.StringIO()) as printed:
@@ -57,7 +60,7 @@ def _resolve(config: dict[str, Any], with_files: bool) -> Resolved:
     return resolved
 
 
-def _load_paths(paths: list[str], resolved: Resolved, with_files: bool) -> list[str]:
+def _load_paths(paths: list[str], resolved: "Resolved", with_files: bool) -> list[str]:
     """The paths that load. Each is tried alone, as Gym stops at the first that does not."""
     from nemo_gym.config_types import ConfigPathNotFoundError
     from nemo_gym.global_config import GlobalConfigDictParser
