@@ -1,4 +1,5 @@
 import json
+import os
 import threading
 
 import pytest
@@ -64,7 +65,7 @@ def test_check_takes_plugins_and_works_in_an_ascii_locale(recipe, write, tmp_pat
     write(
         "site/rules-1.dist-info/entry_points.txt", "[shardgym.checks]\ngood = site_rules\nbad = absent_rules"
     )
-    env = {"PYTHONIOENCODING": "ascii", "PYTHONPATH": str(tmp_path / "site")}
+    env = {"PYTHONIOENCODING": "ascii", "PYTHONPATH": f"{tmp_path}/site:{os.environ['PYTHONPATH']}"}
     done = python(
         "-m", "shardgym", "check", recipe, "--plugin", write("mine.py", plugin.format("given")), env=env
     )

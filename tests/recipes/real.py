@@ -11,5 +11,6 @@ RECIPES = Path(os.environ.get("SHARDGYM_TEST_RECIPES", ROOT.parent / "shared" / 
 MOPD = RECIPES / "examples/nemo_gym/nemotron-3-ultra/mopd.yaml"
 
 needs_real_recipes = pytest.mark.skipif(
-    not MOPD.exists(), reason="set SHARDGYM_TEST_RECIPES to a folder with NeMo RL's examples/"
+    not MOPD.exists(),
+    reason="set SHARDGYM_TEST_RECIPES to a folder with NeMo RL's examples/ and expected.json",
 )
