@@ -8,5 +8,5 @@ def test_batches_follow_the_cost_of_an_item_and_shrink_with_the_queue():
         return pace
 
     assert Pace(workers=2).batch_size(10**6) == after(1.0).batch_size(10**6) == 1
-    assert 10 <= after(0.01).batch_size(10**6) <= 20 < 1000 < after(1e-5).batch_size(10**6)
+    assert 10 <= after(0.01).batch_size(10**6) <= 50 < 1000 < after(1e-5).batch_size(10**6)
     assert after(0.01).batch_size(8) == 2 and after(1e-5).batch_size(2) == 1

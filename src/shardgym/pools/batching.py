@@ -2,13 +2,13 @@
 
 import math
 
-# A trip to an actor costs about a millisecond, so a batch of this length spends under 1% on it.
-_BATCH_SECONDS = 0.2
+# A trip to an actor costs up to 4 ms on a busy machine, so a batch of this length spends under 1% on it.
+_BATCH_SECONDS = 0.5
 # A batch that is shorter than this is not worth splitting for the sake of balance.
-_SHORT_BATCH_SECONDS = 0.005
+_SHORT_BATCH_SECONDS = 0.02
 _MOST_ITEMS = 4096
 _LEAST_BUDGET_SECONDS = 0.02
-_MOST_BUDGET_SECONDS = 0.3
+_MOST_BUDGET_SECONDS = 0.75
 
 
 class Pace:

@@ -17,7 +17,9 @@ from shardgym.pools.processes import Recipe, WarmParent, WorkerProcess, own_impo
 from shardgym.process.child import describe_exit
 
 HEARTBEAT_SECONDS = 1.0
-_TICK_SECONDS = 0.05
+_TICK_SECONDS = 0.1
+# A shorter item is left to the worker's own check of its peak, as weighing all its processes is slow.
+_WEIGH_AFTER_SECONDS = 0.03
 _BEGIN_SECONDS = 10.0
 
 
@@ -212,7 +214,7 @@ class Host:
             elif now >= kill_at:
                 message = f"The item ran past its limit of {request.limit_seconds:g} s, and was killed."
                 failure = Failure("timeout", message)
-            elif not fresh or now - self._weighed_at > HEARTBEAT_SECONDS:
+            elif now - log.latest > _WEIGH_AFTER_SECONDS or now - self._weighed_at > HEARTBEAT_SECONDS:
                 failure = self._weigh(worker)
             if failure is not None:
                 blamed = (
