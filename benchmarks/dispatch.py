@@ -18,7 +18,9 @@ ROUNDS = 5
 @ray.remote(num_cpus=0)
 class Yielder:
     def run(self, rows: list[Any]) -> Iterator[Any]:
-        yield from map(envs.NoOp().run, rows)
+        env = envs.NoOp()
+        for row in rows:
+            yield env.run(row)
 
     def one(self, row: Any) -> Any:
         return envs.NoOp().run(row)

@@ -4,18 +4,21 @@ All three build their envs with `gymnasium.make`, are warm, and get the same act
 `AsyncVectorEnv` has its defaults: a forked process for each env, and shared memory. For whole episodes
 `SyncVectorEnv` gets the policy in batched form and never waits for an episode to end; our time includes
 sending the rows and waiting for the last. The sweep makes each of 64 envs dearer, to find where stepping
-them remotely breaks even.
+them remotely breaks even. Two processes that each step half of the envs, and never wait or send, show the
+most that the machine gave at the time. Ray runs its workers at nice 15, so other load slows only our side.
 """
 
 import argparse
 import contextlib
 import itertools
 import math
+import multiprocessing
 import statistics
 import sys
 import time
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from multiprocessing.pool import Pool
 from typing import Any
 
 import gymnasium
@@ -26,6 +29,7 @@ from benchmarks.harness import Comparison, interleave, show
 from benchmarks.vector_envs import swing, swing_all, turns_per_microsecond
 
 OURS, SYNC, ASYNC = "ours", "SyncVectorEnv", "AsyncVectorEnv"
+CEILING = "2 free-running processes"
 REPLICAS = 2
 BUSY = "benchmarks.vector_envs:Busy-v0"
 CLASSIC = {"CartPole": "CartPole-v1", "Acrobot": "Acrobot-v1"}
@@ -54,16 +58,20 @@ def steps_per_second(envs: VectorEnv, actions: Sequence[Any], seconds: float) ->
     raise ValueError("There are no actions")
 
 
-def race(contenders: dict[str, VectorEnv], seconds: float, rounds: int) -> dict[str, list[float]]:
+def race(
+    contenders: Mapping[str, VectorEnv],
+    seconds: float,
+    rounds: int,
+    others: Mapping[str, Callable[[], float]] | None = None,
+) -> dict[str, list[float]]:
     space = contenders[OURS].action_space
     space.seed(0)
     actions = [space.sample() for _ in range(500)]
     for envs in contenders.values():
         envs.reset(seed=0)
         steps_per_second(envs, actions, seconds / 4)
-    return interleave(
-        {name: partial(steps_per_second, e, actions, seconds) for name, e in contenders.items()}, rounds
-    )
+    runs = {name: partial(steps_per_second, envs, actions, seconds) for name, envs in contenders.items()}
+    return interleave({**runs, **(others or {})}, rounds)
 
 
 def classic(name: str, in_processes: VectorEnv, seconds: float, rounds: int) -> list[Comparison]:
@@ -76,12 +84,31 @@ def classic(name: str, in_processes: VectorEnv, seconds: float, rounds: int) -> 
     ]
 
 
-def costly(speed: float, seconds: float, rounds: int) -> Comparison:
+@cache
+def _half(work: int) -> VectorEnv:
+    envs = gymnasium.make_vec(BUSY, 512 // REPLICAS, "sync", work=work)
+    envs.reset(seed=0)
+    return envs
+
+
+def step_half(work: int, seconds: float) -> float:
+    return steps_per_second(_half(work), [_half(work).action_space.sample()], seconds)
+
+
+def costly(free: Pool, speed: float, seconds: float, rounds: int) -> list[Comparison]:
     work = round(200 * speed)
+
+    def ceiling() -> float:
+        return sum(free.starmap(step_half, [(work, seconds)] * REPLICAS, chunksize=1))
+
     with shard(BUSY, 512, work=work) as gym:
         local = gymnasium.make_vec(BUSY, 512, "sync", work=work)
-        rates = race({OURS: gym.vector_env("envs"), SYNC: local}, seconds, rounds)
-    return Comparison("512 envs of 200 us a step", SYNC, "steps/s", rates[OURS], rates[SYNC], 1.7)
+        rates = race({OURS: gym.vector_env("envs"), SYNC: local}, seconds, rounds, {CEILING: ceiling})
+    name = "512 envs of 200 us a step"
+    return [
+        Comparison(name, SYNC, "steps/s", rates[OURS], rates[SYNC], 1.7),
+        Comparison(name, CEILING, "steps/s", rates[OURS], rates[CEILING]),
+    ]
 
 
 def episodes(seconds: float, rounds: int) -> Comparison:
@@ -157,11 +184,12 @@ def main(argv: Sequence[str] = ()) -> list[Comparison]:
             for name, env_id in CLASSIC.items()
             if "classic" in options.only
         }
+        free = stack.enter_context(multiprocessing.get_context("fork").Pool(REPLICAS))
         stack.enter_context(sg.local_cluster([{"CPU": REPLICAS}]))
         for name, in_processes in forked.items():
             results += classic(name, in_processes, 0.3 * scale, rounds)
         if "costly" in options.only:
-            results.append(costly(speed, 0.8 * scale, rounds))
+            results += costly(free, speed, 0.7 * scale, rounds)
         if "episodes" in options.only:
             results.append(episodes(0.8 * scale, rounds))
         if "sweep" in options.only:

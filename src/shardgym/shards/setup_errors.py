@@ -12,7 +12,7 @@ from shardgym.shards.wire import Death
 _MOST_SHOWN = 8
 _REMEDIES: dict[SetupKind, str] = {
     "timeout": "That limit is inside the shard's own start-up: raise it, or fix what it waited for.",
-    "crashed": "Look for the cause in the log. SIGKILL often means that the node ran out of memory.",
+    "crashed": "Look for the cause in the log.",
     "runtime_env": "Correct the shard's runtime_env.",
 }
 
@@ -63,6 +63,8 @@ def replicas_failed(dead: Sequence[tuple[ReplicaStatus, Death]], total: int) -> 
         )
         failures.append(_failure(status, death.kind, f"{lead}: {death.reason}"))
     remedy = " ".join(dict.fromkeys(_REMEDIES[f.kind] for f in failures if f.kind in _REMEDIES))
+    if any("SIGKILL" in failure.message for failure in failures):
+        remedy += " SIGKILL often means that the node ran out of memory."
     return _report(
         f"{len(failures)} of {total} replicas failed to start.", failures, remedy, dead[0][0].log_dir
     )

@@ -21,6 +21,8 @@ _SERVER_MODULES = (
     "nemo_gym.responses_converter",
     "uvicorn.loops.auto",
     "uvloop",
+    "pydantic.v1",
+    "ray",  # Each agent's relay connects to Ray.
 )
 
 

@@ -66,8 +66,11 @@ async def prepare_venv(
         while not _try_lock(lock.fileno()):
             await asyncio.sleep(0.2)
         if not await _is_ready(venv, inventory, context):
-            # Gym asks uv for this very Python version, and uv looks on PATH.
-            path = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", os.defpath)])
+            # Gym asks uv for this very Python version. uv looks on PATH, where it passes over venvs.
+            python = Path(sys.executable)
+            path = os.pathsep.join(
+                [str(python.parent), str(python.resolve().parent), env.get("PATH", os.defpath)]
+            )
             build_env = {"UV_PYTHON_DOWNLOADS": "never", **env, "PATH": path}
             log = context.log_dir / f"{server.name}.venv.log"
             build = spawn(["bash", "-c", server.venv_command], env=build_env, log=log)
