@@ -39,6 +39,15 @@ unset GONE
 cat >/dev/null <<EOF
 NOT_AN_ASSIGNMENT=it's
 EOF
+MENTIONS='cat <<END'
+QUIET=1 2>/dev/null
+(( PLAIN == 1 << 3 )) && :
+words=(one  # it's the first
+  two)
+helper() {
+  local PLAIN=3
+}
+unset -f helper
 PLAIN=16
 """
 
@@ -57,7 +66,7 @@ def test_a_file_reads_as_bash_reads_it(write, tmp_path, monkeypatch):
     assert ours.values == {
         name: value for name, value in theirs.items() if name not in (*outside, "PWD", "SHLVL", "_")
     }
-    assert len(ours.values) == 24 and not ours.unknown and not ours.findings
+    assert len(ours.values) == 26 and list(ours.unknown) == ["words"] and not ours.findings
 
 
 @pytest.mark.parametrize(
@@ -72,6 +81,8 @@ def test_a_file_reads_as_bash_reads_it(write, tmp_path, monkeypatch):
         "set_it() {{ SP_SIZE=3; }}",
         "function set_it {{\n SP_SIZE=3\n}}",
         "SP_SIZE=(3 5)",
+        "SP_SIZE=$((1<<2))",
+        "SP_SIZE=$(touch {mark} # it's a comment\n)",
         "SP_SIZE=${{1:-3}}",
     ],
 )
@@ -92,6 +103,7 @@ def test_nothing_is_run_and_a_rule_that_needs_the_result_is_skipped(write, tmp_p
         ("NAME=my run", "fatal", "NAME: a space breaks"),
         ("NAME=\u201crun\u201d", "fatal", "NAME has a curly quote"),
         ("KEY=${NOT_SET:?need it}", "fatal", r"\$NOT_SET is required"),
+        ("NAME=1 sh -c :", "warn", "NAME is set only for the command 'sh'"),
         ("NAME=$NOT_SET", "warn", r"\$NOT_SET is not set"),
         ("source other.env", "warn", "another file is sourced"),
     ],

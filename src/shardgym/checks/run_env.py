@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,7 @@ from shardgym.config.text import bad_file, decode, read_bytes, read_text
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)(\+?)=(.*)", re.DOTALL)
 _FIRST_LINE = re.compile(r"(\s*#.*\n|\s*\n)*+\s*(export\s+)?[A-Za-z_]\w*=")
 _MISWRITTEN = re.compile(r"([A-Z_][A-Z0-9_.-]*)( ?=|:)|[\w.-]+=")
+_REDIRECTION = re.compile(r"\d*>\S+")
 _DECLARATIONS = ("export", "declare", "typeset", "readonly", "local")
 _BLOCK_STARTS = ("if", "for", "while", "until", "case", "{")
 _BLOCK_ENDS = ("fi", "done", "esac", "}")
@@ -72,6 +74,13 @@ def read_run_env(path: str, overrides: Sequence[str] = ()) -> RunEnv:
     return reader.finish()
 
 
+def _prefixed_program(words: list[str]) -> str | None:
+    """The program of a line such as `CUDA_VISIBLE_DEVICES=0 python train.py`."""
+    program = next((word for word in words if not _ASSIGNMENT.fullmatch(word)), words[0])
+    # `NAME= word` has the same form, and is a slip far more often.
+    return program if program != words[0] and words[0][-1] != "=" and shutil.which(program) else None
+
+
 class _Reader:
     def __init__(self, env: RunEnv, pinned: dict[str, str]) -> None:
         self.line = 0
@@ -110,7 +119,12 @@ class _Reader:
     def _run(self, words: list[str]) -> None:
         head, *rest = words
         declares = head in _DECLARATIONS
-        if head == "unset":
+        if head == "local" and self._depth:
+            return
+        if program := _prefixed_program(words):
+            name = head.partition("=")[0]
+            self._note(warn, f"{name} is set only for the command {program!r}. If that is a slip, quote it.")
+        elif head == "unset":
             self._expander.removed.update(rest)
             for name in rest:
                 self._variables.pop(name, None)
@@ -140,7 +154,7 @@ class _Reader:
                 value = UNKNOWN if text.startswith("(") else self._expander.expand(text)
                 self._variables[name] = (self._expander.lookup(name) or "" if append else "") + value
                 self._reasons[name] = f"its value on line {self.line} is known only once the file runs"
-            elif not (declares and word.isidentifier()):
+            elif not ((declares and word.isidentifier()) or _REDIRECTION.fullmatch(word)):
                 self._note(
                     fatal,
                     f"{name or words[0].partition('=')[0]}: a space breaks this assignment. "

@@ -14,7 +14,8 @@ UNKNOWN = "\0"
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _PARAMETER = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)(?:(:?)([-=+?])(.*))?", re.DOTALL)
 _OPERATOR = re.compile(r"&&|\|\||;;|[;&|\n()]")
-_HERE_DOCUMENT = re.compile(r"(?<!<)<<-?\s*\\?['\"]?(\w+)")
+# In words that are joined by NUL, so that a `<<` inside quotes or arithmetic does not match.
+_HERE_DOCUMENT = re.compile(r"(?:^|\0)[\w./-]*<<-?\0?\\?['\"]?([\w-]+)")
 _CLOSERS = {"'": "'", '"': '"', "`": "`", "${": "}", "$(": ")", "(": ")", "$'": "'"}
 _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -52,10 +53,10 @@ def commands(text: str) -> Iterator[Command]:
             at += 1 + (text[at] == "\\")
         elif text[at] == "#":
             at = text.find("\n", at) % (len(text) + 1)
-        elif match := _OPERATOR.match(text, at):
+        elif not text.startswith("((", at) and (match := _OPERATOR.match(text, at)):
             at = match.end()
             continued = match[0] == "\n" and not command.words and command.after in ("&&", "||", "|")
-            if here := _HERE_DOCUMENT.search(" ".join(command.words)):
+            if here := _HERE_DOCUMENT.search("\0".join(command.words)):
                 terminator = here[1]
             if terminator and match[0] == "\n":
                 end = re.compile(rf"^\t*{terminator}$", re.MULTILINE).search(text, at)
@@ -78,6 +79,8 @@ def commands(text: str) -> Iterator[Command]:
 
 
 def _word_end(text: str, at: int) -> int:
+    if text.startswith("((", at):
+        return _closed(text, at + 1, "(")
     while at < len(text) and text[at] not in " \t\n;&|)":
         if text[at] == "(":
             if text[at - 1] != "=":
@@ -104,6 +107,8 @@ def _closed(text: str, at: int, opener: str) -> int:
             at += 2 if text[at] == "\\" and opener != "'" else 1
         elif text[at] == "(" and opener in ("(", "$("):
             at = _closed(text, at + 1, "(")
+        elif text[at] == "#" and opener in ("(", "$(") and text[at - 1] in " \t\n(":
+            at = text.find("\n", at) % (len(text) + 1)
         else:
             at = _part_end(text, at, quoted=opener == '"')
     return at + 1
