@@ -62,7 +62,7 @@ def check(write):
         ("TOOL_PARSER=hermes MODEL_PATH=Qwen3-30B-A3B SCAFFOLD=cc", "tool_parser", "fatal", "=qwen3_coder"),
         ("TOOL_PARSER=hermes MODEL_PATH=Qwen3-30B-A3B SCAFFOLD=ohsdk", "tool_parser", "ok", ""),
         ("TOOL_PARSER=x MODEL_PATH=Qwen3-30B-A3B/step_5/hf SCAFFOLD=oh", "tool_parser", "fatal", "=hermes"),
-        ("TOOL_PARSER=hermes MODEL_PATH=Qwen3-30B-A3B", "tool_parser", "skipped", "SCAFFOLD"),
+        ("TOOL_PARSER=hermes MODEL_PATH=Qwen3-30B-A3B", "tool_parser", "skipped", "SCAFFOLD, which is not"),
         ("TOOL_PARSER=hermes MODEL_PATH=qwen3.5-baselines/llama", "tool_parser", "skipped", "does not list"),
         ("MODEL_ENGINE=veomni FUSED_KERNELS=False ACTIVATION_OFFLOAD=0", "veomni", "ok", ""),
         ("MODEL_ENGINE=veomini FUSED_KERNELS=True", "veomni", "warn", "Did you mean 'veomni'"),
@@ -83,11 +83,14 @@ def check(write):
         ("BACKEND=docker", "sandbox_backend", "ok", ""),
         (f"{K8S} {REGISTRY} INLINE_BUILD=false", "sandbox_backend", "ok", ""),
         (f"{K8S} INLINE_BUILD=true", "sandbox_backend", "ok", ""),
+        (f"{K8S} HARBOR_OPENSWE_IMAGE_REGISTRY=null INLINE_BUILD=true", "sandbox_backend", "ok", ""),
         (f"{K8S} {REGISTRY} INLINE_BUILD=true", "sandbox_backend", "fatal", "has both"),
         (K8S, "sandbox_backend", "fatal", "has neither"),
         (f"BACKEND=k8s {REGISTRY}", "sandbox_backend", "fatal", "K8S_KUBECONFIG is not set"),
         (f"BACKEND=k8s {REGISTRY} K8S_KUBECONFIG=data", "sandbox_backend", "fatal", "data is no file"),
         ("TRAIN_FILES=[data/a.jsonl,data/*.jsonl] OUTPUT_DIR=new VAL_FILE=null", "paths", "ok", ""),
+        ("KUBECONFIG=/dev/null:/dev/zero NCCL_DEBUG_FILE=/dev/nccl.%h.log", "paths", "ok", ""),
+        ("KUBECONFIG=/dev/null:/absent", "paths", "fatal", "KUBECONFIG: /absent does not"),
         ("MODEL_PATH=absent", "paths", "fatal", "MODEL_PATH: absent does not exist"),
         ("TRAIN_INDEX=/absent/index.parquet", "paths", "fatal", "TRAIN_INDEX"),
         ("TRAIN_FILES=data/a.jsonl,data/b.jsonl", "paths", "fatal", "data/b.jsonl"),
@@ -98,6 +101,12 @@ def check(write):
 )
 def test_a_rule_for_a_run_env(check, settings, name, level, message):
     assert_finds(check(settings), name, level, message)
+
+
+def test_a_models_config_may_be_large_and_repeat_a_key(check, write):
+    layers = json.dumps([f"model.layers.{number}.mlp.experts" for number in range(100_000)])
+    write("fp4/config.json", f'{{"dtype": 1, "dtype": 1, "ignore": {layers}, "num_key_value_heads": 2}}')
+    assert_finds(check("GEN_TP=2 MODEL_PATH=fp4"), "generation_tp", "ok")
 
 
 def test_a_rule_whose_keys_are_absent_does_not_apply(check):
@@ -174,3 +183,9 @@ DTENSOR = "policy.megatron_cfg.enabled=false policy.dtensor_cfg.enabled=true"
 def test_a_rule_for_a_recipe(write, overrides, name, level, message):
     report = sg.preflight(write("r.json", json.dumps(RECIPE)), overrides=overrides.split())
     assert_finds(report, f"recipe_{name}", level, message)
+
+
+def test_vllms_size_does_not_count_where_another_backend_generates(write):
+    overrides = ["policy.generation.vllm_cfg.tensor_parallel_size=3", "+policy.generation.backend=sglang"]
+    report = sg.preflight(write("r.json", json.dumps(RECIPE)), overrides=overrides)
+    assert report.ok and "recipe_generation_tp" not in report

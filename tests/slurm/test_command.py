@@ -103,8 +103,10 @@ def test_rays_ports_may_not_overlap_gyms_and_should_not_the_ephemeral_range(laun
         ([f"train {KEY}"], "true", "the command holds the value of JUDGE_API_KEY"),
         (["true", "++policy_api_key=other-0123456789abcdef"], "true", "seems to hold a key"),
         (["true"], "lb http://me:0123456789abcdef@judge/", "seems to hold a key"),
+        (["env", "HF_TOKEN=hf_xyz0123456789abcdef", "true"], "true", "seems to hold a key"),
+        (["true"], "lb -H 'Authorization: Bearer other-0123456789abcdef'", "seems to hold a key"),
     ],
-    ids=["header", "service", "one word", "override", "url"],
+    ids=["header", "service", "one word", "override", "url", "token", "bearer"],
 )
 def test_a_secret_in_a_command_is_refused_and_not_shown(launch, monkeypatch, command, service, text):
     monkeypatch.setenv("JUDGE_API_KEY", KEY)
@@ -132,6 +134,31 @@ def test_services_must_leave_the_head_some_memory_unless_the_check_is_skipped(la
     assert "✗ FATAL head_memory: the services take 16G" in launch(**job).err
     assert launch("--skip", "head_memory", **job).code == 0
     assert "Did you mean 'head_memory'?" in launch("--skip", "head-memory", **job).err
+
+
+def test_services_beside_the_sites_default_memory_are_a_warning(launch):
+    done = launch(groups=GROUPS[1:], services=[{"name": "lb", "command": "lb"}])
+    assert done.code == 0 and "⚠ WARN head_memory" in done.err
+
+
+def test_a_recipes_paths_are_looked_for_through_the_containers_mounts(launch, tmp_path):
+    (tmp_path / "rows.jsonl").touch()
+    container = {"image": "image", "mounts": [f"{tmp_path}:/mounted:ro"]}
+    for path, line in {
+        "/mounted/rows.jsonl": "✓ recipe_paths",
+        "/mounted/absent.jsonl": "✗ FATAL recipe_paths",
+        "/opt/image/rows.jsonl": "- skipped recipe_paths",
+    }.items():
+        recipe = {"data": {"data_path": path}, "nemo_gym": {"shards": [SHARD]}}
+        assert line in launch(recipe=recipe, container=container).err
+
+
+@pytest.mark.parametrize(
+    "block", [{"config_paths": ["a.yaml"], "server_venv": "/opt/image"}, {"config_paths": ["/opt/image"]}]
+)
+def test_gym_is_skipped_where_its_files_are_in_the_container(launch, block):
+    done = launch(recipe=block, container="image")
+    assert done.code == 0 and "- skipped gym: /opt/image is a path in the container" in done.err
 
 
 def test_a_workdir_that_is_missing_here_can_be_printed_but_not_submitted(launch, tmp_path):
@@ -191,3 +218,8 @@ def test_a_job_that_fails_without_a_log_points_at_the_folder(launch, tmp_path):
     done = launch("--wait")
     assert done.code == 1
     assert f"Check that its nodes can write to {tmp_path}/logs" in done.err
+
+
+def test_wait_asks_the_cluster_that_the_job_went_to(launch):
+    launch.program("squeue", "case $* in *--clusters=far*) echo '41|COMPLETED|None';; esac")
+    assert launch("--wait", sbatch_options=["--clusters=far"]).code == 0

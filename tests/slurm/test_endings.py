@@ -166,7 +166,7 @@ def test_submit_prints_the_id_and_returns(slurm, project):
 
 def test_a_job_that_is_cancelled_in_the_queue_is_no_success(slurm, project):
     command = slurm.launcher({**ONE_NODE, "sbatch_options": ["--hold"]}, "--wait", "--", "true", cwd=project)
-    with slurm.popen(*command, cwd=project) as waiter:
+    with slurm.popen(*command, cwd=project, env={"SQUEUE_PARTITION": "another"}) as waiter:
         assert any("PENDING (JobHeldUser)" in line for line in waiter.stderr)
         slurm.run("scancel", *slurm.job_ids("pending"))
         assert waiter.wait(30) == 1

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from shardgym.checks.nodes import NodesLike
@@ -46,6 +47,8 @@ class Job:
     route: str | None = None
     nodes: NodesLike | None = None
     ray_ports: Mapping[str, range] | range | None = None
+    #: If the job runs in a container: the folder of this machine that each mount point shows.
+    mounts: Mapping[str, str] | None = None
 
     def select(self, dotted: str) -> Any:
         """The recipe's value at a key path such as `cluster.num_nodes`; None if it is absent."""
@@ -53,6 +56,14 @@ class Job:
         for key in dotted.split("."):
             value = value.get(key) if isinstance(value, Mapping) else None
         return value
+
+    def local_path(self, path: str) -> str | None:
+        """Where a path of the job is on this machine; None if only its container's image could have it."""
+        seen = PurePosixPath(path := os.path.expanduser(path))
+        if self.mounts is None or not seen.is_absolute():
+            return path
+        point = max(filter(seen.is_relative_to, self.mounts), key=len, default=None)
+        return None if point is None else str(self.mounts[point] / seen.relative_to(point))
 
     @property
     def shards(self) -> tuple[ShardSpec, ...]:
@@ -79,11 +90,19 @@ class Job:
     @cached_property
     def resolved(self) -> "Mapping[str, Resolved]":
         """What Gym makes of each of its shards."""
-        from shardgym.backends.nemo_gym.offline import resolve_shards
+        from shardgym.backends.nemo_gym.offline import Resolved, resolve_shards
 
         self.need_plan()
+        unseen = {
+            shard.name: Resolved(unavailable=f"{path} is a path in the container, and not on this machine.")
+            for shard in self.gym_shards
+            for path in reversed((shard.server_venv, *shard.config_paths))
+            if os.path.isabs(path) and self.local_path(path) != os.path.normpath(path)
+            if self.mounts is not None and not os.path.exists(path)
+        }
+        shards = [shard for shard in self.gym_shards if shard.name not in unseen]
         stand_in = bool(self.source_problems)
-        return resolve_shards([_with_stand_ins(shard) if stand_in else shard for shard in self.gym_shards])
+        return unseen | resolve_shards([_with_stand_ins(shard) if stand_in else shard for shard in shards])
 
     def catalogs(self) -> "tuple[dict[str, Catalog], str]":
         """What each shard hosts, of those where that is known; and why it is not known for the others."""
@@ -151,6 +170,11 @@ def _job_of(cfg: object, job: Job) -> Job:
     except ShardConfigError as error:
         job.plan_problems = error.problems
     return job
+
+
+def recipe_of(cfg: object) -> Mapping[Any, Any]:
+    """The whole recipe of any config; empty for a `ShardPlan`, which has none."""
+    return load_job(cfg).recipe if isinstance(cfg, str | os.PathLike) else _plain(cfg)
 
 
 def _plain(cfg: object) -> Mapping[Any, Any]:

@@ -1,5 +1,6 @@
 """What a model's `config.json` says about it."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -7,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from shardgym.checks.report import CannotCheckError, Finding, fatal, passed
-from shardgym.config.loading import read_mapping
+from shardgym.config.documents import as_mapping
+from shardgym.config.text import bad_file
 
 _EXPERT_KEYS = (
     "num_experts",
@@ -32,7 +34,7 @@ class ModelCard:
         file = Path(folder, "config.json")
         if not os.path.isfile(file):
             raise CannotCheckError(f"there is no {file}.")
-        top = read_mapping(file)
+        top = as_mapping(_read_json(file), file)
         return cls(file, (*(top[key] for key in _INNER_KEYS if isinstance(top.get(key), Mapping)), top))
 
     def _count(self, key: str) -> int:
@@ -57,6 +59,16 @@ class ModelCard:
                 yield passed(f"{key} ({size}) divides {heads} {kind}")
                 return
         raise CannotCheckError(f"{self.file} has neither {' nor '.join(_HEAD_KEYS)}.")
+
+
+def _read_json(file: Path) -> Any:
+    """As leniently as the model's own loader: a key may repeat, and a quantized model's file has megabytes."""
+    try:
+        return json.loads(file.read_bytes())
+    except json.JSONDecodeError as error:
+        raise bad_file(f"{file}:{error.lineno}", f"is not valid JSON: {error.msg}. Fetch it again.") from None
+    except (OSError, ValueError) as error:
+        raise bad_file(file, f"cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
 
 def divisors(number: int) -> str:

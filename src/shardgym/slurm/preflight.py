@@ -26,7 +26,10 @@ _FEWEST_OPEN_FILES = 8192
 # A shorter value is a placeholder, and could be part of any word.
 _SHORTEST_KEY = 10
 _WRITTEN_KEY = re.compile(
-    rf"(api[_-]?key|secret|password)[= ]['\"]?[\w.+-]{{{_SHORTEST_KEY},}}", re.IGNORECASE
+    rf"(api[_-]?key|secret|password)[= ]['\"]?[\w.+-]{{{_SHORTEST_KEY},}}"
+    # A token may also be a tokenizer's, or part of a name, so it takes more to pass for a key.
+    rf"|(token[= ]|bearer )['\"]?[\w+-]{{{2 * _SHORTEST_KEY},}}",
+    re.IGNORECASE,
 )
 
 
@@ -70,6 +73,8 @@ def check_launch(
         others = [name for name in skip if name not in ours]
         if config:
             config.nodes, config.ray_ports = _node_groups(job), {"Ray in this job": job.ray_ports}
+            if job.container:
+                config.mounts = {mount.split(":")[1]: mount.split(":")[0] for mount in job.container.mounts}
             results += [result for result in check_job(config, others).checks if result.name not in ours]
         elif others:
             hint = did_you_mean(others[0], ours) or f" The checks: {', '.join(ours)}."
@@ -152,6 +157,12 @@ def _head_memory(job: Job) -> Iterator[Finding]:
             f"the services take {taken} (16G each unless given), and the head node, in group {head.name}, "
             f"has {slurm_size(head.shape.memory_mib)} for them and Ray.",
             "Lower their memory, or raise the group's.",
+        )
+    elif job.services and head.shape.cpus and not head.shape.memory_mib:
+        yield warn(
+            f"the services take {taken} (16G each unless given), and group {head.name} shares its nodes "
+            "and gets the site's default memory. If a service asks for more, Slurm refuses its step.",
+            "Give the group a memory.",
         )
     yield passed(f"the services take {taken}" if job.services else "no service takes any")
 

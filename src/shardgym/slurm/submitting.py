@@ -123,7 +123,7 @@ def follow(
         if now - asked >= (0.5 if ending else min(0.5 + (now - started) / 10, _SLOWEST_POLL_SECONDS)):
             asked = now
             try:
-                state, reason = _state(job_id)
+                state, reason = _state(job, job_id)
             except SlurmError as error:
                 if now - answered > _OUTAGE_SECONDS:
                     raise SlurmError(f"Lost sight of job {job_id}, which may still run. {error}") from None
@@ -155,9 +155,14 @@ def _recorded(exit_file: Path) -> int | None:
         return None
 
 
-def _state(job_id: str) -> tuple[str, str]:
+def _state(job: Job, job_id: str) -> tuple[str, str]:
     """The state and the reason of the job's first component, which runs the script."""
-    done = _call(["squeue", f"--jobs={job_id}", "--states=all", "--noheader", "--format=%A|%T|%r"])
+    # A filter from the shell's profile, such as SQUEUE_PARTITION, would make a running job look gone.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    where = [option for option in job.groups[0].shape.sbatch_options if option.startswith("--clusters=")]
+    done = _call(
+        ["squeue", f"--jobs={job_id}", *where, "--states=all", "--noheader", "--format=%A|%T|%r"], env=env
+    )
     if done.returncode and "Invalid job id" not in done.stderr:
         raise SlurmError(f"squeue failed: {done.stderr.strip()}")
     for line in done.stdout.splitlines():

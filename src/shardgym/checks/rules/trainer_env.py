@@ -20,6 +20,7 @@ from shardgym.redaction import is_secret_name
 
 _OPENHANDS = ("oh", "ohsdk")
 _ENGINES = ("veomni", "fsdp", "fsdp2", "megatron")
+_REGISTRY = "HARBOR_OPENSWE_IMAGE_REGISTRY"
 _REPLAY_FILE = "utils/veomni/router_replay.py"
 _PATH_NAME = re.compile(r"(^|_)(PATHS?|FILES?|DIR|ROOT|FOLDER|KUBECONFIG)$")
 _PATH_VALUE = re.compile(r"\.{0,2}/[^\s:]*")
@@ -30,7 +31,7 @@ _NOT_LOCAL = re.compile(
 )
 _OUTPUT = re.compile(
     r"(^|_)(OUT|OUTPUTS?|LOGS?|SAVE|RESULTS?|CACHE|TMP|TEMP|TMPDIR|DUMP|WANDB|TENSORBOARD)(_|$)"
-    r"|(CKPTS?|CHECKPOINTS?)_(DIR|ROOT)$"
+    r"|(CKPTS?|CHECKPOINTS?)_(DIR|ROOT)$|_DEBUG_FILE$"
 )
 _INPUT = re.compile(r"(^|_)(LOAD|RESUME|INIT)(_|$)")
 
@@ -137,6 +138,8 @@ def tool_parser_suits(job: Job) -> Finding:
     scaffold = _text(job, "SCAFFOLD").lower() if any(rule.scaffolds for rule in rules) else ""
     rule = next((rule for rule in rules if not rule.scaffolds or scaffold in rule.scaffolds), None)
     if rule is None:
+        if rules and not scaffold:
+            return skipped("this model's parser depends on SCAFFOLD, which is not set.")
         what = f"under SCAFFOLD={scaffold}" if rules else "by any of its names"
         return skipped(f"the table does not list this model {what}. register_tool_parser adds it.")
     under = f" under SCAFFOLD={scaffold}" if rule.scaffolds else ""
@@ -210,11 +213,11 @@ def agent_name_is_null(job: Job) -> Finding:
 def sandbox_backend_is_complete(job: Job) -> Iterator[Finding]:
     backend = _text(job, "BACKEND")
     if backend.lower() != "docker":
-        registry = _is_set(job, "HARBOR_OPENSWE_IMAGE_REGISTRY")
+        registry = _is_set(job, _REGISTRY) and job.env.get(_REGISTRY) != "null"
         if registry == (as_switch(_text(job, "INLINE_BUILD")) is not False):
             yield fatal(
                 f"BACKEND={backend} needs one source of images, and has {'both' if registry else 'neither'} "
-                "of HARBOR_OPENSWE_IMAGE_REGISTRY and INLINE_BUILD.",
+                f"of {_REGISTRY} and INLINE_BUILD.",
                 "Set exactly one of them.",
             )
         kubeconfig = _text(job, "K8S_KUBECONFIG")
@@ -228,8 +231,9 @@ def _paths(job: Job) -> dict[str, list[str]]:
     """The local paths in each variable, known by its name or by its value."""
     found = {}
     for key, value in job.env.items():
-        # A list is written as Hydra takes it: [a.parquet,b.parquet].
-        listed = [item.strip(" '\"") for item in value.strip().strip("[]").split(",")]
+        # A list is written as Hydra takes it, [a.parquet,b.parquet], or as a search path, /a:/b.
+        separator = ",|:(?=/[^/])" if _PATH_NAME.search(key) and value.startswith("/") else ","
+        listed = [item.strip(" '\"") for item in re.split(separator, value.strip().strip("[]"))]
         paths = [value] if os.path.exists(value) else [item for item in listed if item and "://" not in item]
         paths = [path for path in paths if as_switch(path) is None and not path.isdigit()]
         is_path = _PATH_NAME.search(key) or (

@@ -99,14 +99,17 @@ def parallel_sizes_divide(job: Job) -> Finding:
     return passed(f"one copy of the model takes {size} of {counted(gpus, 'training GPU')}")
 
 
-@register_check(
-    "recipe_generation_tp", applies=lambda job: job.select(_GENERATION_TP) and job.select(_MODEL_KEYS[0])
-)
+def _generates_with_vllm(job: Job) -> bool:
+    is_vllm = job.select("policy.generation.backend") in (None, "vllm")
+    return bool(is_vllm and job.select(_GENERATION_TP) and job.select(_MODEL_KEYS[0]))
+
+
+@register_check("recipe_generation_tp", applies=_generates_with_vllm)
 def generation_tp_divides(job: Job) -> Iterator[Finding]:
     size, model = _count(job, _GENERATION_TP), str(job.select(_MODEL_KEYS[0]))
-    if not os.path.isdir(model):
+    if not os.path.isdir(folder := job.local_path(model) or model):
         raise CannotCheckError(f"{_MODEL_KEYS[0]} ({model}) is not a folder on this machine.")
-    yield from ModelCard.read(model).check_heads(_GENERATION_TP, size)
+    yield from ModelCard.read(folder).check_heads(_GENERATION_TP, size)
 
 
 def _is_spelt_as_path(text: object) -> bool:
@@ -140,9 +143,9 @@ def paths_exist(job: Job) -> Iterator[Finding]:
     for path, users in keys.items():
         if "${" in path:
             yield skipped(f"{users[0]} does not resolve: {path}")
-        elif not os.path.exists(os.path.expanduser(path)) and not (
-            "*" in path and next(glob.iglob(path), None)
-        ):
-            where = "" if os.path.isabs(os.path.expanduser(path)) else ", or run from the job's own folder"
+        elif (local := job.local_path(path)) is None:
+            yield skipped(f"{users[0]}: {path} is under none of the container's mounts, so only it can tell.")
+        elif not os.path.exists(local) and not ("*" in local and next(glob.iglob(local), None)):
+            where = "" if os.path.isabs(local) else ", or run from the job's own folder"
             yield fatal(f"{', '.join(users)}: {path} does not exist.", f"Correct the path{where}.")
     yield passed(f"{counted(len(keys), 'model or data path')} found")
