@@ -8,6 +8,7 @@ import pytest
 from omegaconf import OmegaConf
 
 import shardgym as sg
+from shardgym.checks import fatal, unregister_check
 from shardgym.checks.rules import host
 from shardgym.checks.startup import check_before_start
 from tests.checks.configs import assert_finds, gym_shard, job, readiness, shard
@@ -173,6 +174,18 @@ def test_start_up_logs_warnings_and_raises_what_is_fatal(caplog):
     assert [record.getMessage().partition(":")[0] for record in caplog.records] == ["budget", "keys"]
     with pytest.raises(sg.ShardConfigError, match="options.model is still"):
         check_before_start(sg.parse_shard_plan(job(shard("a", options={"model": "???"}))))
+
+
+def test_a_users_start_up_check_sees_the_whole_recipe(write):
+    recipe = {**job(), "logger": {"wandb": True}}
+    register = sg.register_check("wandb", applies=lambda job: job.select("logger.wandb"), at_start=True)
+    register(lambda job: fatal("No project."))
+    try:
+        for cfg in (recipe, write("r.json", json.dumps(recipe))):
+            with pytest.raises(sg.ShardConfigError, match="wandb: No project"):
+                check_before_start(sg.parse_shard_plan(cfg), cfg)
+    finally:
+        unregister_check("wandb")
 
 
 def test_start_up_checks_load_neither_gym_nor_ray_nor_the_other_checks():
