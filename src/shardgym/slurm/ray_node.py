@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import sys
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,8 @@ from typing import Any
 from shardgym.errors import ShardGymError
 from shardgym.process.child import module_command, spawn
 from shardgym.slurm.network import LOOPBACK, claim_ports
+from shardgym.slurm.temp_folders import make_temp_folder
 
-# Ray adds up to 75 bytes for a socket's path, which ends at 107.
-_LONGEST_TEMP_ROOT = 30
 _OWN_PORTS = (
     "gcs_server_port",
     "node_manager_port",
@@ -54,8 +52,7 @@ class RayNode:
         expected: int,
         until: contextlib.ExitStack,
     ) -> None:
-        self._folder = Path(tempfile.mkdtemp(prefix="sg", dir=_temp_root()))
-        until.callback(shutil.rmtree, self._folder, ignore_errors=True)
+        self._folder = make_temp_folder(until)
         options: dict[str, Any] = {
             "node_ip_address": ip,
             "node_name": settings.name,
@@ -105,13 +102,6 @@ class RayNode:
                 with log.open("rb") as file:
                     file.seek(max(0, log.stat().st_size - _KEPT_BYTES))
                     (folder / log.name).write_bytes(file.read(_KEPT_BYTES))
-
-
-def _temp_root() -> str:
-    for root in filter(None, map(os.environ.get, ("RAY_TMPDIR", "TMPDIR"))):
-        if os.path.isabs(root) and len(os.fsencode(root)) <= _LONGEST_TEMP_ROOT and os.access(root, os.W_OK):
-            return root
-    return "/tmp"
 
 
 def _ports(settings: NodeSettings, ip: str, until: contextlib.ExitStack) -> dict[str, Any]:
