@@ -91,6 +91,8 @@ def faulty(tmp_path_factory):
         "almost": {"almost": {"resources_servers": {"mcqa": {"entrypoint": "app.py", "domain": "nowhere"}}}},
         "open_value": environment("open_value", threshold="???"),
         "bad_copy": {"twin": {"_copy": "absent_original"}},
+        "open_key": environment("open_key", engine="${search_engine}"),
+        "open_variable": environment("open_variable", engine="${oc.env:UNSET_ENGINE}"),
     }
     paths = [
         MCQA.replace("mcqa.yaml", "mcqq.yaml"),
@@ -125,6 +127,8 @@ def faulty(tmp_path_factory):
         "shard 'almost'.*domain",
         "shard 'open_value'.*open_value.resources_servers.mcqa.threshold",
         "shard 'bad_copy'.*absent_original",
+        "shard 'open_key'.*Set search_engine in the Gym block",
+        "shard 'open_variable'.*Export UNSET_ENGINE",
     ],
 )
 def test_each_fault_of_a_shard_is_found(faulty, message):

@@ -93,6 +93,7 @@ def test_any_text_loads_or_is_refused_as_a_config_error(tmp_path_factory, parts)
             r":4: env.shards\[0\].name: duplicate key, first set on line 3",
         ),
         (b'{"env": {"a": 1,\n "a": 2}}', r":2: env.a: duplicate key"),
+        (b"a: &x 1\nb: &x 2\n", ":2: b: the anchor &x is set a second time"),
         (b"env:\n  a: [1, 2\n  b: 3\n", r":3: env.a.*not valid YAML.*from line 2"),
         (b"prompt: {{name}}\n", ":1: prompt: a list or mapping stands where a key belongs"),
         ("env:\n\u00a0\u00a0a: 1\n".encode(), ":2: .*no-break"),

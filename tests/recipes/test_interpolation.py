@@ -100,7 +100,7 @@ def test_every_unset_variable_is_named_with_the_file_and_key_that_use_it(write):
         ("${env}", "form a loop"),
         ("${open}", r"is still '\?\?\?'. Pass open=VALUE"),
         ("${mul:${none},2}", "mul takes numbers, not null"),
-        ("${mul:${text},2}", "mul takes numbers, not the text 'hi'"),
+        ("${mul:${text},2}", "mul takes numbers, not text. Give"),
         ("${div:1,0}", "division by zero"),
         ("${sub:1}", "sub takes two numbers"),
         ("${mull:1,2}", "no resolver 'mull'. Did you mean 'mul'"),

@@ -201,6 +201,10 @@ class _Survey:
         return self._error(f"is not valid YAML: {error.problem}{context}. {remedy}.")
 
     def _take(self, event: yaml.Event) -> None:
+        if isinstance(event, yaml.DocumentStartEvent):
+            self.anchors.clear()
+        if isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent) and event.anchor in self.anchors:
+            raise self._error(f"the anchor &{event.anchor} is set a second time. Rename one of them.")
         if isinstance(event, yaml.ScalarEvent):
             self._refuse_lookalikes(event)
             if event.anchor:

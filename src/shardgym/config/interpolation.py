@@ -261,6 +261,7 @@ def _number(name: str, argument: Any, keys: Keys) -> Any:
         except ValueError:
             continue
     if not isinstance(argument, int | float):
-        found = "null" if argument is None else shown(argument)
+        # A text is not shown: it may come from a variable that holds a key.
+        found = "null" if argument is None else "text" if isinstance(argument, str) else shown(argument)
         raise InterpolationError(keys, f"{name} takes numbers, not {found}. Give that key a number.")
     return argument

@@ -8,6 +8,7 @@ import importlib.metadata
 import io
 import logging
 import pickle
+import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -54,10 +55,19 @@ def _resolve(config: dict[str, Any], with_files: bool) -> "Resolved":
             resolved.inventory = resolving.take_inventory(config)
         except Exception as error:
             resolved.error = resolving.describe_error(error)
+            resolved.error += _remedy(resolved.error)
             if isinstance(error, AlmostServerError):  # Gym prints what is wrong, and raises only a count.
                 details = printed.getvalue().rpartition("Almost-Servers Detected")[2].splitlines()
                 resolved.error += "".join(f"\n{line.strip()}" for line in details if line.strip(" ═"))
     return resolved
+
+
+def _remedy(error: str) -> str:
+    """For what a Gym file interpolates, where OmegaConf says only that it is not found."""
+    if key := re.search(r"Interpolation key '(.+)' not found$", error):
+        return f". Set {key[1]} in the Gym block: Gym's env.yaml is not read."
+    variable = re.search(r"Environment variable '(.+)' not found\W*$", error)
+    return f". Export {variable[1]}." if variable else ""
 
 
 def _load_paths(paths: list[str], resolved: "Resolved", with_files: bool) -> list[str]:
