@@ -1,6 +1,7 @@
 import asyncio
 import functools
 import gc
+import importlib.util
 import itertools
 import os
 import signal
@@ -93,6 +94,53 @@ def test_the_owners_own_memory_does_not_count_against_a_worker():
     ballast = b"x" * (120 << 20)
     with sg.WorkerPool.local(act, 1, memory_per_worker=len(ballast) - (20 << 20)) as pool:
         assert kinds(pool.map([("sleep", 0.1)])) == [0.1]
+
+
+@pytest.mark.parametrize("mebibytes", [45, 200])
+def test_a_large_item_or_result_does_not_count_against_its_neighbours(mebibytes):
+    def work(item):
+        time.sleep(0.002)
+        return bytes(40 << 20) if item == "large result" else 1
+
+    with sg.WorkerPool.local(work, 1, memory_per_worker="90MiB") as pool:
+        pool.map(range(20))
+        with pool.lease():
+            futures = list(map(pool.submit, [0] * 5 + [bytes(mebibytes << 20), "large result", 0]))
+        *before, large, result, after = kinds(future.result() for future in futures)
+    assert (before, large, len(result), after) == ([1] * 5, "memory", 40 << 20, 1)
+
+
+def test_a_reward_file_that_was_loaded_by_path_works(tmp_path, monkeypatch):
+    (tmp_path / "reward.py").write_text(
+        "import threading\nLOCK = threading.Lock()\ndef score(x): return x + 1"
+    )
+    spec = importlib.util.spec_from_file_location("custom_module", tmp_path / "reward.py")
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, spec.name, module)
+    spec.loader.exec_module(module)
+    with sg.WorkerPool.local(module.score, 1) as pool:
+        assert kinds(pool.map([1])) == [2]
+
+
+def test_a_result_that_exits_as_it_loads_still_resolves_its_future():
+    class Exits:
+        def __reduce__(self):
+            return sys.exit, (3,)
+
+    with sg.WorkerPool.local(lambda _: Exits(), 1) as pool:
+        assert pool.submit(0).result(30).failure.type_name == "SystemExit"
+
+
+def test_a_thread_that_outlives_the_main_one_can_make_a_pool():
+    code = (
+        "import threading, shardgym as sg\n"
+        "def work():\n"
+        "    threading.main_thread().join()\n"
+        "    with sg.WorkerPool.local(abs, 1) as pool: print(pool.submit(-1).result().value)\n"
+        "threading.Thread(target=work).start()"
+    )
+    done = python("-c", code)
+    assert (done.stdout, done.stderr) == ("1\n", "")
 
 
 def test_an_async_function_keeps_one_loop():
@@ -295,6 +343,7 @@ def test_items_fail_while_no_worker_can_be_rebuilt_and_run_once_one_can(tmp_path
         (act, {"timeout": None}, "timeout must be a positive number"),
         (act, {"timeout": float("inf")}, "timeout must be a positive number"),
         (act, {"memory_per_worker": "much"}, "memory_per_worker: 'much' is not a size"),
+        (act, {"memory_per_worker": 4}, "memory_per_worker is in bytes"),
         (act, {"init_args": [1]}, "functools.partial"),
         (Sandbox, {"init_args": "folder"}, "init_args must be a list"),
         ("tests.pools.items:act", {}, "a function or a class"),

@@ -90,6 +90,26 @@ def test_a_pool_that_cannot_start_leaves_no_group(ray_cluster):
         sg.WorkerPool(Unbuildable, init_args=[("throw", KeyError("tokenizer"))])
 
 
+def test_the_group_of_a_pool_whose_actor_was_killed_makes_way_for_the_next(ray_cluster):
+    import ray
+
+    @ray.remote(num_cpus=0)
+    class Trainer:
+        def start(self):
+            self.pool = sg.WorkerPool(abs)
+
+    def groups_left_by_another_launch():
+        group = sg.CPUActorLauncher.build_placement_group(sg.CPUResourcesConfig())
+        ray.util.remove_placement_group(group)
+        return len(live_groups())
+
+    trainer = Trainer.remote()
+    ray.get(trainer.start.remote(), timeout=120)
+    assert groups_left_by_another_launch() == 1
+    ray.kill(trainer)
+    eventually(lambda: groups_left_by_another_launch() == 0)
+
+
 @pytest.mark.ray
 def test_a_lost_node_is_replaced_and_its_unstarted_items_run_elsewhere():
     with sg.local_cluster([{"CPU": 1}, {"CPU": 1}]) as cluster:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
+from ray._private import state
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -16,6 +17,7 @@ from shardgym.cluster.ray_errors import translate
 from shardgym.placement.resources import Resources
 
 _POOL_GROUP_PREFIX = "shardgym-pool-"
+_OWNER_MARK = "-of-worker-"
 
 
 @dataclass(frozen=True)
@@ -61,9 +63,26 @@ def live_bundles(group: Any) -> list[dict[str, float]] | None:
     return [dict(row["bundles"][index]) for index in sorted(row["bundles"])]
 
 
-def create(bundles: Sequence[Resources], strategy: str) -> Any:
+def create(bundles: Sequence[Resources], strategy: str, private: bool = False) -> Any:
+    """A `private` group of an actor or a task has that process in its name, for `remove_orphans`."""
     name = f"{_POOL_GROUP_PREFIX}{secrets.token_hex(8)}"
+    context = ray.get_runtime_context()
+    if private and context.worker.mode == ray.WORKER_MODE:
+        name += f"{_OWNER_MARK}{context.get_worker_id()}"
     return ray.util.placement_group([bundle.to_ray() for bundle in bundles], strategy=strategy, name=name)
+
+
+def remove_orphans() -> None:
+    """Remove the private groups of actors and tasks that were killed. Ray keeps them until the job ends."""
+    owners = {
+        key: group.name.partition(_OWNER_MARK)[2]
+        for key, group in live_groups().items()
+        if group.name.startswith(_POOL_GROUP_PREFIX) and _OWNER_MARK in group.name
+    }
+    alive = state.workers() if owners else {}
+    for key, owner in owners.items():
+        if owner not in alive:
+            remove(PlacementGroup(ray.PlacementGroupID.from_hex(key)))
 
 
 def wait_until_placed(group: Any, seconds: float) -> bool:

@@ -130,7 +130,9 @@ class Backlog:
         while queue and len(batch) < size and room > 0:
             item = queue[0]
             suspect = item.losses >= SUSPECT_LOSSES
-            if batch and (suspect or item.sink.limit_seconds != batch[0].sink.limit_seconds):
+            # A worker loads a batch whole, so a large item would count against the memory of those before it.
+            alone = suspect or len(item.payload) > room
+            if batch and (alone or item.sink.limit_seconds != batch[0].sink.limit_seconds):
                 break
             queue.popleft()
             if item.sink.wants_more():

@@ -7,6 +7,7 @@ _BATCH_SECONDS = 0.5
 # A batch that is shorter than this is not worth splitting for the sake of balance.
 _SHORT_BATCH_SECONDS = 0.02
 _MOST_ITEMS = 4096
+_MOST_UNREAD_BYTES = 256 * 2**20
 _LEAST_BUDGET_SECONDS = 0.02
 _MOST_BUDGET_SECONDS = 0.75
 
@@ -17,9 +18,12 @@ class Pace:
     def __init__(self, workers: int) -> None:
         self._workers = workers
         self._item_seconds: float | None = None
+        self._result_bytes = 0.0
 
-    def observe(self, items: int, seconds: float) -> None:
+    def observe(self, items: int, seconds: float, result_bytes: int = 0) -> None:
         if items:
+            # Slow to fall, as one small result, such as a failure, says little about the next.
+            self._result_bytes = max(result_bytes / items, 0.9 * self._result_bytes)
             mean = max(seconds / items, 1e-7)
             self._item_seconds = mean if self._item_seconds is None else (self._item_seconds + mean) / 2
 
@@ -40,5 +44,6 @@ class Pace:
         return min(_LEAST_BUDGET_SECONDS + 1.5 * expected, _MOST_BUDGET_SECONDS)
 
     def window(self) -> int:
-        """How many items of one stream keep every worker in full batches."""
-        return 4 * self._workers * self._items_in(_BATCH_SECONDS)
+        """How many items of one stream keep every worker in full batches, unless their results would pile up."""
+        affordable = int(_MOST_UNREAD_BYTES / self._workers / max(self._result_bytes, 1))
+        return self._workers * max(2, min(4 * self._items_in(_BATCH_SECONDS), affordable))

@@ -2,7 +2,6 @@
 
 import asyncio
 import atexit
-import concurrent.futures
 import contextlib
 import os
 import threading
@@ -16,6 +15,7 @@ from shardgym.cluster.seam import ActorSpec
 from shardgym.errors import ClosedError
 from shardgym.outcome import Failure
 from shardgym.pools.backlog import Backlog
+from shardgym.pools.courier import Courier
 from shardgym.pools.errors import WorkerStartError
 from shardgym.pools.host import Host
 from shardgym.pools.links import ActorLink, Link, LocalLink
@@ -24,8 +24,6 @@ from shardgym.pools.slot import SHUT_DOWN, Slot
 
 if TYPE_CHECKING:
     from shardgym.pools.capacity import Demand
-
-_CALLBACK_SECONDS = 5.0
 
 
 class Crew:
@@ -43,9 +41,8 @@ class Crew:
         self._undo = contextlib.ExitStack()
         self._tasks: list[asyncio.Task[None]] = []
         self._changed = asyncio.Event()
-        # Futures are resolved off the loop, where a slow callback would hold up every time limit.
-        self._courier = concurrent.futures.ThreadPoolExecutor(1, "shardgym-pool")
-        self._undo.callback(self._dismiss_courier)
+        self.courier = Courier()
+        self._undo.callback(self.courier.close)
 
     def start_local(self, recipe: Recipe) -> None:
         """Raises `WorkerStartError`; the caller then shuts down."""
@@ -64,7 +61,7 @@ class Crew:
         from shardgym.cluster import ray_groups
         from shardgym.cluster.ray_cluster import RayCluster
 
-        group = place(demand, seconds)
+        group = place(demand, seconds, private=True)
         self._undo.callback(ray_groups.remove, group)
         tenants.add(self.shutdown)
         self._undo.callback(tenants.remove, self.shutdown)
@@ -114,19 +111,6 @@ class Crew:
             raise ClosedError("This pool belongs to the process that made it. Make another after the fork.")
         if self.closed:
             raise ClosedError("This pool has been shut down. Make a new one.")
-
-    def hand_over(self, callback: Callable[[], None]) -> None:
-        """Have a callback run off the loop, in order."""
-        try:
-            self._courier.submit(callback)
-        except RuntimeError:  # The pool or the interpreter has shut down.
-            callback()
-
-    def _dismiss_courier(self) -> None:
-        passed = threading.Event()
-        self.hand_over(passed.set)
-        self._courier.shutdown(wait=False)
-        passed.wait(_CALLBACK_SECONDS)
 
     def shutdown(self, wait: bool = False) -> None:
         if os.getpid() != self._owner_pid:

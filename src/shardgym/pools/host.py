@@ -12,8 +12,9 @@ from typing import NamedTuple
 from shardgym.cluster.seam import Site
 from shardgym.outcome import Failure
 from shardgym.pools import journal, memory
+from shardgym.pools.imports import own_import_path
 from shardgym.pools.journal import Request, Result
-from shardgym.pools.processes import Recipe, WarmParent, WorkerProcess, own_import_path
+from shardgym.pools.processes import Recipe, WarmParent, WorkerProcess
 from shardgym.process.child import describe_exit
 
 HEARTBEAT_SECONDS = 1.0
@@ -217,9 +218,10 @@ class Host:
             elif now - log.latest > _WEIGH_AFTER_SECONDS or now - self._weighed_at > HEARTBEAT_SECONDS:
                 failure = self._weigh(worker)
             if failure is not None:
-                blamed = (
-                    [(False, now - log.latest, pickle.dumps(failure))] if log.began and unfinished else []
-                )
+                # A large item travels alone, and may outgrow the cap while it is still being read.
+                at_fault = log.began or (failure.kind == "memory" and len(request.payloads) == 1)
+                seconds = now - max(log.latest, sent_at)
+                blamed = [(False, seconds, pickle.dumps(failure))] if at_fault and unfinished else []
                 await worker.kill()
                 # The item may have ended just before the kill.
                 return Report(results + (log.read() or blamed), alive=False)

@@ -184,12 +184,16 @@ def group_wait_seconds(given: float | None) -> float:
     return arguments.positive(PG_TIMEOUT_VARIABLE, value)
 
 
-def place(demand: Demand, seconds: float) -> Any:
-    """A placed group on the connected Ray. Raises `CPUCapacityError` or `PoolTimeoutError`."""
+def place(demand: Demand, seconds: float, *, private: bool = False) -> Any:
+    """A placed group on the connected Ray. Raises `CPUCapacityError` or `PoolTimeoutError`.
+
+    A `private` group is of no use once this process has gone.
+    """
     from shardgym.cluster import ray_groups, ray_state
 
     _refuse_the_impossible(demand)
-    group = ray_groups.create([demand.need] * demand.workers, demand.strategy)
+    ray_groups.remove_orphans()
+    group = ray_groups.create([demand.need] * demand.workers, demand.strategy, private)
     try:
         if not ray_groups.wait_until_placed(group, seconds):
             raise PoolTimeoutError(

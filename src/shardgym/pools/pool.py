@@ -16,8 +16,9 @@ from shardgym.pools import arguments
 from shardgym.pools.backlog import Item
 from shardgym.pools.capacity import Demand
 from shardgym.pools.crew import Crew
+from shardgym.pools.imports import own_import_path, own_module_files
 from shardgym.pools.lease import Lease
-from shardgym.pools.processes import Recipe, own_import_path
+from shardgym.pools.processes import Recipe
 from shardgym.pools.sinks import Single, Stream, encode
 from shardgym.pools.slot import WorkerStatus
 
@@ -28,6 +29,7 @@ _TIMEOUT_SECONDS = 60.0
 _START_TIMEOUT_SECONDS = 300.0
 _WAIT_TIMEOUT_SECONDS = 600.0
 _MEMORY_BYTES = 2**30
+_LEAST_MEMORY_BYTES = 2**20
 
 
 class PoolOptions(TypedDict, total=False):
@@ -228,6 +230,10 @@ def _recipe(target: Callable[..., Any], memory: int | str | None, options: PoolO
     if (warmup := options.get("warmup")) is not None and not callable(warmup):
         raise ShardConfigError(f"warmup must be a function with no arguments, not {shown(warmup)}.")
     cap = None if memory is None else arguments.size("memory_per_worker", memory)
+    if cap is not None and cap < _LEAST_MEMORY_BYTES:
+        raise ShardConfigError(
+            f"memory_per_worker is in bytes, and no worker fits into {shown(memory)}. Write a size such as '4GiB'."
+        )
     seconds = arguments.positive("start_timeout", options.get("start_timeout", _START_TIMEOUT_SECONDS))
     try:
         code = cloudpickle.dumps((target, tuple(init_args), dict(init_kwargs), warmup), 5)
@@ -236,4 +242,4 @@ def _recipe(target: Callable[..., Any], memory: int | str | None, options: PoolO
             f"The pool's function or class, or something that it refers to, cannot be pickled: {error}. "
             "Use a class, and make locks, files and clients in its constructor."
         ) from error
-    return Recipe(code, own_import_path(), cap, seconds)
+    return Recipe(code, own_import_path(), own_module_files(), cap, seconds)

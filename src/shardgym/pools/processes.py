@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import socket
-import sys
 from dataclasses import dataclass, field
 
 import psutil
@@ -22,6 +21,7 @@ class Recipe:
 
     code: bytes = field(repr=False)
     import_path: list[str]
+    module_files: dict[str, str] = field(repr=False)
     memory_cap: int | None
     start_timeout: float
 
@@ -46,7 +46,7 @@ class WarmParent:
             self._server = None
         if self._server is None:
             self.proven = False
-            arguments = (self._import_path, self.recipe.code)
+            arguments = (self._import_path, self.recipe.module_files, self.recipe.code)
             self._server = ForkServer("shardgym.pools.worker:preload", arguments, env=self._env)
         return self._server.fork("shardgym.pools.worker:serve", [self.recipe.memory_cap], pass_fds=fds)
 
@@ -63,10 +63,6 @@ class WarmParent:
         if server is not None:
             server.close()
             await server.process.stopped()
-
-
-def own_import_path() -> list[str]:
-    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
 
 
 class WorkerProcess:

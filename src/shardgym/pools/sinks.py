@@ -23,7 +23,7 @@ _MOST_PENDING_BYTES = 256 * 2**20
 _FEED_SECONDS = 0.01
 
 
-def _failure(what: str, error: Exception) -> Failure:
+def _failure(what: str, error: BaseException) -> Failure:
     failure = Failure.from_exception(error)
     return dataclasses.replace(failure, message=f"{what}: {failure.message}")
 
@@ -39,7 +39,7 @@ def decode(index: int, result: Result, attempts: int = 1) -> Outcome:
     ok, seconds, payload = result
     try:
         loaded = pickle.loads(payload)
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # Loading imports modules, and a script may exit as it loads.
         ok, loaded = False, _failure("The result cannot be unpickled", error)
     if ok:
         return Outcome(index, loaded, seconds=seconds, attempts=attempts)
@@ -64,7 +64,7 @@ class Single:
     def deliver(self, items: Sequence[Item], results: Sequence[Result]) -> None:
         if self.wants_more():
             item = items[0]
-            self._crew.hand_over(
+            self._crew.courier.hand_over(
                 lambda: self.future.set_result(decode(item.index, results[0], item.losses + 1))
             )
 

@@ -146,7 +146,9 @@ class Slot:
                     done = len(report.results)
                     deliver(held, report.results)
                     timed = report.results if report.alive else report.results[:-1]
-                    backlog.pace.observe(len(timed), sum(result[1] for result in timed))
+                    if timed:
+                        _, seconds, payloads = zip(*timed, strict=True)
+                        backlog.pace.observe(len(timed), sum(seconds), sum(map(len, payloads)))
                     held, running, answered = held[done:], report.running, answered or done > 0
                     if not running:
                         if not (answered or report.alive):

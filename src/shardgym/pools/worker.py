@@ -16,9 +16,10 @@ from typing import Any
 
 from shardgym.outcome import Failure
 from shardgym.pickling import dumps
-from shardgym.pools import journal, memory
+from shardgym.pools import imports, journal, memory
 
 _MOST_RESULT_BYTES = 16 * 2**20
+_MOST_COPIED_BYTES = 2**16
 # An item that is quicker than this has touched a few megabytes at most.
 _PEAK_CHECK_SECONDS = 0.001
 
@@ -32,9 +33,10 @@ class _Preloaded:
     failure: Failure | None = None
 
 
-def preload(import_path: list[str], code: bytes) -> None:
+def preload(import_path: list[str], module_files: dict[str, str], code: bytes) -> None:
     """Load the pool's function or class, and with it the modules that it needs."""
     sys.path[:] = import_path
+    sys.meta_path.append(imports.ByFile(module_files))
     for stream in (sys.stdout, sys.stderr):  # A kill would lose what is still in a buffer.
         stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     try:
@@ -71,7 +73,12 @@ def serve(file: int, bell: int, crash_log: int, memory_cap: int | None) -> None:
 
 def _record(file: int, ok: bool, payload: bytes) -> float:
     now = time.monotonic()
-    journal.append(file, journal.HEADER.pack(ok, now, len(payload)) + payload)
+    header = journal.HEADER.pack(ok, now, len(payload))
+    if len(payload) <= _MOST_COPIED_BYTES:
+        journal.append(file, header + payload)
+    else:  # A copy would raise the worker's peak, for which the next item would be blamed.
+        journal.append(file, header)
+        journal.append(file, payload)
     return now
 
 
