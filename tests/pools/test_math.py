@@ -2,6 +2,7 @@ import logging
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import shardgym as sg
@@ -72,7 +73,15 @@ def test_an_answer_that_outgrows_the_memory_cap_fails_alone():
         assert kinds(pool.map(pairs)) == [1.0, "memory", 1.0]
 
 
-@pytest.mark.parametrize(("output", "truth"), [(r"\boxed{42}", 42), (r"\boxed{0.00001}", 1e-05)])
+@pytest.mark.parametrize(
+    ("output", "truth"),
+    [
+        (r"\boxed{42}", 42),
+        (r"\boxed{0.00001}", 1e-05),
+        (r"\boxed{0.00001}", np.float32(1e-05)),
+        (r"\boxed{-\infty}", -np.inf),
+    ],
+)
 def test_a_ground_truth_may_be_a_number(output, truth):
     assert math.compute_score(output, truth) == 1.0
 
@@ -82,6 +91,7 @@ def test_a_ground_truth_may_be_a_number(output, truth):
     [
         (lambda: math.compute_score(None, "1"), "model_output must be text"),
         (lambda: math.compute_score("1", ["1"]), "ground_truth must be text or a number"),
+        (lambda: math.compute_score("1", float("nan")), "ground_truth is NaN"),
         (lambda: math.compute_score("1", "1", timeout=0), "timeout must be a positive number"),
         (lambda: math.compute_scores(["1", "2"], ["1"]), "2 model outputs and 1 ground truths"),
         (lambda: math.compute_scores("12", "12"), "two lists"),

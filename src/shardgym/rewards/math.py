@@ -40,13 +40,18 @@ class _Shared:
     """The pool and the counts of this process. A fork starts with neither."""
 
     lock: threading.Lock
-    start_lock: threading.Lock
+    start_lock: threading.RLock
     pool: WorkerPool | None
     failures: Counter[str]
 
     @classmethod
     def reset(cls) -> None:
-        cls.lock, cls.start_lock, cls.pool, cls.failures = threading.Lock(), threading.Lock(), None, Counter()
+        cls.lock, cls.start_lock, cls.pool, cls.failures = (
+            threading.Lock(),
+            threading.RLock(),
+            None,
+            Counter(),
+        )
 
 
 _Shared.reset()
@@ -129,9 +134,15 @@ def _pair(model_output: Any, ground_truth: Any) -> tuple[str, str]:
         raise ShardConfigError(f"model_output must be text, not {shown(model_output)}.")
     if isinstance(ground_truth, bool) or not isinstance(ground_truth, str | numbers.Real):
         raise ShardConfigError(f"ground_truth must be text or a number, not {shown(ground_truth)}.")
-    # A float such as 1e-07 would read as Euler's number times 1, less 7.
-    truth = f"{Decimal(str(ground_truth)):f}" if isinstance(ground_truth, float) else str(ground_truth)
-    return str(model_output), truth
+    if isinstance(ground_truth, str | numbers.Rational):
+        return str(model_output), str(ground_truth)
+    number = Decimal(str(ground_truth))
+    if number.is_nan():
+        raise ShardConfigError(
+            "ground_truth is NaN, as for a missing cell. Drop the row, or give its answer."
+        )
+    # As Python writes it, 1e-07 would read as Euler's number times 1, less 7.
+    return str(model_output), f"{number:f}".replace("Infinity", r"\infty")
 
 
 def _note(outcome: Outcome, pair: tuple[str, str]) -> None:
