@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import gc
 import pickle
+import signal
 import socket
 import sys
 import threading
@@ -91,6 +92,26 @@ def test_a_bad_argument_moves_no_env(env, mistake, error, message):
     with pytest.raises(error, match=message):
         mistake(env)
     assert env.step(GO)[0].ravel().tolist() == [2] * 5
+
+
+def test_a_signal_handler_can_close_the_env_in_the_middle_of_a_step(env):
+    class Signalling:
+        def __reduce__(self):
+            signal.raise_signal(signal.SIGUSR1)
+            return int, (envs.COUNT,)
+
+    def handler(*_):
+        with pytest.raises(sg.ShardGymError, match="inside a call"):
+            env.get_attr("level")
+        env.close()
+
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        assert env.step([Signalling(), *GO[1:]])[1].tolist() == [1] * 5
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    with pytest.raises(sg.ClosedError):
+        env.step(GO)
 
 
 def test_a_step_before_the_first_reset(gym):

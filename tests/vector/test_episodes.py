@@ -58,6 +58,10 @@ def test_a_random_episode_can_be_played_again_from_its_seed(gym):
     assert_identical(run(gym, {"seed": first["seed"], "policy": "random", "record": True})[0].value, first)
 
 
+def test_a_datasets_own_keys_are_not_taken_for_slips(gym):
+    assert run(gym, {"seed": 0, "record_id": 7, "policy_id": "a"})[0].ok
+
+
 def test_max_steps_and_reset_options(gym):
     options = {"low": 0.01, "high": 0.01}
     row = {"seed": 0, "policy": envs.lean, "max_steps": 5, "reset_options": options, "record": True}

@@ -12,7 +12,7 @@ from gymnasium.error import ClosedEnvironmentError, ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from shardgym.backends.gymnasium.batching import Batcher
-from shardgym.errors import ClosedError, ShardConfigError
+from shardgym.errors import ClosedError, ShardConfigError, ShardGymError
 from shardgym.outcome import Failure
 from shardgym.pickling import dumps
 from shardgym.vector.errors import ReplicaLostError
@@ -40,7 +40,9 @@ class ShardVectorEnv(VectorEnv[Any, Any, Any]):
         self.copy = options.copy
         self.num_envs = shard.offer.num_envs
         self._truncates = options.on_replica_lost == "truncate"
-        self._lock = threading.Lock()
+        # A signal handler may come back in on the thread that is in a call.
+        self._lock = threading.RLock()
+        self._in_call = self._close_due = False
         self._pid = os.getpid()
         # Why only a full reset may come next, or None.
         self._needs_reset: str | None = "The envs have not been reset yet"
@@ -162,7 +164,9 @@ class ShardVectorEnv(VectorEnv[Any, Any, Any]):
         """Close the envs. The shard runs on, and can serve another vector env."""
         if os.getpid() == self._pid:
             with self._lock:
-                self._fleet.close()
+                self._close_due = self._in_call
+                if not self._in_call:
+                    self._fleet.close()
 
     def __repr__(self) -> str:
         shard = self._fleet.shard
@@ -182,7 +186,17 @@ class ShardVectorEnv(VectorEnv[Any, Any, Any]):
         with self._lock:
             if not self._fleet.let_go.alive:
                 raise _ClosedEnvError("This vector env has been closed. Call vector_env for a new one.")
-            yield
+            if self._in_call:
+                raise ShardGymError(
+                    "This thread is inside a call of the vector env. Only close() works here."
+                )
+            try:
+                self._in_call = True
+                yield
+            finally:
+                self._in_call = False
+                if self._close_due:
+                    self._fleet.close()
 
     def _require_reset(self) -> None:
         if self._needs_reset is not None:

@@ -17,8 +17,8 @@ from shardgym.config.fields import Section, shown
 from shardgym.errors import ConfigProblem, ShardConfigError
 
 _KEYS = ("seed", "policy", "policy_kwargs", "reset_options", "max_steps", "record")
-# A row may carry keys of its own, so only one that is this like ours counts as a slip.
-_SLIP_LIKENESS = 0.8
+# A row may carry keys of its own, so only one that is this like ours counts as a slip: not `record_id`.
+_SLIP_LIKENESS = 0.81
 _RANDOM = "random"
 
 
