@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.docs.snippets import PATH, SNIPPETS, write_files
 from tests.gym_support import gym_config, gym_shard
 from tests.support import ROOT
 
@@ -29,6 +30,17 @@ def test_smoke_runs_on_three_slurm_nodes_with_its_shard_on_the_gym_group(slurm, 
     assert '"GET /health HTTP/1.1" 200' in service_log.read_text()
     assert "error" not in done.stdout.lower()
     assert slurm.outside_attempts() == 0
+
+
+def test_the_commands_in_the_docs_run(slurm, project):
+    shutil.copytree(ROOT / "examples/slurm", project, dirs_exist_ok=True)
+    write_files(project)
+    (project / "train.py").write_text("print('trained')")
+    done = slurm.run("bash", "-ec", SNIPPETS["slurm-bash-1"].text, cwd=project, env={"PATH": PATH})
+
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "#SBATCH" in (project / "job.sh").read_text() and "trained" in done.stdout
+    assert ["trained" in log.read_text() for log in project.glob("logs/*.log")] == [True, True]
 
 
 @pytest.mark.nemo

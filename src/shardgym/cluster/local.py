@@ -195,7 +195,7 @@ def node_options(nodes: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
 def _driver_settings(settings: Mapping[str, str]) -> Iterator[None]:
     """Apply Ray's environment variables to this process, although Ray reads some only at import."""
     from ray._private import ray_constants
-    from ray._raylet import AuthenticationTokenLoader, Config
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
     def reload() -> None:
         Config.initialize("")

@@ -34,7 +34,7 @@ class ShardgymActor:
         self._args = args
         self._object: object = None
 
-    async def call(self, method: str, *args: Any) -> Any:
+    async def call(self, method: str, args: tuple[Any, ...]) -> Any:
         if self._object is None:
             context = ray.get_runtime_context()
             site = Site(
@@ -167,7 +167,8 @@ class RayCluster:
     async def call(self, actor: Any, method: str, *args: Any) -> Any:
         self._check_connected()
         try:
-            return await actor.call.remote(method, *args)
+            # As one tuple, which Ray pickles whole. It would walk through a list item by item.
+            return await actor.call.remote(method, args)
         except Exception as error:
             raise translate(error) from None
 

@@ -118,8 +118,13 @@ class Replica:
                 self._absorb(report)
                 if on_catalog is not None and report.catalog is not None:
                     on_catalog(report.catalog)
-                facts = {"node_id": report.node_id, "pid": report.pid, "worker_pid": report.worker_pid}
-                facts |= {"phase": report.phase, "log_dir": report.log_dir or None}
+                facts: dict[str, Any] = {
+                    "node_id": report.node_id,
+                    "pid": report.pid,
+                    "worker_pid": report.worker_pid,
+                    "phase": report.phase,
+                    "log_dir": report.log_dir or None,
+                }
                 if report.state == "ready":
                     self._publish(state="ready", detail="", start_seconds=self._loop.time() - began, **facts)
                     return None
