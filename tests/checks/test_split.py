@@ -146,6 +146,13 @@ def test_a_template_that_would_come_back_as_a_server_stays_with_its_heirs(cli, r
 
 
 @pytest.mark.nemo
+def test_the_file_that_ties_everything_to_the_policy_is_named(cli, recipe):
+    tuning = {"policy_model": {"responses_api_models": {"vllm_model": {"num_workers": 2}}}}
+    done = cli("split", recipe({"a": environment("a"), "b": {**environment("b"), **tuning}}), "--shards", 2)
+    assert done.code == 1 and "policy_model cannot be shared, as b.yaml sets it" in done.err
+
+
+@pytest.mark.nemo
 def test_the_new_recipe_keeps_overrides_and_variables_and_can_be_moved(
     cli, recipe, write, tmp_path, monkeypatch
 ):
@@ -192,10 +199,16 @@ def test_a_recipe_or_data_that_is_unsound_is_refused(cli, recipe, write):
 
 def test_what_cannot_be_split_is_refused(cli, write, monkeypatch):
     monkeypatch.setattr(offline, "missing_gym", lambda: "NeMo Gym is not installed.")
+    monkeypatch.delenv("JUDGE_BASE_URL", raising=False)
     whole = write("whole.yaml", f"config_paths: [{MCQA}]")
+    gated = """
+        defaults: shardgym:hosted_judge
+        env: {nemo_gym: {config_paths: [a], external_service_readiness: {services: ["${hosted_judge.service}"]}}}
+    """
     for path, count, message in [
         (write("sharded.json", json.dumps(job())), 2, "env.nemo_gym.shards is set already"),
         (whole, 0, "1 or more"),
+        (write("gated.yaml", gated), 2, "unset or empty: JUDGE_BASE_URL"),
         (whole, 2, "NeMo Gym is not installed"),
     ]:
         done = cli("split", path, "--shards", count)

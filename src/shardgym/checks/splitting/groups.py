@@ -42,6 +42,8 @@ class Graph:
         self.pieces = list(pieces)
         self.servers = dict(resolved.inventory.servers) if resolved.inventory else {}
         self.gpu_servers = resolved.gpu_servers()
+        self._single = {name for name, server in self.servers.items() if server.type != MODEL}
+        self._single.update(self.gpu_servers)
         self._setters: dict[str, list[Piece]] = {}
         # The entries that are made of all that any piece says of them. A setting matters only to its readers.
         self._whole = set(self.servers)
@@ -64,12 +66,15 @@ class Graph:
         return [(why, other) for why, other in links if other is not piece]
 
     def _find_pinned(self) -> set[Piece]:
-        single = {name for name, server in self.servers.items() if server.type != MODEL}
-        single.update(self.gpu_servers)
-        pinned = {piece for piece in self.pieces if single & piece.needs.keys()}
+        pinned = {piece for piece in self.pieces if self._single & piece.needs.keys()}
         while more := {p for p in self.pieces if any(to in pinned for _, to in self._links[p])} - pinned:
             pinned |= more
         return pinned
+
+    def captors(self, model: str) -> list[str]:
+        """The environments' files that also set a model server, which could otherwise be shared."""
+        setters = self._setters.get(model, []) if model in self.servers.keys() - self._single else []
+        return [piece.name for piece in setters if self._single & piece.needs.keys()]
 
     def with_needs(self, pieces: Iterable[Piece]) -> set[Piece]:
         """These pieces, and all that they need, directly or not."""

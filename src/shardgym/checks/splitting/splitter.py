@@ -80,8 +80,8 @@ def _unsharded_plan(recipe: Mapping[str, Any], count: int) -> ShardPlan:
         raise ShardConfigError(
             f"{plan.key('shards')} is set already. Split the recipe that it was made from."
         )
-    # Variables are needed to run a job, not to split one.
-    if problems := [problem for problem in problems if "unset or empty" not in problem.message]:
+    # Variables are needed to run a job, not to split one, but they may be the cause of another problem.
+    if any("unset or empty" not in problem.message for problem in problems):
         raise ShardConfigError(problems)
     return plan
 
@@ -181,6 +181,12 @@ def _explain(groups: Sequence[Group], graph: Graph) -> list[str]:
             names = [piece.name for piece in group.pieces if piece.needs.keys() & set(group.agents)]
             why = f"they are tied by {_some(ties)}" if ties else f"they are defined in {_some(names)}"
             lines.append(f"{len(group.agents)} agents stay together ({_some(group.agents)}): {why}.")
+            lines += [
+                f"{entry} cannot be shared, as {_some(files)} sets it beside an environment. "
+                "Move that entry out of the file, into the recipe's block."
+                for entry in group.ties()
+                if (files := graph.captors(entry))
+            ]
     return lines
 
 
