@@ -1,6 +1,7 @@
 """Python environments whose rows say what to do."""
 
 import asyncio
+import contextlib
 import ctypes
 import itertools
 import os
@@ -98,6 +99,7 @@ class SyncEnv:
             case "large":
                 return {"blob": bytes([row["n"]]) * 3_000_000}
             case "own loop":
+                asyncio.get_event_loop().run_until_complete(asyncio.sleep(0))
                 asyncio.run(asyncio.sleep(0))
                 signal.alarm(0)
                 return {"main": threading.current_thread() is threading.main_thread()}
@@ -132,6 +134,7 @@ class AsyncEnv(SyncEnv):
                 self.peers[row["prompt"]].append(row)
                 while len(self.peers[row["prompt"]]) % row["peers"]:
                     await asyncio.sleep(0.01)
+            await self.misbehave(row.get("do"))
             await asyncio.sleep(row.get("sleep", 0))
         except asyncio.CancelledError:
             self.mark(f"cancelled-{row.get('n')}")
@@ -139,6 +142,18 @@ class AsyncEnv(SyncEnv):
         finally:
             self.running -= 1
         return {"crowd": crowd} if row.get("do") == "crowd" else self.act(row)
+
+    async def misbehave(self, how):
+        async def stick():
+            self.act({"do": "stick"})
+
+        if how == "stick in a task":
+            await asyncio.gather(stick())
+        elif how == "stick in a thread":
+            await asyncio.to_thread(time.sleep, 1000)
+        while how == "ignore cancel":
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.sleep(1000)
 
 
 def _actor_pid():

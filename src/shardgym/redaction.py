@@ -12,6 +12,10 @@ _SECRET_NAME = re.compile(
     r"|(^|[_-])(key|token|authorization|cookie)$",
     re.IGNORECASE,
 )
+# These name a column of the data.
+_COLUMN_NAME = re.compile(
+    r"(^|[_-])(input|output|prompt|label|text|answer|response|image)[_-]key$", re.IGNORECASE
+)
 _SECRET_SECTION = re.compile(r"(^|_)headers$", re.IGNORECASE)
 _IN_URL = re.compile(
     r"://[^/\s:@]*:(?P<password>[^/\s@]+)@|[?&][\w-]*(?:key|token|secret|sig|signature)=(?P<query>[^&\s'\"]+)",
@@ -21,7 +25,9 @@ _IN_URL = re.compile(
 
 def is_secret_name(name: object) -> bool:
     """Whether a config key or an environment variable of this name holds a secret."""
-    return isinstance(name, str) and bool(_SECRET_NAME.search(name) or _SECRET_SECTION.search(name))
+    if not isinstance(name, str) or _COLUMN_NAME.search(name):
+        return False
+    return bool(_SECRET_NAME.search(name) or _SECRET_SECTION.search(name))
 
 
 def find_secrets(value: Any) -> tuple[str, ...]:

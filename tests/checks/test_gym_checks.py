@@ -237,3 +237,16 @@ def test_a_bad_venv_is_fatal_and_leaves_no_process(write, tmp_path, monkeypatch,
         sg.preflight(job(gym_shard("a"), server_venv=str(tmp_path / "venv"))), "gym", "fatal", message
     )
     assert set(psutil.Process(os.getpid()).children(recursive=True)) <= before
+
+
+@pytest.mark.nemo
+def test_a_server_that_submits_tasks_without_declaring_it_is_found(write, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write("resources_servers/own/app.py", "import verify")
+    write("resources_servers/own/verify.py", "score.remote(1)")
+    write("resources_servers/own/requirements.txt", "")
+    server = {"resources_servers": {"own": {"entrypoint": "app.py", "domain": "other"}}}
+    report = sg.preflight(
+        job(gym_shard("a", MCQA, overrides={"own": server})), nodes=[{"count": 1, "cpus": 8}]
+    )
+    assert_finds(report, "ray_tasks", "fatal", "own submits Ray tasks")

@@ -8,6 +8,7 @@ import yaml
 from omegaconf import OmegaConf
 
 import shardgym as sg
+from shardgym.redaction import find_secrets
 
 GATE = {
     "services": [{"name": "GENRM", "url": "http://judge/health", "expected_backends": 2}],
@@ -253,3 +254,34 @@ def test_a_plans_repr_holds_no_secret():
     }
     block = {"shards": [shard()], "policy_api_key": "hunter22", "external_service_readiness": gate}
     assert "hunter22" not in repr(sg.parse_shard_plan(block))
+
+
+@pytest.mark.parametrize("key", ["sk-abcdefgh", "sk-abcdefgh" * 9])
+def test_a_secret_in_the_wrong_place_is_not_shown(key, monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", key)
+    service = {"name": "judge", "url": "http://judge/health", "headers": f"Bearer {key}"}
+    with pytest.raises(sg.ShardConfigError, match="headers") as raised:
+        sg.parse_shard_plan(
+            {
+                "config_paths": ["a.yaml"],
+                "rollout_timeout": key,
+                "external_service_readiness": {"services": [service]},
+            }
+        )
+    assert "sk-abc" not in str(raised.value)
+
+
+def test_the_name_of_a_column_is_no_secret():
+    assert find_secrets({"PROMPT_KEY": "prompt", "input_key": "question", "judge_key": "sk-abcdefgh"}) == (
+        "sk-abcdefgh",
+    )
+
+
+def test_numpy_numbers_are_numbers():
+    import numpy as np
+
+    block = {"config_paths": ["a.yaml"], "max_restarts": np.int64(2), "rollout_timeout": np.float32(1.5)}
+    [spec] = sg.parse_shard_plan(block).shards
+    assert json.dumps([spec.max_restarts, spec.rollout_timeout]) == "[2, 1.5]"
+    with pytest.raises(sg.ShardConfigError):
+        sg.parse_shard_plan({**block, "max_restarts": np.True_})

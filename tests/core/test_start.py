@@ -5,6 +5,8 @@ import threading
 import pytest
 
 import shardgym as sg
+from shardgym.checks import fatal, unregister_check
+from shardgym.shards.build import with_policy
 from shardgym.shards.gate import judge
 from shardgym.testing import FakeCluster
 from tests.envs import config, shard
@@ -218,3 +220,35 @@ def test_cpu_pools_that_do_not_fit_beside_the_shards_fail_the_start():
     cfg = config(shard(actor_cpus=2), cpu_pools={"judge": {"num_workers": 3}})
     assert "judge" in str(failed_start(cfg, cluster))
     assert nodes_used({**cfg, "cpu_pools": {"judge": {"num_workers": 2}}}, cluster) == ["node-0"]
+
+
+def test_a_node_that_dies_before_its_actor_runs_is_a_crash(cluster):
+    cluster.after(0.2, lambda: [cluster.kill_node(node) for node in cluster.node_ids])
+    with pytest.raises(sg.ShardSetupError, match="node has died") as raised:
+        sg.build_sharded_gym_actors(config(), cluster=cluster)
+    assert raised.value.failures[0].kind == "crashed" and cluster.now < 20
+
+
+def test_the_budget_points_at_a_runtime_env_that_never_comes(cluster):
+    cluster.delay_runtime_env("env", 10**6)
+    with pytest.raises(sg.ShardSetupError, match="slow or wrong runtime_env"):
+        sg.build_sharded_gym_actors(config(shard(runtime_env={"pip": ["huge"]})), cluster=cluster)
+
+
+@pytest.mark.parametrize(
+    ("urls", "sent"), [(["http://a/v1", None], "http://a/v1"), (["http://a", "http://b"],) * 2]
+)
+def test_a_lone_policy_url_reaches_gym_as_text(urls, sent):
+    [spec] = with_policy(sg.parse_shard_plan({"config_paths": ["a.yaml"]}), urls, None).shards
+    assert spec.config["policy_base_url"] == sent
+
+
+def test_a_users_start_up_check_sees_the_whole_recipe(cluster):
+    sg.register_check("steps", at_start=True)(
+        lambda job: [fatal(f"{job.select('steps')} steps.", "Take more.")]
+    )
+    try:
+        with pytest.raises(sg.ShardConfigError, match="3 steps"):
+            sg.build_sharded_gym_actors({"steps": 3, "nemo_gym": config()}, cluster=cluster)
+    finally:
+        unregister_check("steps")

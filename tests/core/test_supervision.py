@@ -1,6 +1,8 @@
+import asyncio
 import logging
 import pickle
 import signal
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -136,8 +138,6 @@ def test_rows_that_keep_killing_replicas_fail_without_using_up_the_restarts(clus
 
 def test_a_killer_among_many_is_found_even_if_the_replica_cannot_say_which(cluster):
     async def run(row):
-        import asyncio
-
         await asyncio.sleep(1 if row["n"] == 77 else 5)
         if row["n"] == 77:
             cluster.kill_actor("env")
@@ -153,7 +153,81 @@ def test_a_killer_among_many_is_found_even_if_the_replica_cannot_say_which(clust
 def test_a_shard_that_every_row_kills_gives_up(cluster):
     with build(cluster, kind="SyncEnv") as gym:
         assert set(kinds(gym.run_rollouts(numbered(500, do="crash")))) == {"crashed"}
-        assert states(gym) == [("failed", 20)]
+        assert states(gym) == [("failed", 130)]
+
+
+def test_many_samples_of_one_deadly_prompt_do_not_end_the_shard(cluster):
+    with build(cluster, kind="SyncEnv") as gym:
+        outcomes = gym.run_rollouts([{"do": "crash"}] * 64 + [{}], retries=1)
+        assert kinds(outcomes) == ["crashed"] * 64 + ["ok"]
+
+
+@pytest.mark.parametrize("groups", [1, 8, 9])
+def test_one_death_costs_a_step_no_more_than_the_work_that_was_lost(cluster, groups):
+    with build(cluster) as gym:
+        cluster.after(5, lambda: cluster.kill_actor("env"))
+        outcomes = gym.run_rollouts(numbered(16 * groups, sleep=600), group_size=16, retries=1)
+        assert set(kinds(outcomes)) == {"ok"} and cluster.now < 620
+
+
+def test_one_shards_outage_does_not_hold_up_anothers_rows(cluster):
+    with sg.build_sharded_gym_actors(config(shard("a"), shard("b"), max_in_flight=2), cluster=cluster) as gym:
+        cluster.delay_start("a", 500)
+        cluster.kill_actor("a")
+        cluster.advance(1)
+        outcomes = gym.run_rollouts([{"task_source": name, "sleep": 1} for name in "ab" * 50])
+        assert [out.shard for out in outcomes] == ["b"] * 50 + ["a"] * 50
+
+
+def test_slow_clean_up_after_a_cancel_does_not_cost_the_neighbours_their_rows(cluster):
+    async def run(row):
+        try:
+            await asyncio.sleep(row["sleep"])
+        finally:
+            await asyncio.sleep(row.get("clean_up", 0))
+
+    cluster.host("env", run=run)
+    with build(cluster) as gym:
+        for _ in gym.run_rollouts([{"sleep": 1}, {"sleep": 50, "clean_up": 100}], timeout=200):
+            break
+        assert kinds(gym.run_rollouts([{"sleep": 300}])) == ["ok"] and states(gym) == [("ready", 0)]
+
+
+def test_the_rows_of_a_copy_that_has_died_give_up_their_slots(cluster):
+    with build(cluster, max_in_flight=2) as gym:
+        copy = pickle.loads(pickle.dumps(gym))
+        theirs = copy.run_rollouts([{}] + [{"sleep": 3000}] * 2)
+        next(theirs)
+        cluster.advance(1)
+        [link] = copy._dispatcher._lanes["env"]._links
+        gym._portal.post(link._collector.cancel)
+        assert kinds(gym.run_rollouts([{}])) == ["ok"] and 30 < cluster.now < 40
+        theirs.close()
+
+
+def test_a_node_that_was_only_slow_is_used_again():
+    cluster = FakeCluster([{"CPU": 0}, {"CPU": 2}, {"CPU": 2}])
+    with build(cluster) as gym:
+        first = gym.status()[0].node_id
+        cluster.delay_runtime_env("env", 20)
+        cluster.freeze_actor("env")
+        cluster.after(11, lambda: cluster.delay_runtime_env("env", 0))
+        cluster.advance(400)
+        assert gym.status()[0].node_id != first
+        cluster.kill_node(gym.status()[0].node_id)
+        cluster.advance(30)
+        assert (gym.status()[0].state, gym.status()[0].node_id) == ("ready", first)
+
+
+@pytest.mark.parametrize("error", [TypeError, SystemExit])
+def test_a_progress_callback_that_raises_harms_nothing(cluster, error):
+    def on_progress(status):
+        raise error
+
+    with sg.build_sharded_gym_actors(config(), cluster=cluster, on_progress=on_progress) as gym:
+        cluster.kill_actor("env")
+        assert kinds(gym.run_rollouts([{}], retries=1)) == ["ok"]
+        gym._portal.post(sys.exit)
 
 
 def test_a_copy_follows_restarts_and_only_the_owner_shuts_down(cluster):

@@ -1,8 +1,11 @@
 """Rollouts on real NeMo Gym."""
 
+import contextlib
 import json
 import os
 import signal
+import socketserver
+import threading
 
 import psutil
 import pytest
@@ -68,6 +71,19 @@ def test_two_shards_on_separate_nodes_score_the_wheels_rows_and_leave_nothing(tm
     assert all_gone(processes, 1) and all(map(port_is_free, ports)) and not live_groups()
 
 
+@contextlib.contextmanager
+def proxy_with_no_backend(port):
+    class Server(socketserver.TCPServer):
+        allow_reuse_address = True
+
+    with Server(("127.0.0.1", port), socketserver.BaseRequestHandler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield
+        finally:
+            server.shutdown()
+
+
 def test_a_run_outlives_bad_rows_dead_servers_and_a_dead_policy():
     rows = example_rows("mcqa")
     cfg = gym_config(gym_shard("mcqa", "mcqa"), endpoint_timeout=2)
@@ -78,7 +94,7 @@ def test_a_run_outlives_bad_rows_dead_servers_and_a_dead_policy():
         )
         assert kinds(outcomes) == ["error"] + ["ok"] * 15 + ["error"]
         assert (outcomes[0].failure.http_status, outcomes[16].failure.http_status) == (500, 422)
-        assert "policy_model" in outcomes[0].failure.message
+        assert outcomes[0].failure.message.endswith('policy_model failed: {"error": "scripted failure"}')
 
         hanging = directed(rows[0], "hang")
         stream = gym.run_rollouts([hanging, *rows], timeout=2)
@@ -104,7 +120,10 @@ def test_a_run_outlives_bad_rows_dead_servers_and_a_dead_policy():
         policy.__exit__()
         outcomes = list(gym.run_rollouts(rows))
         assert all(f"policy_model cannot reach {policy.url}" in out.failure.message for out in outcomes)
-        with ScriptedPolicy(rows, port=int(policy.url.split(":")[2].removesuffix("/v1"))):
+        port = int(policy.url.split(":")[2].removesuffix("/v1"))
+        with proxy_with_no_backend(port):
+            assert "ConnectionResetError" in next(gym.run_rollouts(rows[:1], timeout=60)).failure.message
+        with ScriptedPolicy(rows, port=port):
             assert kinds(gym.run_rollouts(rows)) == ["ok"] * 5
 
         processes = family(restarted(gym).pid)

@@ -4,7 +4,10 @@ import sys
 
 import pytest
 
+import shardgym as sg
 from shardgym.cli.app import main
+from shardgym.cli.output_file import record_of
+from shardgym.cli.tally import Tally
 from tests.envs import config, numbered, shard
 from tests.support import all_gone, eventually, family, live_groups, python
 
@@ -96,11 +99,21 @@ def test_a_stored_format_1_output_resumes(job, tmp_path, capsys):
     assert "0.250" in table and "1 timeout" in table and len(records(tmp_path)) == 2
 
 
+def test_odd_numbers_neither_end_a_run_nor_hide_in_its_mean():
+    record, _ = record_of(0, sg.Outcome(0, {"reward": 10**5000}))
+    assert not record["ok"] and "not JSON" in record["failure"]["message"]
+    tally = Tally()
+    for reward in (1.0, float("nan"), "-inf", 10**400):
+        tally.add_value({"reward": reward})
+    assert tally.cells() == ["4", "1.000 (and 3 not finite)", "0"]
+
+
 def test_bad_input_stops_a_run_before_anything_starts(job, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("shardgym.cli.launching.build_sharded_gym_actors", None)
     arguments = job(numbered(2))
     assert main([*arguments[:-1], arguments[3], "--overwrite"]) == 2
     assert main(arguments[:2]) == 2
+    assert main(["smoke", "--timeout", "0"]) == 2
     with (tmp_path / "rows.jsonl").open("a") as rows:
         rows.write("\n{broken\n")
     assert main(arguments) == 2

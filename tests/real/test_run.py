@@ -67,6 +67,34 @@ def test_a_row_stuck_in_c_is_killed_and_costs_neither_a_restart_nor_the_rows_beh
         assert all_gone([stuck_pid])
 
 
+def test_async_work_that_outlasts_its_row_is_killed_at_no_charge():
+    with build(keys={"max_restarts": 0, "health_timeout": 1, "max_in_flight": 1}) as gym:
+        for lives, how in enumerate(["stick in a task", "stick in a thread", "ignore cancel"]):
+            stuck_pid = restarted(gym, times=lives).worker_pid
+            assert kinds(gym.run_rollouts([{"do": how}, {}], timeout=0.5)) == ["timeout", "ok"]
+            assert all_gone([stuck_pid])
+
+
+def test_sigterm_from_outside_crashes_the_running_rows_and_spares_the_others(tmp_path):
+    with build(folder=tmp_path) as gym:
+        stream = gym.run_rollouts([{"n": -1, "sleep": 1000}] + [{"n": 1}] * 6000)
+        outcomes = [next(stream)]
+        os.kill(gym.status()[0].worker_pid, signal.SIGTERM)
+        parked, *others = by_index([*outcomes, *stream])
+    assert parked.failure.kind == "crashed" and "SIGTERM" in parked.failure.message
+    assert all(out.value["reward"] == 1 if out.ok else out.failure.kind == "crashed" for out in others)
+    assert others[-1].ok
+
+
+def test_a_required_variable_has_the_drivers_value_unless_the_shard_sets_it(monkeypatch):
+    monkeypatch.setenv("HOME", "/of/the/driver")
+    monkeypatch.setenv("JUDGE", "the driver's")
+    cfg = config(shard(runtime_env={"env_vars": {"JUDGE": "its own"}}), required_env=["HOME", "JUDGE"])
+    with sg.build_sharded_gym_actors(cfg) as gym:
+        seen = next(gym.run_rollouts([{"do": "environ"}])).value
+    assert (seen["HOME"], seen["JUDGE"]) == ("/of/the/driver", "its own")
+
+
 def test_a_thousand_parked_rows_hold_up_neither_health_nor_status_nor_shutdown():
     with build(keys={"health_timeout": 2}) as gym:
         stream = gym.run_rollouts([{"sleep": 1000}] * 1000 + [{}])
@@ -123,7 +151,7 @@ def test_no_descendant_or_port_outlives_an_actor_however_it_ends():
             assert all_gone(processes) and port_is_free(port)
 
 
-def test_other_actors_and_tasks_use_the_shards_through_restarts():
+def test_other_actors_and_tasks_use_the_shards_through_restarts(ray_cluster):
     import ray
 
     @ray.remote(num_cpus=0)
@@ -148,11 +176,34 @@ def test_other_actors_and_tasks_use_the_shards_through_restarts():
         assert ray.get(captured.remote(), timeout=60)[0].value["reward"] == 5
         collector = Collector.remote(gym)
         assert ray.get(collector.rewards.remote(), timeout=60) == [0, 1, 2]
+        # Copies find the replicas through an actor, which must share the owner's node and outlive a kill.
+        directory = ray._private.state.actors(gym.__reduce__()[1][1]._actor_id.hex())
+        assert directory["Address"]["NodeID"] == ray_cluster.node_ids[0]
+        os.kill(directory["Pid"], signal.SIGKILL)
         os.kill(gym.status()[0].pid, signal.SIGKILL)
         assert ray.get(collector.rewards.remote(), timeout=60) == [0, 1, 2]
         assert gym.status()[0].restarts == 1
     eventually(lambda: ray.get(collector.states.remote(), timeout=60) == ["stopped"])
     ray.kill(collector)
+
+
+def test_the_group_of_an_owner_that_was_killed_makes_way_for_the_next():
+    import ray
+
+    cfg = config(shard(actor_cpus=4, nodes="gpu"), placement_timeout=20)
+
+    @ray.remote(num_cpus=0)
+    class Trainer:
+        def start(self):
+            self.gym = sg.build_sharded_gym_actors(cfg)
+            return self.gym.status()[0].pid
+
+    trainer = Trainer.remote()
+    processes = family(ray.get(trainer.start.remote(), timeout=60))
+    ray.kill(trainer)
+    assert all_gone(processes)
+    with sg.build_sharded_gym_actors(cfg) as gym:
+        assert kinds(gym.run_rollouts([{}])) == ["ok"]
 
 
 def test_metrics_reach_rays_exporter(ray_cluster):

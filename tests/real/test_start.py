@@ -105,6 +105,7 @@ def test_our_deadline_and_one_inside_give_different_errors():
         ({"options": {"boot": "keywords"}}, "error", "KeywordError: needs keywords"),
         ({"options": {"boot": "kill actor"}}, "crashed", "actor"),
         ({"runtime_env": {"working_dir": "file:///no/such/file.zip"}}, "runtime_env", "file.zip"),
+        ({"runtime_env": {"working_dir": "."}}, "runtime_env", "ray.init"),
         ({"runtime_env": {"env_vars": {"A": 1}}}, "runtime_env", "env_vars"),
     ],
 )

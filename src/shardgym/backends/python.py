@@ -19,7 +19,7 @@ def import_object(name: str, key: str) -> Any:
             raise
         raise StartError(
             f"ModuleNotFoundError: {error}, which {key} {name!r} needs. Correct the name, install the module "
-            "on this node, or ship it with the shard's runtime_env."
+            "on this node, or ship it with the job's runtime_env."
         ) from None
     try:
         return functools.reduce(getattr, attribute.split("."), found)

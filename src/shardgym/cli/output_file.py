@@ -46,10 +46,13 @@ def record_of(index: int, outcome: Outcome) -> tuple[dict[str, Any], bytes]:
     failure = outcome.failure
     try:
         body = {"value": outcome.value} if failure is None else {"failure": vars(failure)}
-        record |= _plain(body)
-    except (TypeError, RecursionError) as error:
+        whole = record | _plain(body)
+        return whole, json.dumps(whole).encode() + b"\n"
+    except Exception as error:
         why = f"The result is not JSON: {error}"
-        failure = failure or Failure("error", why, "TypeError", shard=outcome.shard, replica=outcome.replica)
+        failure = failure or Failure(
+            "error", why, type(error).__name__, shard=outcome.shard, replica=outcome.replica
+        )
         record |= {"ok": False, "failure": {**vars(failure), "result": None}}
     return record, json.dumps(record).encode() + b"\n"
 

@@ -19,6 +19,7 @@ from shardgym.config.plan import ShardPlan
 from shardgym.errors import ShardConfigError
 from shardgym.rows import read_rows
 from shardgym.shards.shard_set import ShardSet
+from shardgym.shards.stream import Options
 
 _DEMO_ROWS_PER_REPLICA = 20
 _ROWS_PER_REPLICA = 5
@@ -50,6 +51,7 @@ def smoke(
     timeout
         Seconds for each row.
     """
+    Options.checked(timeout=timeout, route=route)
     if config is None and overrides:
         raise ShardConfigError("Overrides need a config. Give its path first.")
     if (

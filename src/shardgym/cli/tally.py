@@ -1,12 +1,14 @@
 """Rewards and failures of a set of rows, for the tables that the commands print."""
 
 import numbers
+import sys
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 COLUMNS = ("Rows", "Mean reward", "Failures")
+_NOT_FINITE = ("nan", "inf", "-inf")  # As an output file has them.
 
 
 @dataclass
@@ -16,14 +18,17 @@ class Tally:
     rows: int = 0
     rewarded: int = 0
     reward_sum: float = 0.0
+    not_finite: int = 0
     failures: Counter[str] = field(default_factory=Counter)
 
     def add_value(self, value: Any) -> None:
         self.rows += 1
         reward = value.get("reward") if isinstance(value, Mapping) else value
-        if isinstance(reward, numbers.Real):
+        if isinstance(reward, numbers.Real) and abs(reward) <= sys.float_info.max:
             self.rewarded += 1
             self.reward_sum += float(reward)
+        elif isinstance(reward, numbers.Real) or (isinstance(reward, str) and reward in _NOT_FINITE):
+            self.not_finite += 1
 
     def add_failure(self, kind: str) -> None:
         self.rows += 1
@@ -33,6 +38,6 @@ class Tally:
         mean = f"{self.reward_sum / self.rewarded:.3f}" if self.rewarded else "-"
         return [
             str(self.rows),
-            mean,
+            f"{mean} (and {self.not_finite} not finite)" if self.not_finite else mean,
             ", ".join(f"{n} {kind}" for kind, n in self.failures.most_common()) or "0",
         ]

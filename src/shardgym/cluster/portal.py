@@ -33,8 +33,11 @@ class Portal:
             return cls._shared[os.getpid()]
 
     def _serve(self) -> None:
-        self.loop.run_forever()
-        self.loop.close()
+        while not self.loop.is_closed():
+            # asyncio lets these two through, as from a log handler. Every waiter would hang without the loop.
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                self.loop.run_forever()
+                self.loop.close()
 
     def post(self, function: Callable[..., object], *args: Any) -> None:
         """Call a function on the loop, soon. Safe from any thread, and from a finalizer."""

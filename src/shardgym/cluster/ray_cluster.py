@@ -6,7 +6,6 @@ import contextlib
 import functools
 import os
 import queue
-import secrets
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
@@ -14,7 +13,7 @@ from typing import Any, ClassVar, TypeVar
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from shardgym.cluster import ray_metrics, ray_state
+from shardgym.cluster import ray_groups, ray_metrics, ray_state
 from shardgym.cluster.portal import Portal
 from shardgym.cluster.ray_errors import translate
 from shardgym.cluster.seam import ActorSpec, DisconnectedError, Measurement, Request, Site
@@ -22,7 +21,6 @@ from shardgym.placement.resources import Node
 
 T = TypeVar("T")
 
-SHARD_GROUP_PREFIX = "shardgym-shards-"
 _CONTROL_TIMEOUT_SECONDS = 60.0
 
 
@@ -89,6 +87,7 @@ class RayCluster:
         # Changed on the control thread only, so `close` sees what a cancelled call made.
         self._groups: set[Any] = set()
         self._actors: set[Any] = set()
+        self._swept = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RayCluster, ()
@@ -116,6 +115,9 @@ class RayCluster:
             ) from None
 
     async def nodes(self) -> list[Node]:
+        if not self._swept:  # A trainer that was killed and started again needs its old room.
+            self._swept = True
+            await self._blocking(ray_groups.remove_orphans)
         return await self._blocking(ray_state.live_nodes)
 
     async def autoscales(self) -> bool:
@@ -126,7 +128,7 @@ class RayCluster:
             group = ray.util.placement_group(
                 [request.need.to_ray() for request in requests],
                 strategy=strategy,
-                name=f"{SHARD_GROUP_PREFIX}{secrets.token_hex(8)}",
+                name=ray_groups.new_name(ray_groups.SHARD_GROUP_PREFIX, private=True),
                 bundle_label_selector=[dict(request.selector) for request in requests],
             )
             self._groups.add(group)
@@ -148,8 +150,9 @@ class RayCluster:
     async def spawn(self, spec: ActorSpec) -> Any:
         def create() -> Any:
             if spec.reservation is None:
+                # Under a soft affinity, Ray puts an actor that needs no CPU on any node.
                 where: Any = NodeAffinitySchedulingStrategy(
-                    ray.get_runtime_context().get_node_id(), soft=True
+                    ray.get_runtime_context().get_node_id(), soft=False
                 )
             else:
                 where = PlacementGroupSchedulingStrategy(spec.reservation, spec.bundle, False)
@@ -158,6 +161,8 @@ class RayCluster:
                 options["memory"] = spec.need.memory
             if spec.runtime_env:
                 options["runtime_env"] = ray_state.checked_runtime_env(spec.runtime_env)
+            if spec.revived:
+                options["max_restarts"] = -1
             actor = _actor_class().options(**options).remote(spec.factory, spec.args)
             self._actors.add(actor)
             return actor

@@ -1,4 +1,4 @@
-"""Blocking calls on placement groups, and on plain actors in them, for the CPU pools."""
+"""Blocking calls on placement groups, and on plain actors in them."""
 
 import secrets
 import time
@@ -12,10 +12,10 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from shardgym.cluster.portal import SIGNAL_POLL_SECONDS
-from shardgym.cluster.ray_cluster import SHARD_GROUP_PREFIX
 from shardgym.cluster.ray_errors import translate
 from shardgym.placement.resources import Resources
 
+SHARD_GROUP_PREFIX = "shardgym-shards-"
 _POOL_GROUP_PREFIX = "shardgym-pool-"
 _OWNER_MARK = "-of-worker-"
 
@@ -63,12 +63,17 @@ def live_bundles(group: Any) -> list[dict[str, float]] | None:
     return [dict(row["bundles"][index]) for index in sorted(row["bundles"])]
 
 
-def create(bundles: Sequence[Resources], strategy: str, private: bool = False) -> Any:
+def new_name(prefix: str, private: bool) -> str:
     """A `private` group of an actor or a task has that process in its name, for `remove_orphans`."""
-    name = f"{_POOL_GROUP_PREFIX}{secrets.token_hex(8)}"
+    name = f"{prefix}{secrets.token_hex(8)}"
     context = ray.get_runtime_context()
     if private and context.worker.mode == ray.WORKER_MODE:
         name += f"{_OWNER_MARK}{context.get_worker_id()}"
+    return name
+
+
+def create(bundles: Sequence[Resources], strategy: str, private: bool = False) -> Any:
+    name = new_name(_POOL_GROUP_PREFIX, private)
     return ray.util.placement_group([bundle.to_ray() for bundle in bundles], strategy=strategy, name=name)
 
 
@@ -77,7 +82,7 @@ def remove_orphans() -> None:
     owners = {
         key: group.name.partition(_OWNER_MARK)[2]
         for key, group in live_groups().items()
-        if group.name.startswith(_POOL_GROUP_PREFIX) and _OWNER_MARK in group.name
+        if group.name.startswith((_POOL_GROUP_PREFIX, SHARD_GROUP_PREFIX)) and _OWNER_MARK in group.name
     }
     alive = state.workers() if owners else {}
     for key, owner in owners.items():

@@ -60,4 +60,10 @@ def checked_runtime_env(runtime_env: Mapping[str, Any]) -> dict[str, Any]:
         RuntimeEnv(**runtime_env)
     except (TypeError, ValueError) as error:
         raise RuntimeEnvError(str(error)) from None
+    for path in (runtime_env.get("working_dir"), *(runtime_env.get("py_modules") or ())):
+        if path is not None and "://" not in str(path):
+            raise RuntimeEnvError(
+                f"{path!r} is local, and Ray uploads local code only for a whole job. Give a URI here, or "
+                "pass it in ray.init(runtime_env=...)."
+            )
     return dict(runtime_env)

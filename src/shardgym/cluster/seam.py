@@ -67,6 +67,7 @@ class ActorSpec:
     need: Resources = field(default_factory=Resources)
     runtime_env: Mapping[str, Any] | None = None
     label: str = ""
+    revived: bool = False  # Whether the cluster itself starts it again after a death.
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import numbers
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -31,10 +32,10 @@ def did_you_mean(name: object, known: Iterable[str]) -> str:
 
 
 def is_number(value: object) -> bool:
-    """Whether this is a finite int or float. A bool is not."""
-    if isinstance(value, bool) or not isinstance(value, int | float):
+    """Whether this is a finite int or float, NumPy's too. A bool is not."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return False
-    return abs(value) < 2**63 and math.isfinite(value)
+    return bool(abs(value) < 2**63) and math.isfinite(value)
 
 
 def shown(value: object) -> str:
@@ -43,7 +44,11 @@ def shown(value: object) -> str:
         return "a mapping" if value else "an empty mapping"
     if isinstance(value, list | tuple):
         return "a list" if value else "an empty list"
-    return f"the text {value!r:.60}" if isinstance(value, str) else f"{value!r:.60}"
+    if isinstance(value, str):  # Whole or not at all: part of a secret could not be found and masked.
+        return (
+            f"the text {value!r}" if repr(value)[1:-1] == value[:60] else f"a text of {len(value)} characters"
+        )
+    return f"{value!r:.60}"
 
 
 class Section:
@@ -86,14 +91,17 @@ class Section:
 
     def number(self, key: str, default: D, *, zero: bool = False) -> float | D:
         value: Any = self.values.get(key)
-        good = is_number(value) and (value >= 0 if zero else value > 0)
-        return self._checked(key, good, "a number, 0 or more" if zero else "a positive number", default)
+        if is_number(value) and (value >= 0 if zero else value > 0):
+            return int(value) if isinstance(value, numbers.Integral) else float(value)
+        return self._checked(key, False, "a number, 0 or more" if zero else "a positive number", default)
 
     def integer(self, key: str, default: D, *, least: int = 1, most: int | None = None) -> int | D:
         value: Any = self.values.get(key)
-        good = is_number(value) and isinstance(value, int) and least <= value <= (most or value)
+        good = is_number(value) and isinstance(value, numbers.Integral)
+        if good and least <= value <= (most or value):
+            return int(value)
         bounds = f"{least} or more" if most is None else f"from {least} to {most}"
-        return self._checked(key, good, f"a whole number, {bounds}", default)
+        return self._checked(key, False, f"a whole number, {bounds}", default)
 
     def size(self, key: str, default: int) -> int:
         value = self.values.get(key)

@@ -12,6 +12,7 @@ from shardgym.config.overlays import claim_overlays, overlay_names
 from shardgym.config.plan import NEMO_GYM, STRATEGIES, ShardPlan, ShardSpec
 from shardgym.config.shard import check_overrides, parse_shard
 from shardgym.errors import ConfigProblem, ShardConfigError
+from shardgym.redaction import find_secrets, redact
 
 if TYPE_CHECKING:
     from shardgym.config.resources import CPUResourcesConfig
@@ -55,6 +56,9 @@ def draft_plan(cfg: object) -> tuple[ShardPlan, list[ConfigProblem]]:
         sharded=sharded,
         path=path,
     )
+    if problems:
+        secrets = find_secrets([values, dict(os.environ)])
+        problems = [ConfigProblem(problem.path, redact(problem.message, secrets)) for problem in problems]
     return plan, problems + missing_variables(plan.required_env, plan.key("required_env"))
 
 

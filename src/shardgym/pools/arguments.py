@@ -1,5 +1,6 @@
 """Checks of the arguments that several entry points share. Each raises `ShardConfigError`."""
 
+import numbers
 from typing import Any
 
 from shardgym.config.fields import is_number, parse_bytes, shown
@@ -14,9 +15,9 @@ def positive(name: str, value: Any, *, zero: bool = False) -> float:
 
 
 def count(name: str, value: Any) -> int:
-    if type(value) is not int or value < 1:
+    if not is_number(value) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise ShardConfigError(f"{name} must be a whole number, 1 or more, not {shown(value)}.")
-    return value
+    return int(value)
 
 
 def size(name: str, value: Any, *, zero: bool = False) -> int:

@@ -6,7 +6,7 @@ import pkgutil
 import secrets
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from shardgym.config.plan import NEMO_GYM, ShardPlan, ShardSpec
@@ -47,13 +47,18 @@ def assign(
             import_paths=import_paths,
             readiness=layout.shard.readiness,
             health_timeout=layout.shard.health_timeout,
-            env=env,
+            env={name: value for name, value in env.items() if name not in _own_variables(layout.shard)},
             secrets=hidden,
             shipment=shipments[layout.shard.name],
             postprocess=shipped,
         )
         for layout in layouts
     ]
+
+
+def _own_variables(shard: ShardSpec) -> Container[str]:
+    variables = (shard.runtime_env or {}).get("env_vars")
+    return variables if isinstance(variables, Mapping) else ()
 
 
 def _with_main_class(shard: ShardSpec) -> ShardSpec:

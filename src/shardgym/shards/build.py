@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -18,8 +19,10 @@ from shardgym.shards import setup_errors
 from shardgym.shards.assignments import assign
 from shardgym.shards.job import Job
 from shardgym.shards.lane import LaneSettings
-from shardgym.shards.roster import ReplicaStatus
+from shardgym.shards.roster import Entry, ReplicaStatus
 from shardgym.shards.shard_set import Blueprint, OwnedShardSet, ShardSet
+
+logger = logging.getLogger(__name__)
 
 
 def build_sharded_gym_actors(
@@ -44,7 +47,7 @@ def build_sharded_gym_actors(
         raise ShardConfigError(
             f"postprocess must be a function of (row, result), not {type(postprocess).__name__}."
         )
-    check_before_start(plan)
+    check_before_start(plan, cfg)
     layouts = lay_out(plan)
     assignments = assign(plan, layouts, postprocess)
     with contextlib.ExitStack() as undo:
@@ -57,7 +60,7 @@ def build_sharded_gym_actors(
         session = cluster.session()
         job = Job(plan, layouts, assignments, session)
         if on_progress is not None:
-            job.roster.listeners.append(lambda entry: on_progress(entry.status))
+            job.roster.listeners.append(_harmless(on_progress))
         try:
             session.portal.run(job.place())
             if plan.cpu_pools:
@@ -87,7 +90,8 @@ def with_policy(
             problems.append(
                 ConfigProblem("base_urls", "must be one or more URLs such as 'http://host:8000/v1'.")
             )
-        settings["policy_base_url"] = urls
+        # Of Gym's model servers, only vLLM's takes a list.
+        settings["policy_base_url"] = urls[0] if len(urls) == 1 else urls
     if model_name is not None:
         if not isinstance(model_name, str) or not model_name:
             problems.append(
@@ -98,6 +102,24 @@ def with_policy(
         raise ShardConfigError(problems)
     shards = (dataclasses.replace(shard, config={**shard.config, **settings}) for shard in plan.shards)
     return dataclasses.replace(plan, shards=tuple(shards))
+
+
+def _harmless(on_progress: Callable[[ReplicaStatus], None]) -> Callable[[Entry], None]:
+    """The callback runs in the midst of supervision and teardown, which its errors must not end."""
+    reported = False
+
+    def listen(entry: Entry) -> None:
+        nonlocal reported
+        try:
+            on_progress(entry.status)
+        except BaseException as error:
+            if not reported and isinstance(error, Exception):
+                logger.exception(
+                    "on_progress raised. The shards go on, and its further errors are not shown."
+                )
+                reported = True
+
+    return listen
 
 
 def _connect(

@@ -27,6 +27,7 @@ class Dispatcher:
         self.closed = False
         capacity = sum(lane.replicas * lane.max_in_flight for lane in settings)
         self.window = capacity + min(capacity, _MOST_READ_AHEAD)
+        self.shard_count = len(settings)
         self._cluster = cluster
         self._settings = settings
         self._lanes: dict[str, Lane] = {}

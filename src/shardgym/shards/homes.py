@@ -16,6 +16,8 @@ from shardgym.shards.placing import place
 # A suspect node gets this long to prove itself before another is looked for too.
 _HEAD_START_SECONDS = 1.5
 _POLL_SECONDS = 1.0
+# A suspect that Ray has not declared dead by then was only slow.
+_SUSPICION_SECONDS = 300.0
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,8 @@ class Homes:
         actor, home = winner.result()
         self._homes[layout.name] = home
         self._suspects.discard(home.node_id)
+        if winner is elsewhere:
+            asyncio.get_running_loop().call_later(_SUSPICION_SECONDS, self._suspects.discard, old.node_id)
         if old.spare and winner is elsewhere:
             await self._cluster.release(old.reservation)
         return actor

@@ -149,9 +149,9 @@ class Job:
     async def _tear_down(self) -> None:
         for task in self._tasks:
             task.cancel()
-        for replica in self._replicas.values():
-            replica.mark_stopped()
         try:
+            for replica in self._replicas.values():
+                replica.mark_stopped()
             await asyncio.gather(*(replica.stop() for replica in self._replicas.values()))
             if self._tasks:
                 await asyncio.wait(self._tasks, timeout=_GONE_SECONDS)

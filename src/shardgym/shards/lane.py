@@ -167,7 +167,7 @@ class Lane:
 
     @staticmethod
     def _company_allowed(group: Group) -> int | None:
-        return policy.company_allowed(strikes=len(group.strikes), cohort=group.cohort)
+        return policy.company_allowed(strikes=len(group.strikes), cohort=group.cohort, proven=group.proven)
 
     def _sit_out_outage(self) -> None:
         if not self._queue and not self._suspects:
@@ -283,7 +283,7 @@ class Lane:
         strike = (link.entry.status.name, link.entry.generation)
         for group in suspects:
             group.strikes += (strike,)
-            group.cohort = len(suspects)
+            group.cohort, group.proven = len(suspects), death.by_row
             group.poison = policy.is_poison(
                 strikes=len(group.strikes), cohort=group.cohort, proven=death.by_row
             )

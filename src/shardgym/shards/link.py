@@ -109,6 +109,7 @@ class Link:
                     self._on_results(self, results)
                 if death is not None:
                     self.die(death)
+                    await ask(self._cluster, self.entry.actor, silence, "leave", self.client)
         except ClusterError as error:
             self.die(death_of_actor(error, self.entry.status.node_id))
         finally:

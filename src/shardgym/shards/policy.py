@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 MAX_BACKOFF_SECONDS = 30.0
 # Deaths that are blamed on rows cost no restart, unless this many come with no row served in between.
-MOST_DEATHS_IN_A_ROW = 20
+# That leaves room for 64 samples of one deadly prompt, each tried twice.
+MOST_DEATHS_IN_A_ROW = 130
 # Suspects are retried in this many parts, to find the one that kills.
 _PARTS = 8
 
@@ -24,7 +25,7 @@ def after_death(*, charged: int, limit: int, fruitless: int, excused: bool) -> R
     if charged > limit:
         return GiveUp(f"it has used up max_restarts ({limit})")
     if excused and fruitless > MOST_DEATHS_IN_A_ROW:
-        return GiveUp(f"{fruitless} rows in a row have killed it")
+        return GiveUp(f"rows have killed it {fruitless} times, with none served in between")
     if excused or fruitless <= 1:
         return RestartIn(0.0)
     return RestartIn(min(2.0 ** min(fruitless - 2, 10), MAX_BACKOFF_SECONDS))
@@ -39,12 +40,12 @@ def is_poison(*, strikes: int, cohort: int, proven: bool) -> bool:
     return strikes >= (2 if proven else 3) and cohort == 1
 
 
-def company_allowed(*, strikes: int, cohort: int) -> int | None:
+def company_allowed(*, strikes: int, cohort: int, proven: bool) -> int | None:
     """How many suspects may share a replica, with no other rows, at a group's next try. None: no limit.
 
-    One death among many rows is most likely none of their doing, and should not slow them down.
+    One death is most likely none of the rows' doing, and should not slow them down.
     """
-    if strikes == 0 or (strikes == 1 and cohort > _PARTS):
+    if strikes == 0 or (strikes == 1 and not proven):
         return None
     return max(1, cohort // _PARTS)
 

@@ -50,6 +50,9 @@ def out_of_budget(
     headline = f"{len(failures)} of {total} replicas did not start within spinup_timeout ({plan.spinup_timeout:g} s)."
     needs_shards = "" if plan.sharded else " (which needs `shards` beside it)"
     remedy = f"Raise {plan.key('spinup_timeout')}{needs_shards}, or check what they are waiting for."
+    shards = {shard.name for shard in plan.shards if shard.runtime_env}
+    if any(status.pid is None and status.shard in shards for status, _ in waiting):
+        remedy += " An actor that never starts often has a slow or wrong runtime_env."
     return _report(headline, failures, remedy, waiting[0][0].log_dir)
 
 

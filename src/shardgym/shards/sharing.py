@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -12,37 +13,43 @@ from shardgym.shards.roster import Entry, Roster
 
 _POLL_SECONDS = 30.0
 _SILENCE_SECONDS = 120.0
-_MOST_MISSES = 5
+_MOST_MISSES = 15
 
 
 class Directory:
-    """The object in that actor. It dies with the owner, which is how borrowers learn of that."""
+    """The object in that actor. It dies with the owner, which is how borrowers learn of that.
 
-    def __init__(self, site: Site, entries: list[Entry]) -> None:
-        self._version = 1
-        self._entries = {entry.status.name: (1, entry) for entry in entries}
+    If it dies alone, Ray starts it again, empty, and the owner fills it.
+    """
+
+    def __init__(self, site: Site) -> None:
+        self._version = 0
+        self._entries: dict[str, tuple[int, Entry]] = {}
         self._excuses: list[tuple[str, int]] = []
         self._changed = asyncio.Condition()
 
     async def publish(self, entries: list[Entry]) -> None:
         async with self._changed:
-            self._version += 1
+            self._version = max(self._version + 1, time.monotonic_ns())  # Above those of an earlier life.
             self._entries.update({entry.status.name: (self._version, entry) for entry in entries})
             self._changed.notify_all()
 
     async def changes(self, seen: int, wait_seconds: float) -> tuple[int, list[Entry]]:
         await self._wait(lambda: self._version > seen, wait_seconds)
-        return self._version, [entry for version, entry in self._entries.values() if version > seen]
+        return max(self._version, seen), [
+            entry for version, entry in self._entries.values() if version > seen
+        ]
 
     async def excuse(self, name: str, generation: int) -> None:
         async with self._changed:
             self._excuses.append((name, generation))
             self._changed.notify_all()
 
-    async def excuses(self, wait_seconds: float) -> list[tuple[str, int]]:
+    async def excuses(self, wait_seconds: float) -> tuple[list[tuple[str, int]], int]:
+        """Those that have come, and the number of replicas that are listed."""
         await self._wait(lambda: self._excuses, wait_seconds)
         excuses, self._excuses = self._excuses, []
-        return excuses
+        return excuses, len(self._entries)
 
     async def _wait(self, condition: Any, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
@@ -68,7 +75,7 @@ class Lender:
 
     async def _open(self) -> Any:
         self._job.roster.listeners.append(self._note)
-        actor = await self._cluster.spawn(ActorSpec(Directory, (list(self._job.roster.entries.values()),)))
+        actor = await self._cluster.spawn(ActorSpec(Directory, (), revived=True))
         self._tasks = [asyncio.create_task(self._publish(actor)), asyncio.create_task(self._listen(actor))]
         return actor
 
@@ -89,12 +96,18 @@ class Lender:
                 await asyncio.sleep(1)
 
     async def _listen(self, actor: Any) -> None:
+        entries, listed = self._job.roster.entries, 0
         while True:
+            if listed < len(entries):
+                for entry in entries.values():
+                    self._note(entry)
             try:
-                for excuse in await ask(self._cluster, actor, _SILENCE_SECONDS, "excuses", _POLL_SECONDS):
-                    self._job.excuse(*excuse)
+                excuses, listed = await ask(self._cluster, actor, _SILENCE_SECONDS, "excuses", _POLL_SECONDS)
             except ClusterError:
+                excuses, listed = [], 0
                 await asyncio.sleep(1)
+            for excuse in excuses:
+                self._job.excuse(*excuse)
 
     def close(self) -> None:
         for task in self._tasks:

@@ -19,6 +19,8 @@ from shardgym.shards.dispatcher import Dispatcher
 from shardgym.shards.work import Call, Group, Row, Settled
 
 _END = object()
+# A list is in memory anyway. Reading far ahead in it keeps one shard's backlog from idling the others.
+_LIST_WINDOW = 65_536
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ class Stream:
         self._router = router
         self._options = options
         self._rows = rows
-        self._window = max(dispatcher.window, options.group_size)
+        far = isinstance(rows, list | tuple) and dispatcher.shard_count > 1
+        self._window = max(dispatcher.window, options.group_size, _LIST_WINDOW if far else 0)
         self._settled: queue.SimpleQueue[list[Settled]] = queue.SimpleQueue()
         self._wake: Callable[[], object] = lambda: None
         self._call = Call(options.timeout, options.retries, self._deliver)

@@ -17,6 +17,8 @@ WireResult = tuple[int, Failure | None, bytes | None, float]
 
 # A replica is asked this many times within `health_timeout`.
 BEATS = 4
+# What may only be slow, such as `check()` or a row's clean-up, gets this many times `health_timeout`.
+PATIENCE = 3
 # How long `close()` may take before the worker is killed.
 CLOSE_SECONDS = 5.0
 

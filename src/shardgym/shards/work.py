@@ -23,9 +23,21 @@ class Call:
 
 class Group:
     """`held` keeps outcomes back while a retry is still possible. `strikes` are the deaths, each a replica's
-    name and generation, in which the group was a suspect; `cohort` is how many suspects the last one had."""
+    name and generation, in which the group was a suspect; `cohort` is how many suspects the last one had, and
+    `proven` whether the group's own code caused it."""
 
-    __slots__ = ("attempts", "call", "cohort", "held", "poison", "queued_at", "rows", "shard", "strikes")
+    __slots__ = (
+        "attempts",
+        "call",
+        "cohort",
+        "held",
+        "poison",
+        "proven",
+        "queued_at",
+        "rows",
+        "shard",
+        "strikes",
+    )
 
     def __init__(self, call: Call, shard: str, rows: list[Row]) -> None:
         self.call = call
@@ -36,4 +48,5 @@ class Group:
         self.held: list[Settled] | None = None
         self.strikes: tuple[tuple[str, int], ...] = ()
         self.cohort = 0
+        self.proven = False
         self.poison = False

@@ -71,7 +71,9 @@ class World:
             return
         else:
             node_id = node_ids[spec.bundle]
-        if node_id is None or node_id in self._dark_nodes:
+        if node_id is None:
+            actor.die(ActorUnreachableError("The actor is dead because its node has died."))
+        elif node_id in self._dark_nodes:
             self.portal.loop.call_later(1, self._begin, pid)
         elif error := self.scripts[spec.label.partition("/")[0]].runtime_env_error:
             actor.die(RuntimeEnvError(error))

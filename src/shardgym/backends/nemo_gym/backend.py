@@ -65,6 +65,7 @@ class NemoGymBackend(Backend):
         self._urls = {route: f"{stack.urls[front]}/run" for route, front in inventory.fronts.items()}
         self._uses = {route: inventory.reachable(front) for route, front in inventory.fronts.items()}
         self._endpoints = Endpoints(inventory)
+        self._answered_at = 0.0
         self._requests: dict[asyncio.Timeout, tuple[str, float]] = {}
         # A shared cookie jar would give all episodes one session on the resources server.
         self._session = http.ClientSession(
@@ -98,10 +99,19 @@ class NemoGymBackend(Backend):
     async def _watch_endpoints(self) -> None:
         loop = asyncio.get_running_loop()
         limit = self.context.shard.endpoint_timeout
+        asked_at = 0.0
         while True:
             await asyncio.sleep(min(_PROBE_SECONDS, limit / 2))
             if self._requests:
-                await self._endpoints.probe()
+                _, oldest = next(iter(self._requests.values()))
+                if (
+                    loop.time() - max(oldest, self._answered_at, asked_at) >= limit
+                    or self._endpoints.dropping
+                ):
+                    asked_at = loop.time()
+                    await self._endpoints.probe(self._session)
+                else:
+                    await self._endpoints.probe()
             else:  # A trainer may stop its policy between steps.
                 self._endpoints.forget()
             self.context.progress("serving", self._endpoints.describe())
@@ -114,9 +124,10 @@ class NemoGymBackend(Backend):
         agent = route if self._inventory.servers[route].type == AGENT else None
         body = json.dumps(protocol.request_body(row, agent), default=_plain).encode()
         status, answer = await self._post(route, body)
+        self._answered_at = asyncio.get_running_loop().time()
         if status >= 400:
             await asyncio.sleep(_DEATH_NOTICE_SECONDS / 10)
-            text = answer.decode(errors="replace")[:_MOST_BODY_CHARACTERS]
+            text = protocol.error_text(answer)[:_MOST_BODY_CHARACTERS]
             raise RowFailedError(
                 Failure("error", f"{route} answered {status}: {text}", "HTTPError", None, status)
             )

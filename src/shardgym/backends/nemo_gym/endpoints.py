@@ -1,8 +1,10 @@
 """Watching the policy and judge URLs behind Gym's model servers, which retry a dead one for ever."""
 
 import asyncio
+import errno
 import socket
 from collections.abc import Iterable
+from typing import Any
 from urllib.parse import urlsplit
 
 from shardgym.backends.base import MODEL
@@ -19,11 +21,20 @@ class Endpoints:
         self._down_since: dict[str, float] = {}
         self._errors: dict[str, Exception] = {}
 
-    async def probe(self) -> None:
-        """Connect once to each URL. Nothing is sent, so a busy server passes and a key stays here."""
-        await asyncio.gather(*map(self._probe, {url for urls in self._urls.values() for url in urls}))
+    @property
+    def dropping(self) -> bool:
+        """Whether a URL takes connections only to drop them, as a proxy with no backend does."""
+        return any(isinstance(self._errors[url], ConnectionResetError) for url in self._down_since)
 
-    async def _probe(self, url: str) -> None:
+    async def probe(self, session: Any = None) -> None:
+        """Connect once to each URL, and with an aiohttp session also send a request, which has no key.
+
+        A busy server passes, and so does any answer.
+        """
+        urls = {url for urls in self._urls.values() for url in urls}
+        await asyncio.gather(*(self._probe(url, session) for url in urls))
+
+    async def _probe(self, url: str, session: Any) -> None:
         loop = asyncio.get_running_loop()
         began = loop.time()
         try:
@@ -32,6 +43,8 @@ class Endpoints:
             async with asyncio.timeout(_CONNECT_TIMEOUT_SECONDS):
                 transport, _ = await loop.create_connection(asyncio.Protocol, parts.hostname or "", port)
             transport.close()
+            if session is not None and await _drops_requests(session, url):
+                raise ConnectionResetError
             self._down_since.pop(url, None)
         except ValueError:  # No URL that we can judge; Gym reports it with the first row.
             pass
@@ -60,3 +73,15 @@ class Endpoints:
             for url in self._urls[name]
             if url in self._down_since
         )
+
+
+async def _drops_requests(session: Any, url: str) -> bool:
+    import aiohttp
+
+    try:
+        async with asyncio.timeout(_CONNECT_TIMEOUT_SECONDS):
+            (await session.get(f"{url.rstrip('/')}/models", allow_redirects=False)).close()
+    except (aiohttp.ClientError, OSError) as error:
+        reset = isinstance(error, ConnectionResetError) or getattr(error, "errno", None) == errno.ECONNRESET
+        return reset or isinstance(error, aiohttp.ServerDisconnectedError)
+    return False

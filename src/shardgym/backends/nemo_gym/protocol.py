@@ -1,11 +1,17 @@
 """Gym's `/run` call: what is sent for a row, and what its answer means."""
 
+import ast
+import contextlib
+import json
+import re
 import uuid
 from collections.abc import Mapping
 from typing import Any
 
 from shardgym.backends.base import RowFailedError
 from shardgym.outcome import Failure
+
+_QUOTED = re.compile(r"Hit an exception in (\S+) calling an inner server: (b'.*'|b\".*\")", re.DOTALL)
 
 
 def is_task(row: Mapping[str, Any]) -> bool:
@@ -39,3 +45,20 @@ def result_of(row: Mapping[str, Any], answer: Any) -> Any:
             raise RowFailedError(Failure("error", message, failure.get("failure_kind"), result=answer))
         return answer.get("result")
     return answer
+
+
+def error_text(body: bytes) -> str:
+    """An error's body. Each server on the way has quoted it once more; this gives the way, then the text."""
+    servers: list[str] = []
+    text = body.decode(errors="replace")
+    with contextlib.suppress(ValueError, SyntaxError):
+        while isinstance(inner := json.loads(text), str):
+            text = inner
+            if not (found := _QUOTED.fullmatch(inner)):
+                break
+            text = ast.literal_eval(found[2]).decode(errors="replace")
+            servers.append(found[1].rpartition("___")[2])
+    if not servers:
+        return text
+    way = " -> ".join(dict.fromkeys(servers))
+    return f"a request of {way} failed: {text or 'no text came; its log has the status'}"

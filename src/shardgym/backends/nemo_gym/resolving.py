@@ -25,7 +25,7 @@ _AGENT, _RESOURCES, _MODEL, _ENVIRONMENT = _TYPES = (
     "responses_api_models",
     "environment_servers",
 )
-_USES_RAY = re.compile(r"^\s+ray_enabled\b[^=\n]*=\s*True", re.MULTILINE)
+_RAY_ENABLED = re.compile(r"^\s+ray_enabled\b[^=\n]*=\s*(True|False)", re.MULTILINE)
 _UNASSIGNED_PORT = -1
 
 
@@ -157,9 +157,7 @@ def _server(name: str, parsed: DictConfig) -> Server | None:
         host=values.get("host") or parsed.get("default_host") or "127.0.0.1",
         port=_pinned(values.get("port")),
         num_workers=int(values.get("num_workers") or 1),
-        uses_ray=bool(
-            folder and _USES_RAY.search((folder / values["entrypoint"]).read_text(errors="replace"))
-        ),
+        uses_ray=bool(folder and _uses_ray(folder / values["entrypoint"])),
         references=tuple(_references(values, "")),
         endpoints=tuple(dict.fromkeys(url for url in flat if isinstance(url, str) and "://" in url)),
         example_file=_example_file(values.get("datasets") or []),
@@ -228,3 +226,10 @@ def _routes(
             del sources[name]
             refused[name] = f"its agent {agent!r} cannot take rows"
     return fronts, sources, refused
+
+
+def _uses_ray(entrypoint: Path) -> bool:
+    """Gym leaves Ray on for a server that does not say, so then its code decides."""
+    if declared := _RAY_ENABLED.findall(entrypoint.read_text(errors="replace")):
+        return "True" in declared
+    return any(".remote(" in file.read_text(errors="replace") for file in entrypoint.parent.glob("*.py"))

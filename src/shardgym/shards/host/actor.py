@@ -15,13 +15,20 @@ from shardgym.shards.gate import fetch_over_http, pass_gate
 from shardgym.shards.host.board import EXECUTING, HELD_UNTIL
 from shardgym.shards.host.desk import Desk
 from shardgym.shards.host.worker import ProcessWorker, Worker
-from shardgym.shards.wire import BEATS, CLOSE_SECONDS, Assignment, Death, Report, WireResult, WireRow
+from shardgym.shards.wire import (
+    BEATS,
+    CLOSE_SECONDS,
+    PATIENCE,
+    Assignment,
+    Death,
+    Report,
+    WireResult,
+    WireRow,
+)
 
-# An idle worker may take this many times `health_timeout` over `check()`.
-_CHECK_PATIENCE = 3
 # Above this, Ray passes a result through shared memory, and the driver's loop never copies it.
 _LARGE_RESULT_BYTES = 100_000
-_COLLECT_SECONDS = 1.0
+_COLLECT_SECONDS = 2.0
 
 
 class ReplicaHost:
@@ -60,7 +67,12 @@ class ReplicaHost:
             self._death = Death(f"Cannot start the worker: {error}. Check nemo_gym_log_dir.", "error")
             return self._report()
         self._launched = True
-        self._desk = Desk(self._worker, self._clean, lambda why: self._end(Death(why, deliberate=True), 0))
+        self._desk = Desk(
+            self._worker,
+            assignment.health_timeout,
+            self._clean,
+            lambda why: self._end(Death(why, deliberate=True), 0),
+        )
         site = self._site
         self._worker.send(
             ("start", assignment, self._worker.log_dir, site.node_address, site.cluster_address)
@@ -83,6 +95,12 @@ class ReplicaHost:
     async def submit(self, client: str, rows: list[WireRow], cancelled: Collection[int]) -> None:
         if self._ending is None:
             self._desk.submit(client, rows, cancelled)
+        else:
+            self._desk.turn_away(client, rows)
+
+    async def leave(self, client: str) -> None:
+        """The client has got the news of the death. A kill before that could overtake the news."""
+        self._desk.forget(client)
 
     async def collect(self, client: str, wait_seconds: float) -> tuple[list[WireResult], Death | None]:
         results, death = await self._desk.collect(client, wait_seconds)
@@ -202,7 +220,7 @@ class ReplicaHost:
     async def _keep_checking(self) -> None:
         limit = self._assignment.health_timeout
         idle_beats = 0
-        while idle_beats < BEATS * _CHECK_PATIENCE:
+        while idle_beats < BEATS * PATIENCE:
             await asyncio.sleep(limit / BEATS)
             held = self._worker.board[HELD_UNTIL]
             if 0 < held < asyncio.get_running_loop().time() * 1000:
@@ -216,9 +234,7 @@ class ReplicaHost:
                 not held and not self._worker.board[EXECUTING]
             ):  # Busy is not dead, and has its own deadline.
                 idle_beats += 1
-        reason = (
-            f"The worker process has not answered check() for {limit * _CHECK_PATIENCE:g} s, and runs no row."
-        )
+        reason = f"The worker process has not answered check() for {limit * PATIENCE:g} s, and runs no row."
         self._end(Death(reason), 0)
 
     def _end(self, death: Death, grace_seconds: float) -> None:

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field, replace
 
 from shardgym.outcome import Failure
 from shardgym.shards.host.board import EXECUTING, INTERRUPT, STARTED
+from shardgym.shards.host.stragglers import STUCK_SECONDS, Stragglers
 from shardgym.shards.host.worker import Worker
-from shardgym.shards.wire import Death, WireResult, WireRow
+from shardgym.shards.wire import PATIENCE, Death, WireResult, WireRow
 
 # A row's clock starts when a tick sees that it has begun, so a quick row never costs a timer.
 _TICK_SECONDS = 0.05
-# How long an aborted row may keep the worker's thread before the worker is killed.
-_STUCK_SECONDS = 1.5
 
 
 @dataclass
@@ -20,29 +19,32 @@ class _Mailbox:
     """One client's side of the desk."""
 
     load: int = 0
+    seen_at: float = 0.0
     results: list[WireResult] = field(default_factory=list)
     news: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Desk:
     def __init__(
-        self, worker: Worker, clean: Callable[[Failure], Failure], on_stuck: Callable[[str], None]
+        self,
+        worker: Worker,
+        health_timeout: float,
+        clean: Callable[[Failure], Failure],
+        on_stuck: Callable[[str], None],
     ) -> None:
         self.served = 0
         self.hint = ""
         self._worker = worker
         self._clean = clean
-        self._on_stuck = on_stuck
+        self._health_timeout = health_timeout
         self._loop = asyncio.get_running_loop()
         self._mailboxes: dict[str, _Mailbox] = {}
         # By the row's number on this replica: its client's mailbox, its id there, and its timeout.
         self._rows: dict[int, tuple[_Mailbox, int, float]] = {}
         self._timers: dict[int, asyncio.TimerHandle] = {}
-        # Rows that have their outcome but still run, with the time since which they hold the thread.
-        self._aborted: dict[int, float | None] = {}
+        self._stragglers = Stragglers(worker, health_timeout, on_stuck)
         self._last_number = 0
         self._last_timed = 0
-        self._last_interrupted = 0
         self._ticker: asyncio.TimerHandle | None = None
         self._death: Death | None = None
         self._board_at_death = (0, 0)
@@ -54,11 +56,10 @@ class Desk:
     def _mailbox(self, client: str) -> _Mailbox:
         if client not in self._mailboxes:
             self._mailboxes[client] = _Mailbox()
+        self._mailboxes[client].seen_at = self._loop.time()
         return self._mailboxes[client]
 
     def submit(self, client: str, rows: list[WireRow], cancelled: Collection[int]) -> None:
-        if self._death is not None:
-            return
         mailbox = self._mailbox(client)
         if rows:
             first = self._last_number + 1
@@ -70,12 +71,19 @@ class Desk:
         if cancelled:
             self._abort([n for n, row in self._rows.items() if row[0] is mailbox and row[1] in cancelled])
 
+    def turn_away(self, client: str, rows: list[WireRow]) -> None:
+        """Rows that come while the replica ends. Their client has to learn that they never began."""
+        self._mailbox(client).load += len(rows)
+
+    def forget(self, client: str) -> None:
+        self._mailboxes.pop(client, None)
+
     def finish(self, results: list[WireResult]) -> None:
         """Take results from the worker, which names rows by their number."""
         for number, failure, data, seconds in results:
             row = self._rows.pop(number, None)
             if row is None:
-                self._aborted.pop(number, None)
+                self._stragglers.discard(number)
                 continue
             if self._timers and (timer := self._timers.pop(number, None)):
                 timer.cancel()
@@ -96,8 +104,8 @@ class Desk:
             await mailbox.news.wait()
             timer.cancel()
         results, mailbox.results = mailbox.results, []
-        if self._death is not None or not mailbox.load:
-            self._mailboxes.pop(client, None)
+        if not mailbox.load:
+            self.forget(client)
         if self._death is None:
             return results, None
         executing, last = self._board_at_death
@@ -137,21 +145,22 @@ class Desk:
         mailbox, row_id, seconds = self._rows[number]
         hog = self._worker.board[EXECUTING]
         hog_is_due = hog in self._timers and self._timers[hog].when() <= self._loop.time() + _TICK_SECONDS
-        if patient and hog != number and (hog in self._aborted or hog_is_due):
+        if patient and hog != number and (hog in self._stragglers or hog_is_due):
             # Another row holds the thread. If the worker has to be killed for that, this row has crashed.
-            self._timers[number] = self._loop.call_later(_STUCK_SECONDS + 0.5, self._expire, number, False)
+            self._timers[number] = self._loop.call_later(STUCK_SECONDS + 0.5, self._expire, number, False)
             return
         mailbox.results.append((row_id, self._clean(self._timeout(seconds)), None, seconds))
         self._abort([number])
 
     def _abort(self, numbers: list[int]) -> None:
         for number in numbers:
-            mailbox = self._rows.pop(number)[0]
+            mailbox, _, seconds_left = self._rows.pop(number)
             mailbox.load -= 1
             mailbox.news.set()
             if timer := self._timers.pop(number, None):
                 timer.cancel()
-            self._aborted[number] = None
+                seconds_left = timer.when() - self._loop.time()
+            self._stragglers.add(number, seconds_left)
         self._worker.send(("cancel", numbers))
         self._keep_ticking()
 
@@ -161,31 +170,27 @@ class Desk:
 
     def _tick(self) -> None:
         self._ticker = None
-        board = self._worker.board
-        started, executing = board[STARTED], board[EXECUTING]
+        started = self._worker.board[STARTED]
         for number in range(self._last_timed + 1, started + 1):
             if number in self._rows:
                 self._timers[number] = self._loop.call_later(self._rows[number][2], self._expire, number)
         self._last_timed = max(self._last_timed, started)
-        if self._aborted:
-            since = self._aborted.get(executing)
-            self._aborted = dict.fromkeys(self._aborted)
-            if executing in self._aborted:
-                self._dislodge(executing, since)
-        if self._aborted or next(reversed(self._rows), 0) > self._last_timed:
+        if self._stragglers:
+            self._stragglers.tick(_TICK_SECONDS, self._rows)
+        waiting = next(reversed(self._rows), 0) > self._last_timed
+        if waiting and len(self._mailboxes) > 1:
+            self._drop_the_absent()
+        if waiting or self._stragglers:
             self._keep_ticking()
 
-    def _dislodge(self, number: int, since: float | None) -> None:
-        """Interrupt an aborted row that is seen running twice. Kill the worker if that does not end it."""
-        now = self._loop.time()
-        self._aborted[number] = now if since is None else since
-        if since is None:
-            return
-        if now - since > _STUCK_SECONDS:
-            del self._aborted[number]
-            self._on_stuck(
-                "The worker process was killed: a row that had timed out or was cancelled would not stop."
-            )
-        elif self._last_interrupted != number:
-            self._last_interrupted = self._worker.board[INTERRUPT] = number
-            self._worker.interrupt()
+    def _drop_the_absent(self) -> None:
+        """A client that has died cannot cancel its rows, and others wait for their slots."""
+        limit = PATIENCE * self._health_timeout
+        for mailbox in self._mailboxes.values():
+            if mailbox.load and self._loop.time() - mailbox.seen_at > limit:
+                failure = Failure(
+                    "crashed", f"The caller was silent for {limit:g} s, so others got its slots."
+                )
+                own = {number: row[1] for number, row in self._rows.items() if row[0] is mailbox}
+                mailbox.results += [(row_id, failure, None, 0.0) for row_id in own.values()]
+                self._abort(list(own))

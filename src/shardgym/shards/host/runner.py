@@ -17,12 +17,14 @@ from shardgym.errors import SetupKind
 from shardgym.outcome import Failure
 from shardgym.pickling import dumps
 from shardgym.shards.host.board import EXECUTING, HELD_UNTIL, INTERRUPT, STARTED
+from shardgym.shards.host.row_loop import ROW, RowLoop
 from shardgym.shards.wire import Assignment, WireRow
 
 # Rows that block run back to back for this long, before cancellations and checks get a turn.
 _TURN_SECONDS = 0.005
 _PLAIN_RESULTS = (dict, float, int, str, list, type(None))
 _MOST_TRACEBACK_LINES = 24
+_DROPPED = Failure("cancelled", "The row was cancelled before it began.")
 
 
 class RowInterrupted(BaseException):
@@ -48,10 +50,13 @@ class Runner:
         self._most_rows = 0
         self._turn_due = False
         self._progress = ("", "")
+        self._abandoned = False
+        if isinstance(self._loop, RowLoop):
+            self._loop.running_rows = self._tasks
 
     def receive(self, message: tuple[Any, ...]) -> None:
         match message:
-            case ("rows", first, rows):
+            case ("rows", first, rows) if not self._abandoned:
                 self._queue.extend(enumerate(rows, first))
                 self._plan_turn()
             case ("cancel", numbers):
@@ -73,7 +78,9 @@ class Runner:
             raise RowInterrupted
 
     def abandon(self) -> None:
-        """Drop all work."""
+        """Drop all work, in silence: the worker's death is those rows' outcome, not the errors that this causes."""
+        self._abandoned = True
+        self._send = lambda message: None
         self._queue.clear()
         for task in (*self._tasks.values(), *self._chores):
             task.cancel()
@@ -163,7 +170,7 @@ class Runner:
                 queue.popleft()
                 if number in self._skipped:
                     self._skipped.remove(number)
-                    self._send((number, None, None, 0.0))
+                    self._send((number, _DROPPED, None, 0.0))
                 elif not serial:
                     self._begin_task(number, group, self._run_async(number, route, data))
                 elif self._run_blocking(number, group, route, data) > until:
@@ -208,7 +215,7 @@ class Runner:
                 if not self._groups[group]:
                     del self._groups[group]
             if task.cancelled():  # Before its first step, so it has said nothing.
-                self._send((number, None, None, 0.0))
+                self._send((number, _DROPPED, None, 0.0))
             self._plan_turn()
 
         self._tasks[number] = self._loop.create_task(coroutine)
@@ -225,11 +232,25 @@ class Runner:
         await self._settle(number, self._loop.time(), run())
 
     async def _settle(self, number: int, began: float, work: Coroutine[Any, Any, Any]) -> None:
+        token = ROW.set(number)
         try:
             ending = await _traced(work, self._board, number)
         except BaseException as error:
+            if _is_own_cancellation(error) and self._has_threads(number):
+                ROW.reset(token)
+                self._chore(self._outwait_threads(number, _row_failure(error)))
+                return
             ending = _row_failure(error)
         self._send((number, *ending, self._loop.time() - began))
+
+    def _has_threads(self, number: int) -> bool:
+        return isinstance(self._loop, RowLoop) and self._loop.has_threads(number)
+
+    async def _outwait_threads(self, number: int, ending: tuple[Failure, bytes | None]) -> None:
+        """The row's slot is free, but the actor is to kill the worker if its threads never end."""
+        while self._has_threads(number):
+            await asyncio.sleep(0.1)
+        self._send((number, *ending, 0.0))
 
     async def _finish(self, row: Any, result: Any) -> tuple[Failure | None, bytes | None]:
         if inspect.isawaitable(result):

@@ -58,7 +58,7 @@ class ProcessWorker:
         cwd = Path.cwd() if shipped or not os.path.isdir(assignment.cwd) else Path(assignment.cwd)
         default = Path(tempfile.gettempdir(), f"shardgym-{os.getuid()}", assignment.job_id, assignment.shard)
         self.log_dir = str(cwd / os.path.expanduser(assignment.log_dir or default / str(assignment.replica)))
-        env = {**assignment.env, **os.environ, "PYTHONUNBUFFERED": "1", "RAY_ADDRESS": site.cluster_address}
+        env = {**os.environ, **assignment.env, "PYTHONUNBUFFERED": "1", "RAY_ADDRESS": site.cluster_address}
         env.update(SHARDGYM_SHARD=assignment.shard, SHARDGYM_REPLICA=str(assignment.replica))
         env["SHARDGYM_LOG_DIR"] = self.log_dir
         if assignment.ports:

@@ -14,6 +14,7 @@ import traceback
 from shardgym.backends.registry import create_backend
 from shardgym.shards.host.board import open_board
 from shardgym.shards.host.frames import FrameReader, frame
+from shardgym.shards.host.row_loop import RowLoop
 from shardgym.shards.host.runner import Runner
 
 INTERRUPT_SIGNAL = signal.SIGRTMIN + 3
@@ -33,8 +34,9 @@ def main() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_OPEN_FILES)), hard))
-    loop = asyncio.new_event_loop()
-    asyncio.set_event_loop(loop)
+    loop = RowLoop(board)
+    # Sync environments may run the thread's loop themselves, so that is another.
+    asyncio.set_event_loop(asyncio.new_event_loop())
     code = 1
     try:
         loop.run_until_complete(_serve(channel, board))
@@ -86,4 +88,6 @@ async def _serve(channel: socket.socket, board: memoryview) -> None:
     channel.setblocking(True)
     loop.add_reader(channel, receive)
     await stopping.wait()
+    # If the actor sent the signal, it ignores this.
+    send(("failed", "crashed", "The worker process got SIGTERM from outside."))
     await runner.close()
