@@ -23,11 +23,12 @@ class Tally:
 
     def add_value(self, value: Any) -> None:
         self.rows += 1
-        reward = value.get("reward") if isinstance(value, Mapping) else value
-        if isinstance(reward, numbers.Real) and abs(reward) <= sys.float_info.max:
+        reward: Any = value.get("reward") if isinstance(value, Mapping) else value
+        is_number = issubclass(type(reward), numbers.Real)
+        if is_number and abs(reward) <= sys.float_info.max:
             self.rewarded += 1
             self.reward_sum += float(reward)
-        elif isinstance(reward, numbers.Real) or (isinstance(reward, str) and reward in _NOT_FINITE):
+        elif is_number or (isinstance(reward, str) and reward in _NOT_FINITE):
             self.not_finite += 1
 
     def add_failure(self, kind: str) -> None:

@@ -35,7 +35,8 @@ def is_number(value: object) -> bool:
     """Whether this is a finite int or float, NumPy's too. A bool is not."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return False
-    return bool(abs(value) < 2**63) and math.isfinite(value)
+    number: Any = value
+    return bool(abs(number) < 2**63) and math.isfinite(number)
 
 
 def shown(value: object) -> str:
