@@ -84,12 +84,12 @@ def workload(
 ) -> tuple[Any, dict[str, Any], list[Any], list[float]]:
     """A function from a replica count to a config, the build's options, the rows, and their right rewards."""
     keys = {"max_restarts": args.faults, "max_in_flight": SLOTS, "placement_strategy": "STRICT_SPREAD"}
+    # Rows are slow enough to leave about `gap` between faults.
+    seconds = args.gap * args.faults * REPLICAS * SLOTS / args.rows
     if not args.gym:
-        # Rows are slow enough to leave about this long between faults.
-        options = {"seconds": args.gap * args.faults * REPLICAS * SLOTS / args.rows}
         rows = [{"n": n} for n in range(args.rows)]
         return (
-            lambda count: envs.config("Square", count, options, **keys),
+            lambda count: envs.config("Square", count, {"seconds": seconds}, **keys),
             {},
             rows,
             [n**2 for n in range(args.rows)],
@@ -98,7 +98,7 @@ def workload(
     from examples.nemo_gym.scripted_policy import ScriptedPolicy, directed, example_rows
 
     known = example_rows("mcqa")
-    url = stack.enter_context(ScriptedPolicy(known)).url
+    url = stack.enter_context(ScriptedPolicy(known, seconds=seconds)).url
     rows = [known[n % 5] if n % 3 else directed(known[n % 5], "wrong") for n in range(args.rows)]
     shard = {"name": "env", "config_paths": config_paths(["mcqa"]), "actor_cpus": 1}
     return (

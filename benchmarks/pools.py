@@ -254,7 +254,7 @@ def main(argv: Sequence[str] = ()) -> list[Comparison]:
     workloads = ["noop", "math", "hangs", "kill"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.pools", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=workloads, default=workloads)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--scale", type=float, default=1.0, help="Multiplies the number of items.")
     options = parser.parse_args(argv)
     rounds = options.rounds

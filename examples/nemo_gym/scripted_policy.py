@@ -45,12 +45,13 @@ def _call(name: str, number: int, **arguments: Any) -> Row:
 
 
 class ScriptedPolicy:
-    """Serves on a loopback port, from a thread, for as long as its `with` block."""
+    """Serves on a loopback port, from a thread, for as long as its `with` block. An answer takes `seconds`."""
 
-    def __init__(self, rows: Iterable[Row] = (), port: int = 0) -> None:
+    def __init__(self, rows: Iterable[Row] = (), port: int = 0, seconds: float = 0) -> None:
         self.hanging = 0
         self.url = ""
         self._port = port
+        self._seconds = seconds
         self._known = {_prompt(row["responses_create_params"]["input"]): row for row in rows}
 
     def reply(self, row: Row, messages: list[Row], directives: dict[str, str]) -> Row:
@@ -82,6 +83,8 @@ class ScriptedPolicy:
                 await asyncio.Event().wait()
             finally:
                 self.hanging -= 1
+        if self._seconds:
+            await asyncio.sleep(self._seconds)
         row = self._known.get(_DIRECTIVE.sub("", prompt), {})
         message = {"role": "assistant", "content": None, **self.reply(row, body["messages"], directives)}
         if body.get("logprobs"):

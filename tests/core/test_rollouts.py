@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import shardgym as sg
+from shardgym.testing.fake_world import FakeSession
 from tests.envs import by_index, config, kinds, numbered, shard
 
 
@@ -248,3 +249,18 @@ def test_metrics_are_flat_numbers_and_repr_shows_the_states(gym):
     assert {name: value for name, value in metrics.items() if value and "latency" not in name} == counts
     assert metrics["env/latency_mean_seconds"] == pytest.approx(3.5)
     assert repr(gym) == "<ShardSet env: 2 ready>"
+
+
+def test_a_cancellation_that_overtakes_its_row_still_ends_it(cluster, monkeypatch):
+    call = FakeSession.call
+
+    async def slow_with_rows(self, actor, method, *args):
+        if method == "collect" and args[-1]:
+            await asyncio.sleep(1)
+        return await call(self, actor, method, *args)
+
+    monkeypatch.setattr(FakeSession, "call", slow_with_rows)
+    with sg.build_sharded_gym_actors(config(max_in_flight=1), cluster=cluster) as gym:
+        for _ in gym.run_rollouts([{}, {"sleep": 1000}]):
+            break
+        assert kinds(gym.run_rollouts([{}])) == ["ok"] and cluster.now < 20

@@ -144,9 +144,10 @@ class Lane:
         queue = self._queue
         heap = [(len(k.rows), k.last_turn, n, k) for n, k in self._open.items() if k is not self._quarantine]
         heapq.heapify(heap)
+        parts = 2 * len(heap)
         while queue and heap:
             _, _, replica, link = heap[0]
-            if link.has_room(len(queue[0].rows)):
+            if link.has_room(len(queue[0].rows), len(queue) // parts):
                 self._send(link, queue.popleft())
                 heapq.heapreplace(heap, (len(link.rows), link.last_turn, replica, link))
             else:

@@ -102,7 +102,10 @@ class ReplicaHost:
         """The client has got the news of the death. A kill before that could overtake the news."""
         self._desk.forget(client)
 
-    async def collect(self, client: str, wait_seconds: float) -> tuple[list[WireResult], Death | None]:
+    async def collect(
+        self, client: str, wait_seconds: float, rows: list[WireRow]
+    ) -> tuple[list[WireResult], Death | None]:
+        await self.submit(client, rows, ())
         results, death = await self._desk.collect(client, wait_seconds)
         for position, (row_id, failure, data, seconds) in enumerate(results):
             if data is not None and len(data) > _LARGE_RESULT_BYTES:
@@ -188,6 +191,7 @@ class ReplicaHost:
                 self._notes.append(self._redact(line))
             case ("ready", catalog, serial):
                 self._catalog, self._serial, self._backend_ready = catalog, serial, True
+                self._desk.serial = serial
                 self._phase = ("serving", "")
                 self._background(self._keep_checking())
             case ("failed", kind, reason):

@@ -12,6 +12,8 @@ from shardgym.shards.wire import PATIENCE, Death, WireResult, WireRow
 
 # A row's clock starts when a tick sees that it has begun, so a quick row never costs a timer.
 _TICK_SECONDS = 0.05
+# Where rows run in turn, results wait this long at most for half of their client's rows to be done.
+_GATHER_SECONDS = 0.15
 
 
 @dataclass
@@ -34,6 +36,7 @@ class Desk:
     ) -> None:
         self.served = 0
         self.hint = ""
+        self.serial = False
         self._worker = worker
         self._clean = clean
         self._health_timeout = health_timeout
@@ -92,17 +95,17 @@ class Desk:
             mailbox = row[0]
             mailbox.load -= 1
             mailbox.results.append((row[1], failure and self._clean(failure), data, seconds))
-            mailbox.news.set()
+            if len(mailbox.results) == 1 or len(mailbox.results) >= mailbox.load:
+                mailbox.news.set()
             self.served += 1
 
     async def collect(self, client: str, wait_seconds: float) -> tuple[list[WireResult], Death | None]:
-        """The client's results, as soon as there is one; and the replica's death, if it has come."""
+        """The client's results, and the replica's death if it has come. A lone result never waits."""
         mailbox = self._mailbox(client)
         if not mailbox.results and self._death is None:
-            mailbox.news.clear()
-            timer = self._loop.call_later(wait_seconds, mailbox.news.set)
-            await mailbox.news.wait()
-            timer.cancel()
+            await self._await_news(mailbox, wait_seconds)
+        if self.serial and 0 < len(mailbox.results) < mailbox.load and self._death is None:
+            await self._await_news(mailbox, min(_GATHER_SECONDS, wait_seconds))
         results, mailbox.results = mailbox.results, []
         if not mailbox.load:
             self.forget(client)
@@ -112,6 +115,12 @@ class Desk:
         own = {number: row[1] for number, row in self._rows.items() if row[0] is mailbox}
         started = frozenset(row_id for number, row_id in own.items() if number <= last)
         return results, replace(self._death, started=started, culprit=own.get(executing))
+
+    async def _await_news(self, mailbox: _Mailbox, seconds: float) -> None:
+        mailbox.news.clear()
+        timer = self._loop.call_later(seconds, mailbox.news.set)
+        await mailbox.news.wait()
+        timer.cancel()
 
     def abort_all(self) -> None:
         """Have the worker drop every row, so that it is free to close."""
