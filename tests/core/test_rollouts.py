@@ -263,4 +263,5 @@ def test_a_cancellation_that_overtakes_its_row_still_ends_it(cluster, monkeypatc
     with sg.build_sharded_gym_actors(config(max_in_flight=1), cluster=cluster) as gym:
         for _ in gym.run_rollouts([{}, {"sleep": 1000}]):
             break
+        cluster.advance(2)
         assert kinds(gym.run_rollouts([{}])) == ["ok"] and cluster.now < 20
