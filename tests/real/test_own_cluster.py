@@ -129,7 +129,10 @@ def test_the_smoke_test_runs_from_a_wheel_with_no_extra(tmp_path):
     )
     subprocess.run([*uv, "venv", "--python", sys.executable, tmp_path / "venv"], check=True)
     interpreter = tmp_path / "venv/bin/python"
-    install = ["pip", "install", "--python", interpreter, "--constraint", ROOT / "constraints.txt"]
+    # The versions that are installed here are the ones in uv's cache.
+    freeze = ["pip", "freeze", "--python", sys.executable, "--exclude-editable"]
+    (tmp_path / "pins.txt").write_bytes(subprocess.check_output([sys.executable, "-m", "uv", *freeze]))
+    install = ["pip", "install", "--python", interpreter, "--constraint", tmp_path / "pins.txt"]
     subprocess.run([*uv, *install, *tmp_path.glob("*.whl")], check=True)
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     done = subprocess.run(
