@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import shardgym as sg
-from shardgym.cluster.ray_cluster import SHARD_GROUP_PREFIX
+from shardgym.cluster.ray_groups import SHARD_GROUP_PREFIX
 from shardgym.placement.resources import Node, Resources
 from shardgym.pools.errors import CPUCapacityError
 from shardgym.pools.manager import register_plan_pools
