@@ -10,7 +10,12 @@ smoke: .venv/.ready
 
 test: lint
 	scripts/install-slurm
+ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
+else
+	$(BIN)/python -m pytest --numprocesses 2 -m "not ray and not slurm"
+	$(BIN)/python -m pytest -m "ray or slurm"
+endif
 
 lint: .venv-test/.ready
 	$(BIN)/ruff check .

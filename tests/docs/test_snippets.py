@@ -29,7 +29,6 @@ PROGRAMS_WITH_NO_CLUSTER = {
     "pools-python-1": r"0 1\.0\n1 0\.0\n",
     "pools-python-2": r"42\n",
     "pools-python-3": r"\[0\.0, 'timeout'\]",
-    "pools-python-4": "",
     "recipes-python-1": "",
 }
 COMMANDS = {
@@ -99,6 +98,11 @@ def test_a_program_runs_on_a_cluster(name, folder, ray_cluster):
 @pytest.mark.parametrize("name", PROGRAMS_WITH_NO_CLUSTER)
 def test_a_program_runs(name, folder):
     run_program(name, folder, PROGRAMS_WITH_NO_CLUSTER[name])
+
+
+@pytest.mark.ray
+def test_the_managers_program_starts_its_own_cluster(folder):
+    run_program("pools-python-4", folder, "")
 
 
 @pytest.mark.nemo
