@@ -24,6 +24,9 @@ class Stragglers:
         self._rows: dict[int, tuple[float, float]] = {}
         # A clock that stands still while a live row holds the thread, as no other can clean up then.
         self._waited = 0.0
+        # When, by that clock, it was last not the case that rows wait and none of them runs.
+        self._progress_at = 0.0
+        self._last_started = 0
         self._hog = (0, 0.0)
         self._last_interrupted = 0
 
@@ -50,10 +53,12 @@ class Stragglers:
         if executing in live:
             return
         self._waited += seconds
-        starving = next(iter(live), 0) > started
+        if next(iter(live), 0) <= started or started != self._last_started:
+            self._progress_at, self._last_started = self._waited, started
         for number, (since, seconds_left) in self._rows.items():
-            limit = self._health_timeout if starving else seconds_left + PATIENCE * self._health_timeout
-            if number <= started and self._waited - since > limit:
+            overdue = self._waited - since > seconds_left + PATIENCE * self._health_timeout
+            in_the_way = self._waited - max(since, self._progress_at) > self._health_timeout
+            if number <= started and (overdue or in_the_way):
                 self._give_up()
                 return
 
