@@ -189,7 +189,7 @@ def main(argv: Sequence[str] = ()) -> list[Comparison]:
         for name, in_processes in forked.items():
             results += classic(name, in_processes, 0.3 * scale, rounds)
         if "costly" in options.only:
-            results += costly(free, speed, 0.7 * scale, rounds)
+            results += costly(free, speed, 0.7 * scale, 3 * rounds)  # The noisiest.
         if "episodes" in options.only:
             results.append(episodes(0.8 * scale, rounds))
         if "sweep" in options.only:
