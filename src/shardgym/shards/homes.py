@@ -105,8 +105,8 @@ class Homes:
         self._suspects.discard(home.node_id)
         if winner is elsewhere:
             asyncio.get_running_loop().call_later(_SUSPICION_SECONDS, self._suspects.discard, old.node_id)
-        if old.spare and winner is elsewhere:
-            await self._cluster.release(old.reservation)
+            if old.spare:
+                await self._cluster.release(old.reservation)
         return actor
 
     async def _stay(self, layout: ReplicaLayout, old: _Home) -> tuple[Any, _Home]:

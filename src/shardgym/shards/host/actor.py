@@ -44,7 +44,6 @@ class ReplicaHost:
         self._gate_complaints = ""
         self._catalog: Catalog | None = None
         self._notes: list[str] = []
-        self._serial = False
         self._backend_ready = False
         self._launched = False
         self._checked = True
@@ -145,7 +144,7 @@ class ReplicaHost:
             worker_pid=self._worker.pid if self._launched else None,
             log_dir=self._worker.log_dir if self._launched else "",
             catalog=self._catalog,
-            serial=self._serial,
+            serial=self._launched and self._desk.serial,
             notes=tuple(self._notes),
             served=self._desk.served if self._launched else 0,
             loads=self._desk.loads if self._launched else {},
@@ -190,8 +189,7 @@ class ReplicaHost:
             case ("note", line):
                 self._notes.append(self._redact(line))
             case ("ready", catalog, serial):
-                self._catalog, self._serial, self._backend_ready = catalog, serial, True
-                self._desk.serial = serial
+                self._catalog, self._desk.serial, self._backend_ready = catalog, serial, True
                 self._phase = ("serving", "")
                 self._background(self._keep_checking())
             case ("failed", kind, reason):

@@ -62,6 +62,10 @@ class Desk:
         self._mailboxes[client].seen_at = self._loop.time()
         return self._mailboxes[client]
 
+    def _ids_of(self, mailbox: _Mailbox) -> dict[int, int]:
+        """The id that a client has for each of its rows, by the row's number."""
+        return {number: row[1] for number, row in self._rows.items() if row[0] is mailbox}
+
     def submit(self, client: str, rows: list[WireRow], cancelled: Collection[int]) -> None:
         mailbox = self._mailbox(client)
         if rows:
@@ -72,7 +76,7 @@ class Desk:
             self._worker.send(("rows", first, rows))
             self._keep_ticking()
         if cancelled:
-            self._abort([n for n, row in self._rows.items() if row[0] is mailbox and row[1] in cancelled])
+            self._abort([n for n, row_id in self._ids_of(mailbox).items() if row_id in cancelled])
 
     def turn_away(self, client: str, rows: list[WireRow]) -> None:
         """Rows that come while the replica ends. Their client has to learn that they never began."""
@@ -112,7 +116,7 @@ class Desk:
         if self._death is None:
             return results, None
         executing, last = self._board_at_death
-        own = {number: row[1] for number, row in self._rows.items() if row[0] is mailbox}
+        own = self._ids_of(mailbox)
         started = frozenset(row_id for number, row_id in own.items() if number <= last)
         return results, replace(self._death, started=started, culprit=own.get(executing))
 
@@ -200,6 +204,6 @@ class Desk:
                 failure = Failure(
                     "crashed", f"The caller was silent for {limit:g} s, so others got its slots."
                 )
-                own = {number: row[1] for number, row in self._rows.items() if row[0] is mailbox}
+                own = self._ids_of(mailbox)
                 mailbox.results += [(row_id, failure, None, 0.0) for row_id in own.values()]
                 self._abort(list(own))
