@@ -1,0 +1,2 @@
+shards:
+  - {name: env, backend: python, entrypoint: "tests.envs:AsyncEnv"}
