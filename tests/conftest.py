@@ -1,10 +1,14 @@
 import os
+import textwrap
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 
 import shardgym as sg
-from tests.support import HAS_GYM, ROOT, eventually, live_groups, need
+from shardgym.cli.app import main
+from shardgym.testing import FakeCluster
+from tests.support import HAS_GYM, ROOT, eventually, family, live_groups, need
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -43,3 +47,42 @@ def ray_cluster(shared_cluster):
     eventually(lambda: ray.available_resources().get("CPU") == 12)
     yield shared_cluster
     eventually(lambda: not live_groups(), 10)
+
+
+@pytest.fixture
+def cluster():
+    cluster = FakeCluster([{"CPU": 16}] * 5)
+    yield cluster
+    assert cluster.is_empty()
+
+
+@pytest.fixture
+def no_leak():
+    before = set(family(os.getpid()))
+    yield
+    eventually(lambda: set(family(os.getpid())) <= before, 10)
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Write a file under `tmp_path`, from indented text or from bytes, and return its path."""
+
+    def write(name, content):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).encode())
+        return path
+
+    return write
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process."""
+
+    def run(*arguments):
+        code = main(list(map(str, arguments)))
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=code, out=out, err=err)
+
+    return run

@@ -9,24 +9,32 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from shardgym.checks.registry import register_check
     from shardgym.checks.running import preflight
-    from shardgym.cluster.local import local_cluster
+    from shardgym.cluster.embedded.local import local_cluster
     from shardgym.config.loading import load_config
     from shardgym.config.parsing import parse_shard_plan
     from shardgym.config.plan import ShardPlan
     from shardgym.config.resources import CPUResourcesConfig
-    from shardgym.errors import ClosedError, OutcomeError, ShardConfigError, ShardGymError, ShardSetupError
-    from shardgym.outcome import Failure, Outcome
-    from shardgym.placement.cursor import BundleError
-    from shardgym.pools.auto_workers import AutoCPUWorkers
-    from shardgym.pools.errors import CPUCapacityError, PoolTimeoutError, WorkerStartError
-    from shardgym.pools.launcher import CPUActorLauncher
-    from shardgym.pools.manager import (
+    from shardgym.cpu_actors.auto_workers import AutoCPUWorkers
+    from shardgym.cpu_actors.cursor import BundleError
+    from shardgym.cpu_actors.launcher import CPUActorLauncher
+    from shardgym.cpu_actors.manager import (
         CPUResourceManager,
         clear_cpu_resource_manager,
         get_cpu_resource_manager,
         register_cpu_resources,
         set_cpu_resource_manager,
     )
+    from shardgym.errors import (
+        ClosedError,
+        CPUCapacityError,
+        OutcomeError,
+        PoolTimeoutError,
+        ShardConfigError,
+        ShardGymError,
+        ShardSetupError,
+        WorkerStartError,
+    )
+    from shardgym.outcome import Failure, Outcome
     from shardgym.pools.pool import WorkerPool
     from shardgym.shards.build import build_sharded_gym_actors
     from shardgym.shards.shard_set import ShardSet
@@ -67,21 +75,29 @@ __all__ = [
     "set_cpu_resource_manager",
 ]
 
-_HOMES = {
+_MODULES = {
     "checks.registry": ("register_check",),
     "checks.running": ("preflight",),
-    "cluster.local": ("local_cluster",),
+    "cluster.embedded.local": ("local_cluster",),
     "config.loading": ("load_config",),
     "config.parsing": ("parse_shard_plan",),
     "config.plan": ("ShardPlan",),
     "config.resources": ("CPUResourcesConfig",),
-    "errors": ("ClosedError", "OutcomeError", "ShardConfigError", "ShardGymError", "ShardSetupError"),
+    "errors": (
+        "CPUCapacityError",
+        "ClosedError",
+        "OutcomeError",
+        "PoolTimeoutError",
+        "ShardConfigError",
+        "ShardGymError",
+        "ShardSetupError",
+        "WorkerStartError",
+    ),
     "outcome": ("Failure", "Outcome"),
-    "placement.cursor": ("BundleError",),
-    "pools.auto_workers": ("AutoCPUWorkers",),
-    "pools.errors": ("CPUCapacityError", "PoolTimeoutError", "WorkerStartError"),
-    "pools.launcher": ("CPUActorLauncher",),
-    "pools.manager": (
+    "cpu_actors.cursor": ("BundleError",),
+    "cpu_actors.auto_workers": ("AutoCPUWorkers",),
+    "cpu_actors.launcher": ("CPUActorLauncher",),
+    "cpu_actors.manager": (
         "CPUResourceManager",
         "clear_cpu_resource_manager",
         "get_cpu_resource_manager",
@@ -97,7 +113,7 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        for module, names in _HOMES.items():
+        for module, names in _MODULES.items():
             if name in names:
                 return getattr(importlib.import_module(f"{__name__}.{module}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -57,7 +57,7 @@ class ShardSetupError(ShardGymError, RuntimeError):
 
 
 class UnroutableRowsError(ShardConfigError, ShardSetupError):
-    """Some rows have no home. Either the data or the shards are wrong, so this is both kinds of error."""
+    """Some rows have no route. Either the data or the shards are wrong, so this is both kinds of error."""
 
 
 class OutcomeError(ShardGymError, RuntimeError):
@@ -66,3 +66,15 @@ class OutcomeError(ShardGymError, RuntimeError):
 
 class ClosedError(ShardGymError, RuntimeError):
     """Work was given to something that has been shut down."""
+
+
+class CPUCapacityError(ShardGymError, RuntimeError):
+    """The workers do not fit the cluster's nodes. The message has each node's figures."""
+
+
+class WorkerStartError(ShardGymError, RuntimeError):
+    """A worker could not be imported or built, or did not start in time."""
+
+
+class PoolTimeoutError(ShardGymError, TimeoutError):
+    """The wait for a placement group, or for a worker to lease, ran out."""

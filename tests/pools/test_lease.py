@@ -4,8 +4,7 @@ import psutil
 import pytest
 
 import shardgym as sg
-from shardgym.errors import ClosedError
-from shardgym.pools.errors import PoolTimeoutError
+from shardgym.errors import ClosedError, PoolTimeoutError
 from tests.pools.contract import HANG
 from tests.pools.items import Sandbox, act, kinds, lines
 from tests.support import eventually

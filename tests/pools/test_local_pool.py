@@ -12,8 +12,7 @@ import time
 import pytest
 
 import shardgym as sg
-from shardgym.errors import ClosedError
-from shardgym.pools.errors import WorkerStartError
+from shardgym.errors import ClosedError, WorkerStartError
 from tests.pools import items
 from tests.pools.contract import HANG, PoolContract, settle
 from tests.pools.items import Sandbox, act, kinds, lines

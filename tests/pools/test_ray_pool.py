@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 import shardgym as sg
+from shardgym.errors import CPUCapacityError, WorkerStartError
 from shardgym.pools import slot
-from shardgym.pools.errors import CPUCapacityError, WorkerStartError
 from tests.pools.contract import PoolContract, assert_both_workers_run, settle
 from tests.pools.items import Sandbox, Unbuildable, act, kinds, lines
 from tests.support import all_gone, eventually, family, live_groups, python

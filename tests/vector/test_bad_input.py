@@ -220,7 +220,7 @@ def test_a_caller_without_the_key_is_hung_up_on(gym, env, greeting):
 def test_a_replica_that_is_ready_but_out_of_reach(fault):
     with on_fake("Obedient", 1, 1, health_timeout=0.05) as (gym, _), socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        extra = gym._dispatcher.roster.entries["envs/0"].extra
+        extra = gym._dispatcher.table.records["envs/0"].extra
         change = {"port": deaf.getsockname()[1]} if fault == "refused" else {"proof": bytes(SECRET_BYTES)}
         offer = extra["gymnasium"]
         extra["gymnasium"] = dataclasses.replace(

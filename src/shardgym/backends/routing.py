@@ -12,7 +12,7 @@ _MOST_LISTED = 20
 
 
 class NoRouteError(LookupError):
-    """A row has no home. The text says why, and what to change."""
+    """A row has no route. The text says why, and what to change."""
 
 
 class Router:
@@ -55,7 +55,7 @@ class Router:
         return self._only
 
     def require(self, rows: Iterable[tuple[str, Any]], route: str | None = None) -> None:
-        """Raises `UnroutableRowsError` if any of these rows, each given with its place, has no home."""
+        """Raises `UnroutableRowsError` if any of these rows, each given with its place, has no route."""
         counts: Counter[str] = Counter()
         first: dict[str, str] = {}
         for place, row in rows:
@@ -91,15 +91,15 @@ def _listed(names: Collection[str]) -> str:
 
 def find_clashes(catalogs: Mapping[str, Catalog], allowed: Collection[str]) -> list[tuple[list[str], str]]:
     """The entries that run in more shards than they may: for each, those shards and a message."""
-    homes: dict[str, list[str]] = {}
+    hosted_by: dict[str, list[str]] = {}
     exclusive = set()
     for shard, catalog in catalogs.items():
         for name, kind in {**dict.fromkeys(catalog.agents, AGENT), **catalog.servers}.items():
-            homes.setdefault(name, []).append(shard)
+            hosted_by.setdefault(name, []).append(shard)
             if kind in (AGENT, RESOURCES):
                 exclusive.add(name)
     clashes = []
-    for name, shards in homes.items():
+    for name, shards in hosted_by.items():
         if len(shards) > 1 and (name in exclusive or name not in allowed):
             remedy = (
                 "An agent or resources server lives in exactly one shard; raise its replicas for more capacity."

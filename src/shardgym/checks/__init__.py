@@ -4,7 +4,7 @@ from shardgym.checks.job import Job
 from shardgym.checks.nodes import NodeGroup
 from shardgym.checks.registry import register_check, unregister_check
 from shardgym.checks.report import CheckResult, Finding, Report, fatal, passed, skipped, warn
-from shardgym.checks.tool_parsers import register_tool_parser
+from shardgym.checks.trainer.tool_parsers import register_tool_parser
 
 __all__ = [
     "CheckResult",

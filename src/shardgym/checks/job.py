@@ -20,7 +20,7 @@ from shardgym.redaction import find_secrets
 if TYPE_CHECKING:
     from shardgym.backends.base import Catalog
     from shardgym.backends.nemo_gym.offline import Resolved
-    from shardgym.checks.run_env import RunEnv
+    from shardgym.checks.trainer.run_env import RunEnv
 
 DataLike: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 
@@ -145,7 +145,7 @@ def load_job(cfg: object, overrides: Sequence[str] = ()) -> Job:
             return Job(plan=cfg, plan_problems=missing_variables(cfg.required_env, cfg.key("required_env")))
         return _job_of(cfg, Job(recipe=_plain(cfg)))
 
-    from shardgym.checks.run_env import is_run_env, read_run_env
+    from shardgym.checks.trainer.run_env import is_run_env, read_run_env
     from shardgym.config.loading import read_recipe
 
     source = os.fspath(cfg)

@@ -17,8 +17,16 @@ F = TypeVar("F", bound=CheckFunction)
 
 # In the order of the report. Only the first has checks that run at start-up.
 _OUR_PACKS = tuple(
-    f"shardgym.checks.rules.{name}"
-    for name in ("config", "gym", "data", "capacity", "host", "trainer_env", "trainer_recipe")
+    f"shardgym.checks.{name}"
+    for name in (
+        "rules.config",
+        "rules.gym",
+        "rules.data",
+        "rules.capacity",
+        "rules.host",
+        "trainer.env_rules",
+        "trainer.recipe_rules",
+    )
 )
 
 

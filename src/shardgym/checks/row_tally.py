@@ -21,21 +21,21 @@ class RowTally:
 
     source: str
     routed: Counter[tuple[str, str]] = field(default_factory=Counter)
-    homeless: Counter[str] = field(default_factory=Counter)
+    unroutable: Counter[str] = field(default_factory=Counter)
     first: dict[str, str] = field(default_factory=dict)
     broken: tuple[ConfigProblem, ...] = ()
 
     def problems(self) -> list[ConfigProblem]:
-        homeless = [
+        unroutable = [
             ConfigProblem(
                 self.source,
                 f"{count:,} {'row has' if count == 1 else 'rows have'} no home, "
                 f"first at {self.first[cause]}. {cause}",
             )
-            for cause, count in self.homeless.items()
+            for cause, count in self.unroutable.items()
         ]
         empty = [ConfigProblem(self.source, "has no rows. Check that this is the right data.")]
-        return [*homeless, *self.broken] or ([] if self.routed else empty)
+        return [*unroutable, *self.broken] or ([] if self.routed else empty)
 
 
 def tally_rows(data: DataLike, router: Router, route: str | None = None) -> RowTally:
@@ -52,7 +52,7 @@ def tally_rows(data: DataLike, router: Router, route: str | None = None) -> RowT
                 except NoRouteError as error:
                     listed = str(error) in tally.first or len(tally.first) < _MOST_CAUSES
                     causes[names] = str(error) if listed else _OTHER_CAUSES
-            tally.homeless[causes[names]] += 1
+            tally.unroutable[causes[names]] += 1
             tally.first.setdefault(causes[names], f"{'line' if is_file else 'index'} {number}")
     except ShardConfigError as error:
         tally.broken = error.problems

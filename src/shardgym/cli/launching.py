@@ -14,7 +14,7 @@ from rich.text import Text
 from shardgym.config.parsing import parse_shard_plan
 from shardgym.config.plan import ShardPlan
 from shardgym.shards.build import build_sharded_gym_actors, with_policy
-from shardgym.shards.roster import ReplicaStatus
+from shardgym.shards.control.replica_table import ReplicaStatus
 from shardgym.shards.shard_set import ShardSet
 
 _STYLES = {"ready": "green", "failed": "red", "restarting": "yellow"}

@@ -53,7 +53,7 @@ def preflight_gate(
 
 def is_on(variable: str) -> bool:
     """Raises `ShardConfigError` for a value that is neither on nor off, so that a slip launches nothing."""
-    from shardgym.checks.run_env import as_switch
+    from shardgym.checks.trainer.run_env import as_switch
 
     value = os.environ.get(variable, "")
     if (switch := as_switch(value)) is None:

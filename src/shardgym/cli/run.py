@@ -20,8 +20,8 @@ from shardgym.cli.tally import COLUMNS, Tally
 from shardgym.config.loading import load_config
 from shardgym.errors import ShardConfigError, ShardGymError
 from shardgym.rows import read_rows
+from shardgym.shards.dispatch.rollouts import Options
 from shardgym.shards.shard_set import ShardSet
-from shardgym.shards.stream import Options
 
 Flag = Annotated[bool, Parameter(negative="")]
 _NO_OPTIONS = Launch()

@@ -18,8 +18,8 @@ from shardgym.config.loading import load_config
 from shardgym.config.plan import ShardPlan
 from shardgym.errors import ShardConfigError
 from shardgym.rows import read_rows
+from shardgym.shards.dispatch.rollouts import Options
 from shardgym.shards.shard_set import ShardSet
-from shardgym.shards.stream import Options
 
 _DEMO_ROWS_PER_REPLICA = 20
 _ROWS_PER_REPLICA = 5
@@ -115,11 +115,11 @@ def _pick(
     found: defaultdict[tuple[str, str], list[Any]] = defaultdict(list)
     for row in rows:
         try:
-            home = gym.router.find(row, route)
+            target = gym.router.find(row, route)
         except NoRouteError:  # An example row of a taskset that this job does not route.
             continue
-        if len(found[home]) < per_replica * replicas[home[0]]:
-            found[home].append(row)
+        if len(found[target]) < per_replica * replicas[target[0]]:
+            found[target].append(row)
     return [
         row
         for (shard, _), own in found.items()

@@ -29,10 +29,10 @@ def split(
     output
         Write this new file instead, with a relative path to the original.
     """
-    from shardgym.checks.splitting.splitter import split_recipe
-    from shardgym.checks.splitting.writing import write_recipe
     from shardgym.config.loading import load_config, read_recipe
     from shardgym.redaction import find_secrets, redact
+    from shardgym.split.splitter import split_recipe
+    from shardgym.split.writing import write_recipe
 
     if recipe.exists() and not (recipe.is_file() or recipe.is_dir()):
         raise ShardConfigError(f"{recipe} is a pipe, and the new recipe needs a file to inherit from.")

@@ -1,1 +1,1 @@
-"""The seam to Ray. No other package imports it."""
+"""The `Cluster` protocol, and Ray behind it. No other package imports Ray."""

@@ -21,7 +21,7 @@ def explain(bundles: Sequence[Bundle], nodes: Sequence[Node], strategy: str, *, 
     }
     for key, group in kinds.items():
         if not hosts[key]:
-            return "\n".join([_homeless(group, nodes, room, free), *_figures(nodes, room, group[0].need)])
+            return "\n".join([_unplaceable(group, nodes, room, free), *_figures(nodes, room, group[0].need)])
 
     asked = "; ".join(
         f"{_names(group)}: {group[0].need}{' each' * (len(group) > 1)}" for group in kinds.values()
@@ -45,7 +45,7 @@ def explain(bundles: Sequence[Bundle], nodes: Sequence[Node], strategy: str, *, 
     return "\n".join([f"{reason} ({asked}).", *_figures(nodes, room, None)])
 
 
-def _homeless(group: list[Bundle], nodes: Sequence[Node], room: dict[str, Resources], free: str) -> str:
+def _unplaceable(group: list[Bundle], nodes: Sequence[Node], room: dict[str, Resources], free: str) -> str:
     bundle = group[0]
     admitted = [room[node.id] for node in nodes if bundle.admits(node)]
     start = f"{_names(group)} needs {bundle.need} on one node"

@@ -1,1 +1,1 @@
-"""CPU pools: their accounting, their placement, and workers with a hard limit for each item."""
+"""Workers with a hard limit for each item."""

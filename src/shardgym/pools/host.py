@@ -9,7 +9,7 @@ import pickle
 import time
 from typing import NamedTuple
 
-from shardgym.cluster.seam import Site
+from shardgym.cluster.protocol import Site
 from shardgym.outcome import Failure
 from shardgym.pools import journal, memory
 from shardgym.pools.imports import own_import_path

@@ -9,15 +9,14 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
-from shardgym.cluster.portal import SIGNAL_POLL_SECONDS
+from shardgym.cluster.loop_thread import SIGNAL_POLL_SECONDS
 from shardgym.config.fields import shown
-from shardgym.errors import ClosedError, ShardConfigError
+from shardgym.errors import ClosedError, PoolTimeoutError, ShardConfigError, WorkerStartError
 from shardgym.outcome import Failure, Outcome
-from shardgym.pools.crew import Crew
-from shardgym.pools.errors import PoolTimeoutError, WorkerStartError
 from shardgym.pools.journal import Request, Result
-from shardgym.pools.sinks import decode, encode
-from shardgym.pools.tenancy import Tenancy
+from shardgym.pools.lease_state import LeaseState
+from shardgym.pools.results import decode, encode
+from shardgym.pools.supervisor import PoolSupervisor
 
 T = TypeVar("T")
 
@@ -31,11 +30,13 @@ class Lease:
     `crashed`: they never run on a new worker that lacks the state.
     """
 
-    def __init__(self, crew: Crew, wait_seconds: float, limit: Callable[[float | None], float]) -> None:
-        self._crew = crew
+    def __init__(
+        self, supervisor: PoolSupervisor, wait_seconds: float, limit: Callable[[float | None], float]
+    ) -> None:
+        self._supervisor = supervisor
         self._wait_seconds = wait_seconds
         self._limit = limit
-        self._tenancy: Tenancy | None = None
+        self._lease: LeaseState | None = None
         self._indices = itertools.count()
 
     def run(self, item: Any, *, timeout: float | None = None) -> Outcome:
@@ -57,36 +58,36 @@ class Lease:
 
     def _send(self, value: Any, method: str | None, timeout: float | None) -> Future[Result]:
         limit = self._limit(timeout)
-        self._crew.check_open()
-        if (tenancy := self._tenancy) is None:
+        self._supervisor.check_open()
+        if (lease := self._lease) is None:
             raise ClosedError("This lease is not held. Use it inside `with pool.lease() as worker:`.")
         reply: Future[Result] = Future()
         reply.set_running_or_notify_cancel()
         if isinstance(payload := encode(value), bytes):
-            self._crew.portal.post(tenancy.call, Request([payload], limit, limit, method), reply)
+            self._supervisor.loop_thread.post(lease.call, Request([payload], limit, limit, method), reply)
         else:
             reply.set_result((False, 0.0, pickle.dumps(payload)))
         return reply
 
     def _apply(self) -> Future[Failure | None]:
-        self._crew.check_open()
-        if self._tenancy is not None:
+        self._supervisor.check_open()
+        if self._lease is not None:
             raise ShardConfigError("This lease is held already. Call pool.lease() again for another worker.")
-        tenancy = self._tenancy = Tenancy()
-        backlog = self._crew.backlog
+        lease = self._lease = LeaseState()
+        queue = self._supervisor.queue
 
-        def queue() -> None:
-            backlog.tenancies.append(tenancy)
-            backlog.stir()
+        def enter() -> None:
+            queue.leases.append(lease)
+            queue.stir()
 
-        self._crew.portal.post(queue)
-        return tenancy.granted
+        self._supervisor.loop_thread.post(enter)
+        return lease.granted
 
     def _accept(self, granted: Future[Failure | None]) -> Self:
         if not granted.done():
-            states = ", ".join(sorted({slot.state for slot in self._crew.slots}))
+            states = ", ".join(sorted({slot.state for slot in self._supervisor.slots}))
             raise PoolTimeoutError(
-                f"No worker came free for a lease in {self._wait_seconds:g} s; all {len(self._crew.slots)} "
+                f"No worker came free for a lease in {self._wait_seconds:g} s; all {len(self._supervisor.slots)} "
                 f"are {states}. Return a lease, add workers, or raise wait_timeout."
             )
         if (refusal := granted.result()) is not None:
@@ -94,9 +95,9 @@ class Lease:
         return self
 
     def _give_back(self) -> None:
-        tenancy, self._tenancy = self._tenancy, None
-        if tenancy is not None:
-            self._crew.portal.post(tenancy.end, _RETURNED)
+        lease, self._lease = self._lease, None
+        if lease is not None:
+            self._supervisor.loop_thread.post(lease.end, _RETURNED)
 
     def __enter__(self) -> Self:
         granted = self._apply()

@@ -8,19 +8,19 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
+from shardgym.config import arguments
 from shardgym.config.fields import did_you_mean, shown
 from shardgym.errors import ShardConfigError
 from shardgym.outcome import Outcome
+from shardgym.placement.fit import Demand
 from shardgym.placement.resources import Resources
-from shardgym.pools import arguments
-from shardgym.pools.backlog import Item
-from shardgym.pools.capacity import Demand
-from shardgym.pools.crew import Crew
 from shardgym.pools.imports import own_import_path, own_module_files
 from shardgym.pools.lease import Lease
 from shardgym.pools.processes import Recipe
-from shardgym.pools.sinks import Single, Stream, encode
+from shardgym.pools.queue import Item
+from shardgym.pools.results import Single, Stream, encode
 from shardgym.pools.slot import WorkerStatus
+from shardgym.pools.supervisor import PoolSupervisor
 
 if TYPE_CHECKING:
     from shardgym.config.resources import CPUResourcesConfig
@@ -76,7 +76,10 @@ class WorkerPool:
         recipe = _recipe(target, memory_per_worker, options)
         demand = Demand("worker", workers, Resources(cpus, 0, recipe.memory_cap or 0), pg_pack_strategy)
         self._open(
-            workers, timeout, options, lambda crew: crew.start_on_ray(recipe, demand, pg_ready_timeout)
+            workers,
+            timeout,
+            options,
+            lambda supervisor: supervisor.start_on_ray(recipe, demand, pg_ready_timeout),
         )
 
     @classmethod
@@ -116,29 +119,29 @@ class WorkerPool:
         recipe = _recipe(target, memory_per_worker, options)
         pool = cls.__new__(cls)
         workers = len(os.sched_getaffinity(0)) if workers is None else workers
-        pool._open(workers, timeout, options, lambda crew: crew.start_local(recipe))
+        pool._open(workers, timeout, options, lambda supervisor: supervisor.start_local(recipe))
         return pool
 
     def _open(
-        self, workers: int, timeout: float, options: PoolOptions, start: Callable[[Crew], None]
+        self, workers: int, timeout: float, options: PoolOptions, start: Callable[[PoolSupervisor], None]
     ) -> None:
         self._timeout = arguments.positive("timeout", timeout)
         self._indices = itertools.count()
         wait_timeout = arguments.positive("wait_timeout", options.get("wait_timeout", _WAIT_TIMEOUT_SECONDS))
-        self._crew = Crew(arguments.count("workers", workers), wait_timeout)
+        self._supervisor = PoolSupervisor(arguments.count("workers", workers), wait_timeout)
         try:
-            start(self._crew)
+            start(self._supervisor)
         except BaseException:
-            self._crew.shutdown()
+            self._supervisor.shutdown()
             raise
-        weakref.finalize(self, self._crew.abandon).atexit = False
+        weakref.finalize(self, self._supervisor.abandon).atexit = False
 
     def _limit(self, timeout: float | None) -> float:
         return self._timeout if timeout is None else arguments.positive("timeout", timeout)
 
     def _stream(self, items: Iterable[Any], timeout: float | None) -> Stream:
-        self._crew.check_open()
-        return Stream(self._crew, items, self._limit(timeout), self)
+        self._supervisor.check_open()
+        return Stream(self._supervisor, items, self._limit(timeout), self)
 
     def map(self, items: Iterable[Any], *, timeout: float | None = None) -> list[Outcome]:
         """An outcome for each item, in input order. `timeout` replaces the pool's limit for each item."""
@@ -153,10 +156,10 @@ class WorkerPool:
 
     def submit(self, item: Any, *, timeout: float | None = None) -> Future[Outcome]:
         """A future of the item's outcome, which never holds an exception. `index` counts the submissions."""
-        self._crew.check_open()
-        single = Single(self._crew, self._limit(timeout), self)
+        self._supervisor.check_open()
+        single = Single(self._supervisor, self._limit(timeout), self)
         if isinstance(payload := encode(item), bytes):
-            self._crew.backlog.put(Item(single, next(self._indices), payload))
+            self._supervisor.queue.put(Item(single, next(self._indices), payload))
         else:
             single.future.set_result(Outcome(next(self._indices), failure=payload))
         return single.future
@@ -177,20 +180,20 @@ class WorkerPool:
 
     def lease(self, wait_timeout: float | None = None) -> Lease:
         """For `with` or `async with`: sole use of a fresh worker. Entering raises `PoolTimeoutError`."""
-        self._crew.check_open()
-        seconds = self._crew.wait_timeout if wait_timeout is None else wait_timeout
-        return Lease(self._crew, arguments.positive("wait_timeout", seconds), self._limit)
+        self._supervisor.check_open()
+        seconds = self._supervisor.wait_timeout if wait_timeout is None else wait_timeout
+        return Lease(self._supervisor, arguments.positive("wait_timeout", seconds), self._limit)
 
     def status(self) -> list[WorkerStatus]:
         """For each worker: `worker`, `state`, `node_id`, `pid`, `host_pid` and `restarts`."""
-        return [slot.status for slot in self._crew.slots]
+        return [slot.status for slot in self._supervisor.slots]
 
     def shutdown(self, wait: bool = False) -> None:
         """End every process, and free the pool's resources. Safe to repeat.
 
         Unfinished items fail as `cancelled`. With `wait` they run first, each within its limit.
         """
-        self._crew.shutdown(wait)
+        self._supervisor.shutdown(wait)
 
     close = shutdown
 

@@ -8,14 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from shardgym.cluster.seam import ActorLostError
+from shardgym.cluster.protocol import ActorLostError
+from shardgym.errors import WorkerStartError
 from shardgym.outcome import Failure
-from shardgym.pools.backlog import SUSPECT_LOSSES, Backlog, Item, deliver, fail
-from shardgym.pools.errors import WorkerStartError
 from shardgym.pools.host import Report
+from shardgym.pools.host_connection import HostConnection
 from shardgym.pools.journal import Request
-from shardgym.pools.links import Link
-from shardgym.pools.tenancy import Tenancy
+from shardgym.pools.lease_state import LeaseState
+from shardgym.pools.queue import SUSPECT_LOSSES, Item, PoolQueue, deliver, fail
 
 logger = logging.getLogger(__name__)
 
@@ -46,13 +46,18 @@ class Slot:
     """`problem` says why the last start failed. `on_change` is called when the slot goes down or comes up."""
 
     def __init__(
-        self, number: int, link: Link, backlog: Backlog, start_timeout: float, on_change: Callable[[], None]
+        self,
+        number: int,
+        connection: HostConnection,
+        queue: PoolQueue,
+        start_timeout: float,
+        on_change: Callable[[], None],
     ) -> None:
-        self.link = link
+        self.connection = connection
         self.state: State = "starting"
         self.problem: str | None = None
         self._status = WorkerStatus(number)
-        self._backlog = backlog
+        self._queue = queue
         self._start_timeout = start_timeout
         self._on_change = on_change
         self._used = False
@@ -70,10 +75,10 @@ class Slot:
             except Exception as error:
                 logger.warning("Pool worker %d was lost, and is replaced: %s", self._status.worker, error)
                 self.state = "starting"
-                await self.link.reset()
+                await self.connection.reset()
 
     async def _call(self, method: str, *args: Any) -> Any:
-        return await self.link.call(method, *args, seconds=_ANSWER_SECONDS)
+        return await self.connection.call(method, *args, seconds=_ANSWER_SECONDS)
 
     async def _bring_up(self) -> None:
         """Try until a worker is ready. After a few failures the slot is `down`, and is not waited for."""
@@ -96,14 +101,14 @@ class Slot:
                 self.state, down = "down", True
                 logger.error("Pool worker %d is down, and is retried: %s", self._status.worker, self.problem)
             self._on_change()
-            await self.link.reset()
+            await self.connection.reset()
             tries += 1
             longest = _MOST_BACKOFF_SECONDS if down else 1.0
             await asyncio.sleep(min(0.05 * 2 ** min(tries, 10), longest))
 
     async def _await_worker(self) -> None:
         # The host's own deadline says more, so it gets the time to pass first.
-        started = await self.link.call("ready", seconds=self._start_timeout + 10)
+        started = await self.connection.call("ready", seconds=self._start_timeout + 10)
         if isinstance(started, Failure):
             raise WorkerStartError(f"{started}\n{started.traceback or ''}".rstrip())
         before = self._status
@@ -114,25 +119,25 @@ class Slot:
 
     async def _work(self) -> None:
         """Serve until the worker needs replacing."""
-        backlog = self._backlog
+        queue = self._queue
         alive, items_first = True, True
         while alive:
             # Leases and batches take turns, so that neither starves the other.
-            if not (items_first and backlog.items) and (tenancy := backlog.take_tenancy()):
-                await self._lend(tenancy)
+            if not (items_first and queue.items) and (lease := queue.take_lease()):
+                await self._lend(lease)
                 return
             items_first = False
-            if batch := backlog.take():
+            if batch := queue.take():
                 self.state, self._used = "busy", True
                 alive = await self._run(batch)
             else:
                 self.state = "idle"
-                alive = await backlog.wait(self._used, _IDLE_CHECK_SECONDS) or await self._call("check")
+                alive = await queue.wait(self._used, _IDLE_CHECK_SECONDS) or await self._call("check")
 
     async def _run(self, held: list[Item]) -> bool:
         """See a batch through, so that each item is answered or queued again. Says if the worker lives."""
-        backlog = self._backlog
-        budget = backlog.pace.budget_seconds(len(held))
+        queue = self._queue
+        budget = queue.pace.budget_seconds(len(held))
         request = Request([item.payload for item in held], held[0].sink.limit_seconds, budget)
         sent = running = answered = False
         try:
@@ -148,14 +153,14 @@ class Slot:
                     timed = report.results if report.alive else report.results[:-1]
                     if timed:
                         _, seconds, payloads = zip(*timed, strict=True)
-                        backlog.pace.observe(len(timed), sum(seconds), sum(map(len, payloads)))
+                        queue.pace.observe(len(timed), sum(seconds), sum(map(len, payloads)))
                     held, running, answered = held[done:], report.running, answered or done > 0
                     if not running:
                         if not (answered or report.alive):
                             self._lose(held, "It ended before it began the item.")
                             held = []
                         return report.alive
-                    backlog.put_back(held[1:])
+                    queue.put_back(held[1:])
                     held = held[:1]
                 report = await self._call("follow")
         except asyncio.CancelledError:
@@ -170,7 +175,7 @@ class Slot:
             held = [] if sent else held
             raise
         finally:
-            backlog.put_back(held)
+            queue.put_back(held)
 
     def _lose(self, items: list[Item], reason: str) -> None:
         """Queue items again that are not known to have started."""
@@ -180,50 +185,50 @@ class Slot:
             return
         for item in items:
             item.losses += 1
-        self._backlog.put_back(items)
+        self._queue.put_back(items)
 
-    async def _lend(self, tenancy: Tenancy) -> None:
+    async def _lend(self, lease: LeaseState) -> None:
         self.state = "starting"
         try:
             if self._used:
                 await self._call("dismiss")
             await self._await_worker()
         except BaseException:
-            self._backlog.tenancies.appendleft(tenancy)
-            self._backlog.stir()
+            self._queue.leases.appendleft(lease)
+            self._queue.stir()
             raise
-        if tenancy.ended:
+        if lease.ended:
             return
         self.state = "leased"
-        tenancy.granted.set_result(None)
+        lease.granted.set_result(None)
         try:
-            alive = await self._serve_tenant(tenancy)
+            alive = await self._serve_lease(lease)
         except asyncio.CancelledError:
-            tenancy.end(SHUT_DOWN)
+            lease.end(SHUT_DOWN)
             raise
         finally:
-            tenancy.end(_STATE_LOST)
+            lease.end(_STATE_LOST)
         self.state = "starting"
         if alive:
             await self._call("dismiss")
 
-    async def _serve_tenant(self, tenancy: Tenancy) -> bool:
-        """Run the tenant's calls until the lease ends, and say whether the worker lives."""
-        while not tenancy.ended:
-            if not tenancy.calls:
-                tenancy.news.clear()
+    async def _serve_lease(self, lease: LeaseState) -> bool:
+        """Run the lease's calls until the lease ends, and say whether the worker lives."""
+        while not lease.ended:
+            if not lease.calls:
+                lease.news.clear()
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(tenancy.news.wait(), _IDLE_CHECK_SECONDS)
-                if not tenancy.news.is_set() and not await self._call("check"):
+                    await asyncio.wait_for(lease.news.wait(), _IDLE_CHECK_SECONDS)
+                if not lease.news.is_set() and not await self._call("check"):
                     return False
                 continue
-            report: Report | None = await self._call("run", tenancy.calls[0][0])
+            report: Report | None = await self._call("run", lease.calls[0][0])
             while report is None or report.running:
-                if tenancy.ended:
+                if lease.ended:
                     return True
                 report = await self._call("follow")
             for result in report.results:
-                tenancy.answer(result)
+                lease.answer(result)
             if not report.alive:
                 return False
         return True

@@ -15,8 +15,8 @@ from types import CoroutineType
 from typing import Any
 
 from shardgym.outcome import Failure
-from shardgym.pickling import dumps
 from shardgym.pools import imports, journal, memory
+from shardgym.shipping import dumps
 
 _MOST_RESULT_BYTES = 16 * 2**20
 _MOST_COPIED_BYTES = 2**16

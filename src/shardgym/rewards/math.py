@@ -10,10 +10,10 @@ from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
+from shardgym.config import arguments
 from shardgym.config.fields import shown
 from shardgym.errors import ShardConfigError, ShardGymError
 from shardgym.outcome import Outcome
-from shardgym.pools import arguments
 from shardgym.pools.pool import WorkerPool
 
 __all__ = ["compute_score", "compute_scores", "failure_counts", "score_pair", "shutdown", "warmup"]

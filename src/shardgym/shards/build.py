@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from shardgym.checks.startup import check_before_start
-from shardgym.cluster.seam import Cluster, ClusterError
+from shardgym.cluster.protocol import Cluster, ClusterError
 from shardgym.config.parsing import ConfigLike, parse_shard_plan
 from shardgym.config.plan import ShardPlan
 from shardgym.config.readiness import is_http_url
@@ -15,11 +15,11 @@ from shardgym.errors import ConfigProblem, ShardConfigError
 from shardgym.placement.packing import total_need
 from shardgym.placement.replicas import ReplicaLayout, lay_out
 from shardgym.placement.resources import Node, Resources
-from shardgym.shards import setup_errors
-from shardgym.shards.assignments import assign
-from shardgym.shards.job import Job
-from shardgym.shards.lane import LaneSettings
-from shardgym.shards.roster import Entry, ReplicaStatus
+from shardgym.shards.control import setup_errors
+from shardgym.shards.control.assignments import assign
+from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaStatus
+from shardgym.shards.control.supervisor import ShardSupervisor
+from shardgym.shards.dispatch.shard_queue import QueueSettings
 from shardgym.shards.shard_set import Blueprint, OwnedShardSet, ShardSet
 
 logger = logging.getLogger(__name__)
@@ -58,22 +58,24 @@ def build_sharded_gym_actors(
                 plan = dataclasses.replace(plan, placement_strategy="PACK")
                 layouts = [_anywhere(layout) for layout in layouts]
         session = cluster.session()
-        job = Job(plan, layouts, assignments, session)
+        supervisor = ShardSupervisor(plan, layouts, assignments, session)
         if on_progress is not None:
-            job.roster.listeners.append(_harmless(on_progress))
+            supervisor.table.listeners.append(_harmless(on_progress))
         try:
-            session.portal.run(job.place())
+            session.loop_thread.run(supervisor.place())
             if plan.cpu_pools:
-                nodes = None if on_ray else session.portal.run(session.nodes())
+                nodes = None if on_ray else session.loop_thread.run(session.nodes())
                 undo.callback(_register_pools(plan, layouts, nodes))
-            session.portal.run(job.start())
-            lanes = [
-                LaneSettings(s.name, s.replicas, s.rollout_timeout, s.max_in_flight, s.health_timeout)
+            session.loop_thread.run(supervisor.start())
+            queues = [
+                QueueSettings(s.name, s.replicas, s.rollout_timeout, s.max_in_flight, s.health_timeout)
                 for s in plan.shards
             ]
-            return OwnedShardSet(Blueprint(session, lanes, dict(job.catalogs)), job, undo.pop_all().close)
+            return OwnedShardSet(
+                Blueprint(session, queues, dict(supervisor.catalogs)), supervisor, undo.pop_all().close
+            )
         except BaseException:
-            session.portal.run(job.stop())
+            session.loop_thread.run(supervisor.stop())
             raise
 
 
@@ -104,14 +106,14 @@ def with_policy(
     return dataclasses.replace(plan, shards=tuple(shards))
 
 
-def _harmless(on_progress: Callable[[ReplicaStatus], None]) -> Callable[[Entry], None]:
+def _harmless(on_progress: Callable[[ReplicaStatus], None]) -> Callable[[ReplicaRecord], None]:
     """The callback runs in the midst of supervision and teardown, which its errors must not end."""
     reported = False
 
-    def listen(entry: Entry) -> None:
+    def listen(record: ReplicaRecord) -> None:
         nonlocal reported
         try:
-            on_progress(entry.status)
+            on_progress(record.status)
         except BaseException as error:
             if not reported and isinstance(error, Exception):
                 logger.exception(
@@ -125,20 +127,20 @@ def _harmless(on_progress: Callable[[ReplicaStatus], None]) -> Callable[[Entry],
 def _connect(
     plan: ShardPlan, layouts: list[ReplicaLayout], undo: contextlib.ExitStack
 ) -> tuple[Cluster, bool]:
-    from shardgym.cluster.connecting import connect
+    from shardgym.cluster.embedded.connecting import connect
 
     need = total_need([layout.bundle for layout in layouts])
     for pool in plan.cpu_pools.values():
         count = pool.num_workers
         need = need.plus(Resources(count * pool.num_cpus_per_worker, 0, count * pool.cpu_memory_per_worker))
     try:
-        lease = connect(need)
+        use = connect(need)
     except ClusterError as error:
         raise setup_errors.not_placed(plan, layouts, error) from None
-    undo.callback(lease.release)
-    from shardgym.cluster.ray_cluster import RayCluster
+    undo.callback(use.release)
+    from shardgym.cluster.ray.cluster import RayCluster
 
-    return RayCluster(), lease.embedded
+    return RayCluster(), use.embedded
 
 
 def _anywhere(layout: ReplicaLayout) -> ReplicaLayout:
@@ -148,7 +150,7 @@ def _anywhere(layout: ReplicaLayout) -> ReplicaLayout:
 def _register_pools(
     plan: ShardPlan, layouts: list[ReplicaLayout], nodes: list[Node] | None
 ) -> Callable[[], None]:
-    from shardgym.pools.manager import register_plan_pools
+    from shardgym.cpu_actors.manager import register_plan_pools
 
     try:
         return register_plan_pools(plan.cpu_pools, nodes)

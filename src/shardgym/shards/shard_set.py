@@ -11,16 +11,16 @@ from typing import Any, Self
 
 from shardgym.backends.base import Catalog
 from shardgym.backends.routing import Router
-from shardgym.cluster import tenants
-from shardgym.cluster.seam import Cluster
+from shardgym.cluster import exit_hooks
+from shardgym.cluster.protocol import Cluster
 from shardgym.errors import ClosedError
 from shardgym.outcome import Outcome
-from shardgym.shards.dispatcher import Dispatcher
-from shardgym.shards.job import Job
-from shardgym.shards.lane import LaneSettings
-from shardgym.shards.roster import Entry, ReplicaStatus, Roster
-from shardgym.shards.sharing import Borrower, Lender
-from shardgym.shards.stream import Options, Stream, check_rows
+from shardgym.shards.control.directory import Borrower, Lender
+from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaStatus, ReplicaTable
+from shardgym.shards.control.supervisor import ShardSupervisor
+from shardgym.shards.dispatch.dispatcher import Dispatcher
+from shardgym.shards.dispatch.rollouts import Options, Stream, check_rows
+from shardgym.shards.dispatch.shard_queue import QueueSettings
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Blueprint:
     """What every holder of the shards knows, and what never changes."""
 
     cluster: Cluster
-    lanes: Sequence[LaneSettings]
+    queues: Sequence[QueueSettings]
     catalogs: Mapping[str, Catalog]
 
 
@@ -39,12 +39,12 @@ class ShardSet(abc.ABC):
     `shutdown` ends only its own rows.
     """
 
-    def __init__(self, blueprint: Blueprint, roster: Roster) -> None:
+    def __init__(self, blueprint: Blueprint, table: ReplicaTable) -> None:
         self.catalogs = blueprint.catalogs
         self._blueprint = blueprint
-        self._portal = blueprint.cluster.portal
+        self._loop_thread = blueprint.cluster.loop_thread
         self.router = Router(blueprint.catalogs)
-        self._dispatcher = Dispatcher(blueprint.cluster, blueprint.lanes, roster)
+        self._dispatcher = Dispatcher(blueprint.cluster, blueprint.queues, table)
         self._pid = os.getpid()
 
     @property
@@ -53,7 +53,7 @@ class ShardSet(abc.ABC):
         return {agent: shard for agent, (shard, _) in self.router.agents.items()}
 
     def require_routes(self, rows: Iterable[Any], *, route: str | None = None) -> None:
-        """Read all the rows, and raise if any has no home.
+        """Read all the rows, and raise if any has no route.
 
         The error is both a `ShardSetupError` and a `ShardConfigError`, and counts the rows for each cause.
         """
@@ -99,7 +99,7 @@ class ShardSet(abc.ABC):
         from shardgym.shards.vector import open_vector_env
 
         self._check_open()
-        return open_vector_env(self, self._dispatcher, shard, **options)
+        return open_vector_env(self, self._dispatcher, self.catalogs, self.status(), shard, options)
 
     def _stream(self, rows: object, **options: Any) -> Stream:
         self._check_open()
@@ -119,7 +119,7 @@ class ShardSet(abc.ABC):
     def status(self) -> list[ReplicaStatus]:
         """Each replica's state now. It asks no replica, so it answers however busy they are."""
         self._check_process()
-        return self._portal.run(self._statuses())
+        return self._loop_thread.run(self._statuses())
 
     async def _statuses(self) -> list[ReplicaStatus]:
         return self._dispatcher.statuses()
@@ -144,8 +144,8 @@ class ShardSet(abc.ABC):
     def __repr__(self) -> str:
         # Not through the loop: a debugger or a log call may ask from anywhere.
         states: dict[str, Counter[str]] = {}
-        for entry in list(self._dispatcher.roster.entries.values()):
-            states.setdefault(entry.status.shard, Counter())[entry.status.state] += 1
+        for record in list(self._dispatcher.table.records.values()):
+            states.setdefault(record.status.shard, Counter())[record.status.state] += 1
         shards = (
             f"{shard}: " + ", ".join(f"{n} {state}" for state, n in c.items()) for shard, c in states.items()
         )
@@ -153,50 +153,56 @@ class ShardSet(abc.ABC):
 
 
 class OwnedShardSet(ShardSet):
-    def __init__(self, blueprint: Blueprint, job: Job, release: Callable[[], None]) -> None:
-        super().__init__(blueprint, job.roster)
-        self._job = job
+    def __init__(
+        self, blueprint: Blueprint, supervisor: ShardSupervisor, release: Callable[[], None]
+    ) -> None:
+        super().__init__(blueprint, supervisor.table)
+        self._supervisor = supervisor
         self._release = release
-        self._lender = Lender(blueprint.cluster, job)
+        self._lender = Lender(blueprint.cluster, supervisor)
         self._lock = threading.RLock()
         self._stopped = False
-        self._portal.post(self._dispatcher.attach, job.excuse, True)
-        tenants.add(self.shutdown)
+        self._loop_thread.post(self._dispatcher.attach, supervisor.excuse, True)
+        exit_hooks.add(self.shutdown)
 
     def shutdown(self) -> None:
         if os.getpid() != self._pid:
             return
         with self._lock:
             if not self._stopped:
-                self._portal.run(self._stop())
+                self._loop_thread.run(self._stop())
                 self._stopped = True
-                tenants.remove(self.shutdown)
+                exit_hooks.remove(self.shutdown)
                 self._release()
 
     async def _stop(self) -> None:
         try:
-            await self._job.stop()
+            await self._supervisor.stop()
         finally:
             self._lender.close()
         await self._dispatcher.report()
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._check_open()
-        return BorrowedShardSet, (self._blueprint, self._portal.run(self._lender.directory()))
+        return BorrowedShardSet, (self._blueprint, self._loop_thread.run(self._lender.directory()))
 
 
 class BorrowedShardSet(ShardSet):
     def __init__(self, blueprint: Blueprint, directory: Any) -> None:
         # Nothing is sent until the directory has answered: the copy may have been made long ago.
-        roster = Roster(
-            Entry(ReplicaStatus(lane.shard, n)) for lane in blueprint.lanes for n in range(lane.replicas)
+        table = ReplicaTable(
+            ReplicaRecord(ReplicaStatus(queue.shard, n))
+            for queue in blueprint.queues
+            for n in range(queue.replicas)
         )
-        super().__init__(blueprint, roster)
+        super().__init__(blueprint, table)
         self._directory = directory
-        self._borrower = Borrower(blueprint.cluster, directory, roster)
-        self._portal.post(self._dispatcher.attach, self._borrower.excuse, False)
-        self._portal.post(self._borrower.start)
-        self._let_go = weakref.finalize(self, self._portal.post, _let_go, self._dispatcher, self._borrower)
+        self._borrower = Borrower(blueprint.cluster, directory, table)
+        self._loop_thread.post(self._dispatcher.attach, self._borrower.excuse, False)
+        self._loop_thread.post(self._borrower.start)
+        self._let_go = weakref.finalize(
+            self, self._loop_thread.post, _let_go, self._dispatcher, self._borrower
+        )
         self._let_go.atexit = False
 
     async def _statuses(self) -> list[ReplicaStatus]:

@@ -22,7 +22,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Group:
+class SlurmGroup:
     name: str
     nodes: int
     shape: Shape
@@ -49,7 +49,7 @@ class Job:
     workdir: str
     log_dir: str
     python: str
-    groups: tuple[Group, ...]
+    groups: tuple[SlurmGroup, ...]
     services: tuple[Service, ...]
     account: str | None
     container: Container | None
@@ -61,9 +61,9 @@ class Job:
     network_interface: str | None
 
     @property
-    def components(self) -> list[list[Group]]:
+    def components(self) -> list[list[SlurmGroup]]:
         """The groups by shape. Only backfill starts a heterogeneous job, so like groups are not split."""
-        by_shape: dict[Shape, list[Group]] = {}
+        by_shape: dict[Shape, list[SlurmGroup]] = {}
         for group in self.groups:
             by_shape.setdefault(group.shape, []).append(group)
         return list(by_shape.values())

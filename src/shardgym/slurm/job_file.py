@@ -11,7 +11,7 @@ from shardgym.config.fields import Section, shown
 from shardgym.config.loading import read_mapping
 from shardgym.errors import ConfigProblem, ShardConfigError
 from shardgym.slurm import paths
-from shardgym.slurm.job import Container, Group, Job, Service, Shape
+from shardgym.slurm.job import Container, Job, Service, Shape, SlurmGroup
 
 # Below Gym's, a sandbox's and vLLM's usual ports, and below 9000, where some ephemeral ranges begin.
 DEFAULT_RAY_PORTS = range(1200, 3000)
@@ -161,7 +161,7 @@ def _memory_mib(section: Section) -> int | None:
     return None
 
 
-def _group(section: Section, top: Section) -> Group:
+def _group(section: Section, top: Section) -> SlurmGroup:
     section.reject_unknown(_GROUP_KEYS)
     section.require("name", "Name the group; shards select it by that name.")
     section.require("nodes", "Say how many nodes the group has.")
@@ -175,7 +175,7 @@ def _group(section: Section, top: Section) -> Group:
     )
     if shape.gpu_type and not section.values.get("gpus_per_node"):
         section.note("gpu_type", "has no effect without GPUs. Set gpus_per_node, or remove this key.")
-    return Group(_word(section, "name", _NAME) or "", section.integer("nodes", 1, most=100_000), shape)
+    return SlurmGroup(_word(section, "name", _NAME) or "", section.integer("nodes", 1, most=100_000), shape)
 
 
 def _sbatch_options(section: Section) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from shardgym.checks.nodes import NodeGroup
 from shardgym.checks.report import CheckResult, Finding, Report, fatal, passed, skipped, warn
 from shardgym.checks.rules.host import EPHEMERAL_RANGE_FILE
 from shardgym.checks.running import check_job
-from shardgym.cluster.slurm_node import GROUP_LABEL
+from shardgym.cluster.embedded.slurm_node import GROUP_LABEL
 from shardgym.config.fields import did_you_mean
 from shardgym.config.parsing import missing_variables
 from shardgym.errors import ShardConfigError

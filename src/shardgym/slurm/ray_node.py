@@ -73,7 +73,7 @@ class RayNode:
             # Otherwise Ray swaps a loopback address for the machine's own.
             self.env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         self._child = spawn(
-            module_command(sys.executable, "shardgym.cluster.slurm_node", self._folder, expected),
+            module_command(sys.executable, "shardgym.cluster.embedded.slurm_node", self._folder, expected),
             env=self.env,
             log=self._folder / "node.log",
         )

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 
-from shardgym.cluster.slurm_node import GROUP_LABEL
-from shardgym.slurm.job import OPEN_FILES, Group, Job, Service, slurm_size
+from shardgym.cluster.embedded.slurm_node import GROUP_LABEL
+from shardgym.slurm.job import OPEN_FILES, Job, Service, SlurmGroup, slurm_size
 from shardgym.slurm.quoting import directive, quote
 
 _WIDTH = 110
@@ -26,7 +26,7 @@ def render(job: Job, command: Sequence[str]) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
 
 
-def component_options(job: Job, groups: Sequence[Group]) -> list[str]:
+def component_options(job: Job, groups: Sequence[SlurmGroup]) -> list[str]:
     """The options of sbatch for one component. Each needs its own `--chdir`, or it gets the physical one."""
     shape = groups[0].shape
     options = [f"--job-name={job.name}", f"--time={job.time}", f"--chdir={job.workdir}"]
@@ -130,7 +130,7 @@ def _head_step(job: Job) -> Iterator[str]:
     )
 
 
-def _group_step(job: Job, group: Group) -> Iterator[str]:
+def _group_step(job: Job, group: SlurmGroup) -> Iterator[str]:
     count = _workers(job, group)
     yield f"# Ray on {'the rest of ' if count < group.nodes else ''}group {group.name}."
     where = [*_het_group(job, group), f"--nodes={count}", f"--ntasks={count}"]
@@ -141,19 +141,19 @@ def _group_step(job: Job, group: Group) -> Iterator[str]:
     )
 
 
-def _workers(job: Job, group: Group) -> int:
+def _workers(job: Job, group: SlurmGroup) -> int:
     return group.nodes - (group is job.groups[0])
 
 
-def _component(job: Job, group: Group) -> int:
+def _component(job: Job, group: SlurmGroup) -> int:
     return next(position for position, groups in enumerate(job.components) if group in groups)
 
 
-def _het_group(job: Job, group: Group) -> list[str]:
+def _het_group(job: Job, group: SlurmGroup) -> list[str]:
     return [f"--het-group={_component(job, group)}"] if job.components[1:] else []
 
 
-def _nodes(job: Job, group: Group, count: int) -> str:
+def _nodes(job: Job, group: SlurmGroup, count: int) -> str:
     """The last `count` nodes of the group, as a slice of its component's."""
     position = _component(job, group)
     siblings = job.components[position]
@@ -165,11 +165,11 @@ def _on_head(job: Job) -> list[str]:
     return [*_het_group(job, job.groups[0]), "--nodes=1", "--ntasks=1", '--nodelist="$head"']
 
 
-def _resources(job: Job, group: Group) -> list[str]:
+def _resources(job: Job, group: SlurmGroup) -> list[str]:
     return [f'--cpus-per-task="$cpus{_component(job, group)}"', f"--gres={group.shape.gres}", "--mem=0"]
 
 
-def _ray_node(job: Job, group: Group, reserved_mib: int) -> list[str]:
+def _ray_node(job: Job, group: SlurmGroup, reserved_mib: int) -> list[str]:
     words = ['"${ray[@]}"', f"--label={GROUP_LABEL}={group.name}"]
     words += [f'--num-cpus="$cpus{_component(job, group)}"', f"--num-gpus={group.shape.gpus}"]
     words += [f"--memory-mib={group.shape.memory_mib - reserved_mib}"] if group.shape.memory_mib else []

@@ -4,8 +4,8 @@ import asyncio
 import pickle
 from typing import Any
 
-from shardgym.cluster.seam import ActorSpec, ClusterError, MethodError, MethodTimeoutError, Site
-from shardgym.pickling import dumps
+from shardgym.cluster.protocol import ActorSpec, ClusterError, MethodError, MethodTimeoutError, Site
+from shardgym.shipping import dumps
 from shardgym.testing.fake_worker import FakeWorker
 from shardgym.testing.virtual_time import Process
 

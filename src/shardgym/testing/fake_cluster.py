@@ -5,8 +5,9 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from shardgym.cluster.local import node_options
-from shardgym.cluster.seam import ActorLostError
+from shardgym.cluster.embedded.local import node_options
+from shardgym.cluster.loop_thread import LoopThread
+from shardgym.cluster.protocol import ActorLostError
 from shardgym.errors import ShardConfigError
 from shardgym.placement.resources import Resources
 from shardgym.testing.fake_actors import FakeActor
@@ -35,12 +36,21 @@ class FakeCluster(FakeSession):
         async def call() -> T:
             return function()
 
-        return function() if asyncio._get_running_loop() is self.portal.loop else self.portal.run(call())
+        return (
+            function()
+            if asyncio._get_running_loop() is self.loop_thread.loop
+            else self.loop_thread.run(call())
+        )
+
+    @property
+    def portal(self) -> LoopThread:
+        """The released name of `loop_thread`."""
+        return self.loop_thread
 
     @property
     def now(self) -> float:
         """Virtual seconds since the cluster was made."""
-        return self.portal.loop.time()
+        return self.loop_thread.loop.time()
 
     @property
     def node_ids(self) -> list[str]:
@@ -48,11 +58,11 @@ class FakeCluster(FakeSession):
 
     def advance(self, seconds: float) -> None:
         """Let virtual time pass."""
-        self.portal.run(asyncio.sleep(seconds))
+        self.loop_thread.run(asyncio.sleep(seconds))
 
     def after(self, seconds: float, action: Callable[[], object]) -> None:
         """Do something later in virtual time, such as a fault in the middle of a batch."""
-        self._on_loop(lambda: self.portal.loop.call_later(seconds, action))
+        self._on_loop(lambda: self.loop_thread.loop.call_later(seconds, action))
 
     def is_empty(self) -> bool:
         """Whether no actor and no placement group is left."""

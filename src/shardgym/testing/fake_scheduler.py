@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from shardgym.cluster.seam import Request
+from shardgym.cluster.protocol import Request
 from shardgym.placement.packing import pack
 from shardgym.placement.resources import NODE_ID_LABEL, Bundle, Node, Resources
 

@@ -15,8 +15,8 @@ from shardgym.backends.registry import create_backend
 from shardgym.config.plan import NEMO_GYM
 from shardgym.errors import ShardGymError
 from shardgym.process.child import describe_exit
-from shardgym.shards.host.board import SIZE_BYTES
-from shardgym.shards.host.runner import Runner
+from shardgym.shards.worker.runner import Runner
+from shardgym.shards.worker.shared_state import SIZE_BYTES
 from shardgym.testing.virtual_time import Process
 
 _WORKER: contextvars.ContextVar["FakeWorker"] = contextvars.ContextVar("worker")
@@ -80,7 +80,7 @@ class FakeWorker:
     ) -> None:
         self.pid = pid
         self.log_dir = log_dir
-        self.board = memoryview(bytearray(SIZE_BYTES)).cast("q")
+        self.shared = memoryview(bytearray(SIZE_BYTES)).cast("q")
         self.process = Process()
         self._script = script
         self._on_messages = on_messages
@@ -88,7 +88,7 @@ class FakeWorker:
         self._host_context = contextvars.copy_context()
         self._outbox: list[bytes] = []
         self._exit: asyncio.Future[int] = self._loop.create_future()
-        self._runner = Runner(self._reply, self.board, self._create)
+        self._runner = Runner(self._reply, self.shared, self._create)
         self.process.context.run(_WORKER.set, self)
 
     def _create(self, context: BackendContext) -> Backend:
@@ -130,7 +130,9 @@ class FakeWorker:
 
     def kill(self, exit_code: int = -signal.SIGKILL) -> None:
         if self.process.alive:
-            self.board = memoryview(bytearray(self.board)).cast("q")  # The runner's unwinding must not show.
+            self.shared = memoryview(bytearray(self.shared)).cast(
+                "q"
+            )  # The runner's unwinding must not show.
             self._runner.abandon()
             self.process.kill()
             self._exit.set_result(exit_code)

@@ -1,4 +1,4 @@
-"""All the state of a fake cluster, and the seam's operations on it. Used on its loop only."""
+"""All the state of a fake cluster, and the protocol's operations on it. Used on its loop only."""
 
 import asyncio
 import itertools
@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from shardgym.cluster.portal import Portal
-from shardgym.cluster.seam import (
+from shardgym.cluster.loop_thread import LoopThread
+from shardgym.cluster.protocol import (
     ActorLostError,
     ActorSpec,
     ActorUnreachableError,
@@ -20,11 +20,11 @@ from shardgym.cluster.seam import (
 )
 from shardgym.config.plan import Service
 from shardgym.placement.resources import Node
-from shardgym.shards.wire import Assignment
+from shardgym.shards.messages import Assignment
 from shardgym.testing.fake_actors import FakeActor
 from shardgym.testing.fake_scheduler import Scheduler
 from shardgym.testing.fake_worker import FakeWorker, Script
-from shardgym.testing.virtual_time import VirtualPortal
+from shardgym.testing.virtual_time import VirtualLoopThread
 
 # As on Ray with its default settings.
 _UNREACHABLE_SECONDS = 2.0
@@ -37,7 +37,7 @@ class World:
     _all: ClassVar[weakref.WeakValueDictionary[int, "World"]] = weakref.WeakValueDictionary()
 
     def __init__(self, autoscaling: bool) -> None:
-        self.portal = VirtualPortal()
+        self.loop_thread = VirtualLoopThread()
         self.autoscaling = autoscaling
         self.scheduler = Scheduler()
         self.actors: dict[int, FakeActor] = {}
@@ -47,7 +47,7 @@ class World:
         self._dark_nodes: set[str] = set()
         self._pids = itertools.count(1000)
         self._all[id(self)] = self
-        weakref.finalize(self, self.portal.post, self.portal.loop.stop).atexit = False
+        weakref.finalize(self, self.loop_thread.post, self.loop_thread.loop.stop).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _find_world, (id(self),)
@@ -56,7 +56,7 @@ class World:
         pid = next(self._pids)
         self.actors[pid] = FakeActor(spec)
         delay = self.scripts[spec.label.partition("/")[0]].runtime_env_seconds
-        self.portal.loop.call_later(_SPAWN_SECONDS + delay, self._begin, pid)
+        self.loop_thread.loop.call_later(_SPAWN_SECONDS + delay, self._begin, pid)
         return pid
 
     def _begin(self, pid: int) -> None:
@@ -74,7 +74,7 @@ class World:
         if node_id is None:
             actor.die(ActorUnreachableError("The actor is dead because its node has died."))
         elif node_id in self._dark_nodes:
-            self.portal.loop.call_later(1, self._begin, pid)
+            self.loop_thread.loop.call_later(1, self._begin, pid)
         elif error := self.scripts[spec.label.partition("/")[0]].runtime_env_error:
             actor.die(RuntimeEnvError(error))
         else:
@@ -105,8 +105,8 @@ class World:
             self._dark_nodes.add(node_id)
             for actor in victims:
                 actor.halt()
-            self.portal.loop.call_later(_UNREACHABLE_SECONDS, fail_calls)
-            self.portal.loop.call_later(_DECLARED_DEAD_SECONDS, declare_dead)
+            self.loop_thread.loop.call_later(_UNREACHABLE_SECONDS, fail_calls)
+            self.loop_thread.loop.call_later(_DECLARED_DEAD_SECONDS, declare_dead)
 
     def launch(
         self, site: Site, assignment: Assignment, on_messages: Callable[[list[Any]], None]
@@ -129,10 +129,10 @@ def _find_world(key: int) -> World:
 
 
 class FakeSession:
-    """The `Cluster` seam. Reservations and actors are numbers."""
+    """The `Cluster` protocol. Reservations and actors are numbers."""
 
     def __init__(self, world: World) -> None:
-        self.portal: Portal = world.portal
+        self.loop_thread: LoopThread = world.loop_thread
         self._world = world
         self._groups: set[int] = set()
         self._actors: set[int] = set()

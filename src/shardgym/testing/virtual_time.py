@@ -6,7 +6,7 @@ import selectors
 from collections.abc import Callable
 from typing import Any
 
-from shardgym.cluster.portal import Portal
+from shardgym.cluster.loop_thread import LoopThread
 
 
 class Process:
@@ -80,7 +80,7 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
         return future
 
 
-class VirtualPortal(Portal):
+class VirtualLoopThread(LoopThread):
     """Time passes only while some caller waits, so a test sees the same times on every run."""
 
     def __init__(self) -> None:

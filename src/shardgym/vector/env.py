@@ -14,7 +14,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from shardgym.backends.gymnasium.batching import Batcher
 from shardgym.errors import ClosedError, ShardConfigError, ShardGymError
 from shardgym.outcome import Failure
-from shardgym.pickling import dumps
+from shardgym.shipping import dumps
 from shardgym.vector.errors import ReplicaLostError
 from shardgym.vector.fleet import Fleet, Shard, raise_first
 from shardgym.vector.options import Options, each_seed, take_mask
@@ -54,8 +54,8 @@ class ShardVectorEnv(VectorEnv[Any, Any, Any]):
             timeout=options.timeout,
             restart_timeout=options.restart_timeout,
         )
-        self._links = self._fleet.links
-        self._slices = [link.indices for link in self._links]
+        self._connections = self._fleet.connections
+        self._slices = [connection.indices for connection in self._connections]
         try:
             self._open()
         except BaseException:
@@ -63,7 +63,7 @@ class ShardVectorEnv(VectorEnv[Any, Any, Any]):
             raise
 
     def _open(self) -> None:
-        slices = self._fleet.open(self._links)
+        slices = self._fleet.open(self._connections)
         actions = [space for own in slices for space in own.action_spaces]
         observations = [space for own in slices for space in own.observation_spaces]
         require_equal(actions, "action", "All envs of a vector env need the same one.")
@@ -124,7 +124,7 @@ class ShardVectorEnv(VectorEnv[Any, Any, Any]):
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each env's attribute of this name, called with the arguments if it is callable."""
         with self._turn():
-            messages = [self._fleet.encode(("call", name, args, kwargs))] * len(self._links)
+            messages = [self._fleet.encode(("call", name, args, kwargs))] * len(self._connections)
             replies = self._ask(f"call({name!r})", messages, None, lambda _: False)
             return tuple(value for reply in replies for value in reply)
 
@@ -217,11 +217,13 @@ class ShardVectorEnv(VectorEnv[Any, Any, Any]):
         fleet, before = self._fleet, self._needs_reset
         # Left as it is if we are interrupted, as a loss may then go unreported.
         self._needs_reset = before or f"The last {during} did not finish"
-        replies, losses = fleet.ask(dict(zip(self._links, messages, strict=True)))
+        replies, losses = fleet.ask(dict(zip(self._connections, messages, strict=True)))
         if losses and all(map(is_bearable, losses.values())):
             logger.warning("%s", fleet.lost(losses, f"in {during}", "Going on with new envs."))
             idle = fleet.encode(("step", None))
-            more, losses = fleet.ask({link: again[link.replica] if again else idle for link in losses})
+            more, losses = fleet.ask(
+                {connection: again[connection.replica] if again else idle for connection in losses}
+            )
             replies.update(more)
         self._needs_reset = before
         if losses:
@@ -235,14 +237,14 @@ class ShardVectorEnv(VectorEnv[Any, Any, Any]):
                 "Call reset() to go on." if self._needs_reset else "The next step() flags their episodes."
             )
             raise fleet.lost(losses, f"in {during}", remedy)
-        ordered = [replies[link] for link in self._links]
+        ordered = [replies[connection] for connection in self._connections]
         raise_first(ordered, during)
         return ordered
 
     def _record(self, parts: Sequence[Any], ended: Any, infos: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
         """Batch the observations and infos, and keep what a replacement would need."""
-        for link, part in zip(self._links, parts, strict=True):
-            link.last = part, ended[link.indices.start : link.indices.stop]
+        for connection, part in zip(self._connections, parts, strict=True):
+            connection.last = part, ended[connection.indices.start : connection.indices.stop]
         batched: dict[str, Any] = {}
         for own in infos:
             for index, info in own:
@@ -252,6 +254,6 @@ class ShardVectorEnv(VectorEnv[Any, Any, Any]):
         return observations, batched
 
     def _remember(self, name: str, parts: Sequence[bytes]) -> None:
-        for link, part in zip(self._links, parts, strict=True):
-            link.attributes.pop(name, None)  # They are set again in the order of their last change.
-            link.attributes[name] = part
+        for connection, part in zip(self._connections, parts, strict=True):
+            connection.attributes.pop(name, None)  # They are set again in the order of their last change.
+            connection.attributes[name] = part

@@ -13,9 +13,9 @@ from typing import Any, NoReturn, Protocol
 from shardgym.backends.gymnasium.wire import Description, Endpoint, Offer, Order, Raised, packet, spread
 from shardgym.errors import ClosedError
 from shardgym.outcome import Failure
-from shardgym.pickling import dumps
+from shardgym.shipping import dumps
+from shardgym.vector.connection import Connection, exchange
 from shardgym.vector.errors import RemoteEnvError, ReplicaLostError
-from shardgym.vector.link import Link, exchange
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _MOST_LISTED = 5
 
 
 @dataclass(frozen=True)
-class Peer:
+class ReplicaView:
     """A replica as its owner sees it. `endpoint` is set while it is ready; `detail` says why it went down."""
 
     generation: int
@@ -44,7 +44,7 @@ class Shard(Protocol):
     name: str
     offer: Offer
 
-    def peer(self, replica: int) -> Peer:
+    def replica(self, replica: int) -> ReplicaView:
         """Raises `ClosedError` once the shards have been shut down."""
 
     def pause(self, seconds: float) -> None:
@@ -58,45 +58,52 @@ class Fleet:
         self, shard: Shard, *, autoreset_mode: str, wrappers: bytes, timeout: float, restart_timeout: float
     ) -> None:
         self.shard = shard
-        self.links = [Link(*own) for own in enumerate(spread(shard.offer.num_envs, shard.offer.replicas))]
+        self.connections = [
+            Connection(*own) for own in enumerate(spread(shard.offer.num_envs, shard.offer.replicas))
+        ]
         self._autoreset_mode = autoreset_mode
         self._wrappers = wrappers
         self._timeout = timeout
         self._restart_timeout = restart_timeout
-        self.let_go = weakref.finalize(self, _drop_all, self.links)
+        self.let_go = weakref.finalize(self, _drop_all, self.connections)
 
     def encode(self, request: tuple[Any, ...]) -> bytes:
         return packet(dumps(request), self._timeout)
 
-    def ask(self, messages: Mapping[Link, bytes]) -> tuple[dict[Link, Any], dict[Link, Failure]]:
+    def ask(
+        self, messages: Mapping[Connection, bytes]
+    ) -> tuple[dict[Connection, Any], dict[Connection, Failure]]:
         """One round: the replies, among which may be `Raised`, and the losses. Raises as `open` does."""
-        if closed := [link for link in messages if not (link.is_open and link.settled)]:
+        if closed := [
+            connection for connection in messages if not (connection.is_open and connection.settled)
+        ]:
             self.open(closed)
         return self._round(messages, self._timeout)
 
-    def open(self, links: Sequence[Link]) -> list[Description]:
+    def open(self, connections: Sequence[Connection]) -> list[Description]:
         """Have these slices served, by a new replica if need be.
 
         Raises `ReplicaLostError` if that does not happen within `restart_timeout`, or what an env raised.
         """
         deadline = time.monotonic() + self._restart_timeout
-        found: dict[Link, Description] = {}
+        found: dict[Connection, Description] = {}
         # A second try, for a replica that was already dying. No third: building the envs may be what kills it.
         for _ in range(2):
-            wanted = [link for link in links if link not in found]
+            wanted = [connection for connection in connections if connection not in found]
             self._connect(wanted, deadline)
             seconds = max(deadline - time.monotonic(), _PAUSE_SECONDS)
             messages = {
-                link: packet(dumps(("open", link.session, self._order(link))), seconds) for link in wanted
+                connection: packet(dumps(("open", connection.session, self._order(connection))), seconds)
+                for connection in wanted
             }
             replies, losses = self._round(messages, seconds)
-            for link, reply in replies.items():
+            for connection, reply in replies.items():
                 if not isinstance(reply, Raised):
-                    link.mark_open()
-                    found[link] = reply
+                    connection.mark_open()
+                    found[connection] = reply
             raise_first(replies.values(), "start-up")
             if not losses:
-                return [found[link] for link in links]
+                return [found[connection] for connection in connections]
             if time.monotonic() >= deadline:
                 break
         raise self.lost(losses, "while building the envs", "See the replica's log, or raise restart_timeout.")
@@ -106,7 +113,9 @@ class Fleet:
         try:
             with contextlib.suppress(ClosedError):
                 messages = {
-                    link: self.encode(("close",)) for link in self.links if link.is_open and link.settled
+                    connection: self.encode(("close",))
+                    for connection in self.connections
+                    if connection.is_open and connection.settled
                 }
                 for body in exchange(messages, min(self._timeout, _CLOSE_SECONDS), self._is_current).values():
                     if isinstance(body, memoryview) and isinstance(reply := pickle.loads(body), Raised):
@@ -114,102 +123,120 @@ class Fleet:
         finally:
             self.let_go()
 
-    def lost(self, losses: Mapping[Link, Failure], when: str, remedy: str) -> ReplicaLostError:
-        links = sorted(losses, key=lambda link: link.replica)
-        failures = [replace(losses[link], shard=self.shard.name, replica=link.replica) for link in links]
-        lines = [
-            f"  {self.shard.name}/{link.replica} (envs {link.indices[0]}-{link.indices[-1]}): {losses[link].message}"
-            for link in links[:_MOST_LISTED]
+    def lost(self, losses: Mapping[Connection, Failure], when: str, remedy: str) -> ReplicaLostError:
+        connections = sorted(losses, key=lambda connection: connection.replica)
+        failures = [
+            replace(losses[connection], shard=self.shard.name, replica=connection.replica)
+            for connection in connections
         ]
-        head = f"Lost {len(links)} of {len(self.links)} replicas of shard {self.shard.name!r} {when}."
-        indices = [index for link in links for index in link.indices]
+        lines = [
+            f"  {self.shard.name}/{one.replica} (envs {one.indices[0]}-{one.indices[-1]}): {losses[one].message}"
+            for one in connections[:_MOST_LISTED]
+        ]
+        head = f"Lost {len(connections)} of {len(self.connections)} replicas of shard {self.shard.name!r} {when}."
+        indices = [index for connection in connections for index in connection.indices]
         return ReplicaLostError("\n".join([head, *lines, remedy]), failures, indices)
 
-    def _order(self, link: Link) -> Order:
-        return Order(link.indices, self._autoreset_mode, self._wrappers, link.attributes, link.last)
+    def _order(self, connection: Connection) -> Order:
+        return Order(
+            connection.indices, self._autoreset_mode, self._wrappers, connection.attributes, connection.last
+        )
 
-    def _is_current(self, link: Link) -> bool:
-        peer = self.shard.peer(link.replica)
-        return peer.endpoint is not None and peer.generation == link.generation
+    def _is_current(self, connection: Connection) -> bool:
+        view = self.shard.replica(connection.replica)
+        return view.endpoint is not None and view.generation == connection.generation
 
     def _round(
-        self, messages: Mapping[Link, bytes], seconds: float
-    ) -> tuple[dict[Link, Any], dict[Link, Failure]]:
+        self, messages: Mapping[Connection, bytes], seconds: float
+    ) -> tuple[dict[Connection, Any], dict[Connection, Failure]]:
         results = exchange(messages, seconds, self._is_current)
-        losses = {link: result for link, result in results.items() if isinstance(result, Failure)}
+        losses = {connection: result for connection, result in results.items() if isinstance(result, Failure)}
         if losses:
-            for link in losses:
-                link.drop()
+            for connection in losses:
+                connection.drop()
             self._explain(losses)
         return {
-            link: pickle.loads(body) for link in messages if isinstance(body := results[link], memoryview)
+            connection: pickle.loads(body)
+            for connection in messages
+            if isinstance(body := results[connection], memoryview)
         }, losses
 
-    def _explain(self, losses: dict[Link, Failure]) -> None:
-        crashed = [link for link, failure in losses.items() if failure.kind == "crashed"]
+    def _explain(self, losses: dict[Connection, Failure]) -> None:
+        crashed = [connection for connection, failure in losses.items() if failure.kind == "crashed"]
         for _ in range(_OBITUARY_PAUSES):
             if not any(map(self._is_current, crashed)):
                 break
             self.shard.pause(_PAUSE_SECONDS)
-        for link in crashed:
-            if not self._is_current(link) and (detail := self.shard.peer(link.replica).detail):
-                losses[link] = Failure("crashed", detail)
+        for connection in crashed:
+            if not self._is_current(connection) and (detail := self.shard.replica(connection.replica).detail):
+                losses[connection] = Failure("crashed", detail)
 
-    def _connect(self, links: Sequence[Link], deadline: float) -> None:
-        """Get a trusted connection for each link, waiting for the replicas that restart."""
-        waiting = dict.fromkeys(links, "It is not ready.")
+    def _connect(self, connections: Sequence[Connection], deadline: float) -> None:
+        """Dial and greet each replica, waiting for the replicas that restart."""
+        waiting = dict.fromkeys(connections, "It is not ready.")
         failing_since: dict[Endpoint, float] = {}
         while True:
             dialled = {
-                link: at for link in waiting if (at := self._dial(link, waiting, failing_since, deadline))
+                connection: at
+                for connection in waiting
+                if (at := self._dial(connection, waiting, failing_since, deadline))
             }
-            greetings = {link: packet(endpoint.key) for link, endpoint in dialled.items()}
-            for link, reply in exchange(greetings, deadline - time.monotonic(), self._is_current).items():
-                if isinstance(reply, memoryview) and hmac.compare_digest(reply, dialled[link].proof):
-                    link.inbox.trusted = True
-                    del waiting[link]
+            greetings = {connection: packet(endpoint.key) for connection, endpoint in dialled.items()}
+            for connection, reply in exchange(
+                greetings, deadline - time.monotonic(), self._is_current
+            ).items():
+                if isinstance(reply, memoryview) and hmac.compare_digest(reply, dialled[connection].proof):
+                    connection.inbox.trusted = True
+                    del waiting[connection]
                 else:
-                    link.drop()
-                    waiting[link] = reply.message if isinstance(reply, Failure) else "A stranger answered."
-                    failing_since.setdefault(dialled[link], time.monotonic())
+                    connection.drop()
+                    waiting[connection] = (
+                        reply.message if isinstance(reply, Failure) else "A stranger answered."
+                    )
+                    failing_since.setdefault(dialled[connection], time.monotonic())
             if not waiting:
                 return
             if time.monotonic() >= deadline:
                 raise self.lost(
-                    {link: Failure("timeout", why, "TimeoutError") for link, why in waiting.items()},
+                    {
+                        connection: Failure("timeout", why, "TimeoutError")
+                        for connection, why in waiting.items()
+                    },
                     f"and waited restart_timeout ({self._restart_timeout:g} s) in vain",
                     "Raise restart_timeout, or call reset() to wait again.",
                 )
             self.shard.pause(_PAUSE_SECONDS)
 
     def _dial(
-        self, link: Link, complaints: dict[Link, str], failing_since: dict[Endpoint, float], deadline: float
+        self,
+        connection: Connection,
+        complaints: dict[Connection, str],
+        failing_since: dict[Endpoint, float],
+        deadline: float,
     ) -> Endpoint | None:
-        peer, now = self.shard.peer(link.replica), time.monotonic()
-        if peer.given_up:
+        view, now = self.shard.replica(connection.replica), time.monotonic()
+        if view.given_up:
             remedy = "Remove the cause or raise max_restarts, and build the shards again."
-            raise self.lost({link: Failure("crashed", peer.detail)}, "for good", remedy)
-        if peer.endpoint is None:
-            complaints[link] = f"It is not ready. {peer.detail}".strip()
+            raise self.lost({connection: Failure("crashed", view.detail)}, "for good", remedy)
+        if view.endpoint is None:
+            complaints[connection] = f"It is not ready. {view.detail}".strip()
             return None
         if (
-            now - failing_since.get(peer.endpoint, now)
+            now - failing_since.get(view.endpoint, now)
             > _UNREACHABLE_PATIENCE * self.shard.offer.health_timeout
         ):
-            why = (
-                f"It is ready, but not at {peer.endpoint.host}, port {peer.endpoint.port}. {complaints[link]}"
-            )
+            why = f"It is ready, but not at {view.endpoint.host}, port {view.endpoint.port}. {complaints[connection]}"
             remedy = "Let this node reach the shard's port range (port_range_low to port_range_high)."
-            raise self.lost({link: Failure("crashed", why)}, "to the network", remedy)
+            raise self.lost({connection: Failure("crashed", why)}, "to the network", remedy)
         if now >= deadline:
             return None
         try:
-            link.dial(peer.endpoint, peer.generation)
+            connection.dial(view.endpoint, view.generation)
         except OSError as error:
-            complaints[link] = f"Cannot connect: {error}."
-            failing_since.setdefault(peer.endpoint, now)
+            complaints[connection] = f"Cannot connect: {error}."
+            failing_since.setdefault(view.endpoint, now)
             return None
-        return peer.endpoint
+        return view.endpoint
 
 
 def raise_first(replies: Iterable[Any], during: str) -> None:
@@ -237,6 +264,6 @@ def _raise(raised: Raised, during: str) -> NoReturn:
     raise remote
 
 
-def _drop_all(links: Sequence[Link]) -> None:
-    for link in links:
-        link.drop()
+def _drop_all(connections: Sequence[Connection]) -> None:
+    for connection in connections:
+        connection.drop()

@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 
 from shardgym.config.fields import Section, shown
 from shardgym.errors import ConfigProblem, ShardConfigError
-from shardgym.pickling import dumps
+from shardgym.shipping import dumps
 
 _MODES = {spelling: mode for mode in AutoresetMode for spelling in (mode.value, mode.name, mode.name.lower())}
 

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode
 
 from shardgym.backends.gymnasium.batching import Batcher
 from shardgym.backends.gymnasium.wire import LOST_FLAG, Description, Order
-from shardgym.pickling import dumps
+from shardgym.shipping import dumps
 
 Env = gymnasium.Env[Any, Any]
 # Infos travel apart, each with its env's index: the dtype of a batched info depends on who gave it first.

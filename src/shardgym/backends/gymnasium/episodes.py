@@ -12,7 +12,7 @@ import numpy as np
 
 from shardgym.backends.base import StartError
 from shardgym.backends.gymnasium.env_slice import Env
-from shardgym.backends.python import import_object
+from shardgym.backends.python.backend import import_object
 from shardgym.config.fields import Section, shown
 from shardgym.errors import ConfigProblem, ShardConfigError
 

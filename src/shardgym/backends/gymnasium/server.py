@@ -17,8 +17,8 @@ from shardgym.backends.blocking import outside_loop
 from shardgym.backends.gymnasium.env_slice import Env, EnvSlice, close_all
 from shardgym.backends.gymnasium.wire import SECRET_BYTES, Endpoint, Inbox, Order, Raised, packet
 from shardgym.outcome import Failure
-from shardgym.pickling import dumps
 from shardgym.redaction import find_secrets, redact
+from shardgym.shipping import dumps
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from typing import Any
 from shardgym.backends.base import MODEL, StartError
 from shardgym.backends.nemo_gym.in_gym import missing_gym
 from shardgym.backends.nemo_gym.inventory import Inventory
-from shardgym.backends.nemo_gym.venvs import PER_SERVER, home_interpreter
+from shardgym.backends.nemo_gym.venvs import PER_SERVER, main_interpreter
 from shardgym.config.plan import ShardSpec
 from shardgym.process.child import module_command, spawn
 
@@ -107,7 +107,7 @@ def _surroundings(shard: ShardSpec) -> tuple[dict[str, str], str | None]:
 
 
 def _in_child(venv: str, shards: Sequence[ShardSpec], with_files: bool) -> dict[str, Resolved]:
-    interpreter = home_interpreter(venv)
+    interpreter = main_interpreter(venv)
     variables, cwd = _surroundings(shards[0])
     env = {**os.environ, "NO_COLOR": "1", "COLUMNS": "400", **variables}
     env.pop("NEMO_GYM_CONFIG_DICT", None)

@@ -20,9 +20,9 @@ def find_problems(
             f"Dangling reference: {server.name}.{reference.field} needs {reference.type}/{reference.name!r}, "
             f"which shard {shard!r} does not have."
         )
-        if homes := [repr(peer) for peer, names in peer_entries.items() if reference.name in names]:
+        if owners := [repr(peer) for peer, names in peer_entries.items() if reference.name in names]:
             problems.append(
-                f"{text} Shard {', '.join(homes)} has it, and references cannot cross shards. Put both in one "
+                f"{text} Shard {', '.join(owners)} has it, and references cannot cross shards. Put both in one "
                 "shard, or give each shard a model server of its own and list it in allowed_duplicate_entries."
             )
         else:

@@ -15,7 +15,7 @@ from shardgym.backends.base import BackendContext, StartCrashError, StartError
 from shardgym.backends.nemo_gym.inventory import HEAD, Inventory, Server
 from shardgym.backends.nemo_gym.ports import PortBook, listens
 from shardgym.backends.nemo_gym.problems import find_problems
-from shardgym.backends.nemo_gym.venvs import PER_SERVER, Interpreter, home_interpreter, prepare_venv
+from shardgym.backends.nemo_gym.venvs import PER_SERVER, Interpreter, main_interpreter, prepare_venv
 from shardgym.process.child import Child, spawn
 from shardgym.process.forking import ForkServer
 
@@ -39,7 +39,7 @@ class Stack:
         self.children: dict[str, Child] = {}
         self.urls: dict[str, str] = {}
         self._context = context
-        self._home = home_interpreter(context.shard.server_venv)
+        self._main = main_interpreter(context.shard.server_venv)
         self._parents: dict[Interpreter, ForkServer] = {}
         self._book = PortBook(context.ports)
         self._hazard: str | None = None
@@ -49,7 +49,7 @@ class Stack:
         self._env.pop("NEMO_GYM_CONFIG_DICT", None)
         shard = context.shard
         # First of all, as Gym's imports take longer than anything else.
-        self._parent(self._home, shard.server_launch != "stock" and shard.server_venv != PER_SERVER)
+        self._parent(self._main, shard.server_launch != "stock" and shard.server_venv != PER_SERVER)
 
     def _parent(self, interpreter: Interpreter, for_servers: bool = True) -> ForkServer:
         if interpreter not in self._parents:
@@ -71,7 +71,7 @@ class Stack:
             config["default_host"] = context.node_address
         # Without this, each server that uses Ray starts a cluster of its own.
         config.setdefault("ray_head_node_address", context.cluster_address)
-        parent = self._parents[self._home]
+        parent = self._parents[self._main]
         with tempfile.TemporaryFile() as file:
             child = parent.fork(
                 f"{_IN_GYM}:resolve",
@@ -122,7 +122,7 @@ class Stack:
     async def _interpreters(self) -> dict[str, Interpreter]:
         servers = self.inventory.servers.values()
         if self._context.shard.server_venv != PER_SERVER:
-            return {server.name: self._home for server in servers}
+            return {server.name: self._main for server in servers}
         builders = {server.venv: server for server in servers}
         env = {**self._env, **self.inventory.env}
         ready: dict[str, Interpreter] = {}
@@ -149,7 +149,7 @@ class Stack:
         if self._hazard:
             self._context.note(f"launching every server as Gym does: {self._hazard}")
             return set()
-        sharing = Counter([self._home, *interpreters.values()])
+        sharing = Counter([self._main, *interpreters.values()])
         chosen = {name for name, python in interpreters.items() if mode == "fork" or sharing[python] > 1}
         # uvicorn starts its workers by importing `__main__` again, which a fork does not have.
         if unsuited := sorted(name for name in chosen if self.inventory.servers[name].num_workers > 1):
@@ -167,7 +167,7 @@ class Stack:
         }
         env = {**self.inventory.env, "NEMO_GYM_CONFIG_DICT": self.inventory.render(ports)}
         parents = {name: self._parent(interpreters[name]) for name in forked} | {
-            HEAD: self._parents[self._home]
+            HEAD: self._parents[self._main]
         }
         for name, server in servers.items():
             self.children[name] = self._start(server, interpreters[name], parents.get(name), env)

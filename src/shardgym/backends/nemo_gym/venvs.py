@@ -33,7 +33,7 @@ class Interpreter:
         )
 
 
-def home_interpreter(server_venv: str) -> Interpreter:
+def main_interpreter(server_venv: str) -> Interpreter:
     """Where the config is resolved and the head server runs. Raises `StartError` for a bad path."""
     if server_venv in (PER_SERVER, "current"):
         return Interpreter(sys.executable)

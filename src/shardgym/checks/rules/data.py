@@ -18,12 +18,12 @@ _DATA_SECONDS = 1800.0
     applies=lambda job: has_plan(job) or (job.readable and job.data is not None),
     timeout_seconds=_DATA_SECONDS,
 )
-def rows_have_homes(job: Job) -> Iterator[Finding]:
+def rows_have_routes(job: Job) -> Iterator[Finding]:
     if job.data is None:
         raise CannotCheckError("no --data was given.")
     catalogs, unknown = job.catalogs()
     tally = tally_rows(job.data, Router(catalogs), job.route)
-    if unknown and (tally.homeless or tally.routed):
+    if unknown and (tally.unroutable or tally.routed):
         # A row that no known shard hosts may belong to one of the others.
         yield from map(fatal, tally.broken)
         yield skipped(f"the routes are not all known: {unknown}")

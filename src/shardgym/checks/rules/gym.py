@@ -78,18 +78,18 @@ def overlays_have_servers(job: Job) -> Iterator[Finding]:
     for shard, inventory in inventories:
         for name in (name for name in inventory.idle if name in shard.config and name not in GYM_SETTINGS):
             key = job.need_plan().key(name)
-            homes = [other for other, found in inventories if name in found.servers]
+            owners = [other for other, found in inventories if name in found.servers]
             if not shard.config[name]:
                 yield fatal(
                     f"{key} is an empty mapping, on which Gym crashes.", "Set it to null, or remove it."
                 )
-            elif deprived := [repr(home.name) for home in homes if name not in home.config]:
+            elif deprived := [repr(owner.name) for owner in owners if name not in owner.config]:
                 yield fatal(
                     f"the overlay {name!r} goes to shard {shard.name!r}, but that server runs in shard "
                     f"{', '.join(deprived)}, without these settings.",
                     "Move it to that shard's inherited_overlays or overrides.",
                 )
-            elif not homes and len(inventories) == len(job.gym_shards):
+            elif not owners and len(inventories) == len(job.gym_shards):
                 yield warn(
                     f"the overlay {key} has no effect, as no config path defines that server."
                     f"{did_you_mean(name, servers)}",

@@ -1,0 +1,1 @@
+"""A user's plain class as a backend."""

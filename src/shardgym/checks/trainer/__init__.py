@@ -1,0 +1,1 @@
+"""The rules for a trainer's recipe and run.env, and the readers that they need."""

@@ -1,0 +1,111 @@
+"""Getting a Ray to run on: the connected one, the one at `RAY_ADDRESS`, or an embedded one."""
+
+import logging
+import math
+import os
+import socket
+import threading
+from urllib.parse import urlsplit
+
+from shardgym.cluster import exit_hooks
+from shardgym.cluster.embedded.local import LocalCluster
+from shardgym.cluster.protocol import ClusterError
+from shardgym.placement.resources import Resources
+
+logger = logging.getLogger(__name__)
+
+_CONNECT_TIMEOUT_SECONDS = 10.0
+
+
+class _Embedded:
+    """The embedded cluster of this process, which lasts as long as any use of it."""
+
+    lock = threading.RLock()
+    cluster: LocalCluster | None = None
+    capacity = Resources()
+    used = Resources()
+    uses = 0
+
+
+class ClusterUse:
+    """The use of a Ray cluster. `embedded` says that it is our own, on this machine."""
+
+    def __init__(self, need: Resources, embedded: bool) -> None:
+        self.embedded = embedded
+        self._need = need
+        self._held = embedded
+
+    def release(self) -> None:
+        """End the embedded cluster if this was the last use of it. Safe to repeat."""
+        with _Embedded.lock:
+            if not self._held:
+                return
+            self._held = False
+            _Embedded.uses -= 1
+            _Embedded.used = _Embedded.used.minus(self._need)
+            if not _Embedded.uses and _Embedded.cluster is not None:
+                cluster, _Embedded.cluster = _Embedded.cluster, None
+                cluster.shutdown()
+
+
+def connect(need: Resources, address: str | None = None) -> ClusterUse:
+    """Make sure that Ray is connected. An embedded cluster gets room for `need`. Raises `ClusterError`."""
+    with _Embedded.lock:
+        if _Embedded.cluster is None:
+            address = address or os.environ.get("RAY_ADDRESS", "").strip()
+            if exit_hooks.ray_is_connected():
+                return ClusterUse(need, embedded=False)
+            # To Ray, `local` means a new cluster on this machine.
+            if address not in ("", "local"):
+                _join(address)
+                return ClusterUse(need, embedded=False)
+            node = _node_for(need, _gpus_here() if need.gpus else 0)
+            _Embedded.cluster = LocalCluster([node.to_ray()])
+            _Embedded.capacity = node
+            logger.warning(
+                "No Ray is connected and RAY_ADDRESS is unset: packing everything onto an embedded "
+                "one-node cluster (%d CPU).",
+                node.cpus,
+            )
+        elif not _Embedded.capacity.minus(_Embedded.used).holds(need._replace(gpus=0)):
+            node = _node_for(need, 0)
+            _Embedded.cluster.add_node(node.to_ray())
+            _Embedded.capacity = _Embedded.capacity.plus(node)
+        _Embedded.uses += 1
+        _Embedded.used = _Embedded.used.plus(need)
+        return ClusterUse(need, embedded=True)
+
+
+def _node_for(need: Resources, gpus: int) -> Resources:
+    # Some verifiers submit Ray tasks of their own, and hang if every CPU is reserved.
+    cpus = math.ceil(need.cpus) + (os.cpu_count() or 1)
+    return Resources(cpus, gpus, max(need.memory, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")))
+
+
+def _gpus_here() -> int:
+    from ray._private.accelerators import get_accelerator_manager_for_resource
+
+    manager = get_accelerator_manager_for_resource("GPU")
+    visible = manager.get_current_process_visible_accelerator_ids()
+    found = int(manager.get_current_node_num_accelerators())
+    return found if visible is None else min(found, len(visible))
+
+
+def _join(address: str) -> None:
+    import ray
+
+    remedy = "Check the address and that the cluster runs, or give none for an embedded cluster."
+    if address.startswith("ray://"):
+        raise ClusterError(
+            f"{address} is a Ray Client address. Run on a node of the cluster, with its head's address."
+        )
+    try:
+        if address != "auto":
+            # Ray itself would retry a dead address for many minutes.
+            parts = urlsplit(f"//{address}")
+            if parts.port is None:
+                raise ValueError("an address has the form HOST:PORT")
+            socket.create_connection((parts.hostname, parts.port), _CONNECT_TIMEOUT_SECONDS).close()
+        ray.init(address, logging_level=logging.WARNING)
+    except Exception as error:
+        raise ClusterError(f"Cannot join Ray at {address}: {error}. {remedy}") from error

@@ -1,0 +1,119 @@
+"""What the orchestration needs from a cluster. Real Ray and the fake both provide it."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from shardgym.cluster.loop_thread import LoopThread
+from shardgym.errors import ShardGymError
+from shardgym.placement.resources import Node, Resources
+
+
+class ClusterError(ShardGymError, RuntimeError):
+    """A call to the cluster, or to one of its actors, failed."""
+
+
+class MethodError(ClusterError):
+    """The actor's method raised, and the actor lives on."""
+
+
+class MethodTimeoutError(MethodError):
+    """The actor's method raised a `TimeoutError` of its own. That is not our deadline."""
+
+
+class ActorLostError(ClusterError):
+    """The actor is dead."""
+
+
+class ActorUnreachableError(ActorLostError):
+    """The actor does not answer, and its node may be gone."""
+
+
+class RuntimeEnvError(ClusterError):
+    """The actor's runtime env could not be set up."""
+
+
+class DisconnectedError(ClusterError):
+    """This process has left the cluster, or the cluster does not answer."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """One bundle of a reservation. `selector` is a Ray label selector."""
+
+    need: Resources
+    selector: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where an actor runs; the first argument of its constructor. Only the fake sets `simulation`."""
+
+    node_id: str
+    node_address: str
+    cluster_address: str
+    pid: int
+    simulation: Any = None
+
+
+@dataclass(frozen=True)
+class ActorSpec:
+    """An actor that holds `factory(site, *args)`, in a bundle or else on the caller's node."""
+
+    factory: Callable[..., object]
+    args: tuple[Any, ...] = ()
+    reservation: Any = None
+    bundle: int = 0
+    need: Resources = field(default_factory=Resources)
+    runtime_env: Mapping[str, Any] | None = None
+    label: str = ""
+    revived: bool = False  # Whether the cluster itself starts it again after a death.
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A gauge's new value, a counter's increase, or a histogram's new samples."""
+
+    name: str
+    kind: str
+    tags: Mapping[str, str]
+    values: Sequence[float]
+
+
+class Cluster(Protocol):
+    """Every coroutine runs on `loop_thread`'s loop, and raises only `ClusterError`."""
+
+    loop_thread: LoopThread
+
+    async def nodes(self) -> list[Node]:
+        """The nodes that the cluster believes to be alive."""
+
+    async def autoscales(self) -> bool:
+        """Whether nodes may be added on demand."""
+
+    async def reserve(self, requests: Sequence[Request], strategy: str) -> Any:
+        """Ask for a placement group, without waiting for it."""
+
+    async def locate(self, reservation: Any) -> list[str | None]:
+        """The node of each bundle; None for one that has no place now."""
+
+    async def release(self, reservation: Any) -> None:
+        """Give a placement group back. Its actors die."""
+
+    async def spawn(self, spec: ActorSpec) -> Any:
+        """Ask for an actor, without waiting for it. The handle can be pickled."""
+
+    def call(self, actor: Any, method: str, *args: Any) -> Awaitable[Any]:
+        """Call an async method of the actor's object. The caller sets the deadline."""
+
+    async def kill(self, actor: Any) -> None:
+        """End an actor at once."""
+
+    async def record(self, measurements: Sequence[Measurement]) -> None:
+        """Pass metrics on to the cluster's own monitoring."""
+
+    def session(self) -> "Cluster":
+        """A view of the same cluster, whose `close` undoes only what was done through it."""
+
+    async def close(self) -> None:
+        """Kill the actors and release the reservations of this session, even half-made ones."""

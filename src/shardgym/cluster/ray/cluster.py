@@ -1,0 +1,200 @@
+"""The `Cluster` protocol on real Ray."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import functools
+import os
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeVar
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from shardgym.cluster.loop_thread import LoopThread
+from shardgym.cluster.protocol import ActorSpec, DisconnectedError, Measurement, Request, Site
+from shardgym.cluster.ray import groups as ray_groups
+from shardgym.cluster.ray import metrics as ray_metrics
+from shardgym.cluster.ray import state as ray_state
+from shardgym.cluster.ray.errors import translate
+from shardgym.placement.resources import Node
+
+T = TypeVar("T")
+
+_CONTROL_TIMEOUT_SECONDS = 60.0
+
+
+class ShardgymActor:
+    """Builds its object in the first call: an error in `__init__` would arrive as text only."""
+
+    def __init__(self, factory: Callable[..., object], args: tuple[Any, ...]) -> None:
+        self._factory = factory
+        self._args = args
+        self._object: object = None
+
+    async def call(self, method: str, args: tuple[Any, ...]) -> Any:
+        if self._object is None:
+            context = ray.get_runtime_context()
+            site = Site(
+                context.get_node_id(), ray.util.get_node_ip_address(), context.gcs_address, os.getpid()
+            )
+            self._object = self._factory(site, *self._args)
+        return await getattr(self._object, method)(*args)
+
+
+@functools.cache
+def _actor_class() -> Any:
+    # Restarts are ours, as each has to run start-up again. Task events would cost more than the calls do.
+    return ray.remote(max_restarts=0, max_concurrency=100_000, enable_task_events=False)(ShardgymActor)
+
+
+class _ControlThread:
+    """Runs Ray's blocking calls off the loop, in order. A daemon, so that a dead cluster cannot hold up exit."""
+
+    _lock = threading.Lock()
+    _shared: ClassVar[dict[object, "_ControlThread"]] = {}
+
+    def __init__(self) -> None:
+        self.jobs: queue.SimpleQueue[tuple[Callable[[], Any], concurrent.futures.Future[Any]]]
+        self.jobs = queue.SimpleQueue()
+        threading.Thread(target=self._serve, name="shardgym-ray", daemon=True).start()
+
+    @classmethod
+    def shared(cls) -> "_ControlThread":
+        with cls._lock:
+            if os.getpid() not in cls._shared:
+                cls._shared[os.getpid()] = cls()
+            return cls._shared[os.getpid()]
+
+    def _serve(self) -> None:
+        while True:
+            function, future = self.jobs.get()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function())
+                except BaseException as error:
+                    future.set_exception(translate(error))
+            del function, future
+
+
+class RayCluster:
+    """The Ray that this process is connected to. It pickles as whichever Ray the receiver is on."""
+
+    def __init__(self) -> None:
+        self.loop_thread = LoopThread.shared()
+        self._control = _ControlThread.shared()
+        self._connection = ray_state.connection()
+        # Changed on the control thread only, so `close` sees what a cancelled call made.
+        self._groups: set[Any] = set()
+        self._actors: set[Any] = set()
+        self._swept = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RayCluster, ()
+
+    def session(self) -> "RayCluster":
+        return RayCluster()
+
+    def _check_connected(self) -> None:
+        # With no Ray connected, most of Ray's calls would start a cluster of their own.
+        if self._connection is None or ray_state.connection() != self._connection:
+            raise DisconnectedError("this process is no longer connected to the Ray cluster of these shards")
+
+    async def _blocking(self, function: Callable[[], T]) -> T:
+        def checked() -> T:
+            self._check_connected()
+            return function()
+
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        self._control.jobs.put((checked, future))
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(future), _CONTROL_TIMEOUT_SECONDS)
+        except TimeoutError:
+            raise DisconnectedError(
+                f"Ray's head has not answered for {_CONTROL_TIMEOUT_SECONDS:g} s"
+            ) from None
+
+    async def nodes(self) -> list[Node]:
+        if not self._swept:  # A trainer that was killed and started again needs its old room.
+            self._swept = True
+            await self._blocking(ray_groups.remove_orphans)
+        return await self._blocking(ray_state.live_nodes)
+
+    async def autoscales(self) -> bool:
+        return await self._blocking(ray_state.autoscales)
+
+    async def reserve(self, requests: Sequence[Request], strategy: str) -> Any:
+        def create() -> Any:
+            group = ray.util.placement_group(
+                [request.need.to_ray() for request in requests],
+                strategy=strategy,
+                name=ray_groups.new_name(ray_groups.SHARD_GROUP_PREFIX, private=True),
+                bundle_label_selector=[dict(request.selector) for request in requests],
+            )
+            self._groups.add(group)
+            return group
+
+        return await self._blocking(create)
+
+    async def locate(self, reservation: Any) -> list[str | None]:
+        # Not `ready()`: that runs a task, which first installs the job's runtime env.
+        return await self._blocking(lambda: ray_state.bundle_nodes(reservation))
+
+    async def release(self, reservation: Any) -> None:
+        await self._blocking(lambda: self._release(reservation))
+
+    def _release(self, group: Any) -> None:
+        ray.util.remove_placement_group(group)
+        self._groups.discard(group)
+
+    async def spawn(self, spec: ActorSpec) -> Any:
+        def create() -> Any:
+            if spec.reservation is None:
+                # Under a soft affinity, Ray puts an actor that needs no CPU on any node.
+                where: Any = NodeAffinitySchedulingStrategy(
+                    ray.get_runtime_context().get_node_id(), soft=False
+                )
+            else:
+                where = PlacementGroupSchedulingStrategy(spec.reservation, spec.bundle, False)
+            options = {"num_cpus": spec.need.cpus, "num_gpus": spec.need.gpus, "scheduling_strategy": where}
+            if spec.need.memory:
+                options["memory"] = spec.need.memory
+            if spec.runtime_env:
+                options["runtime_env"] = ray_state.checked_runtime_env(spec.runtime_env)
+            if spec.revived:
+                options["max_restarts"] = -1
+            actor = _actor_class().options(**options).remote(spec.factory, spec.args)
+            self._actors.add(actor)
+            return actor
+
+        return await self._blocking(create)
+
+    async def call(self, actor: Any, method: str, *args: Any) -> Any:
+        self._check_connected()
+        try:
+            # As one tuple, which Ray pickles whole. It would walk through a list item by item.
+            return await actor.call.remote(method, args)
+        except Exception as error:
+            raise translate(error) from None
+
+    async def kill(self, actor: Any) -> None:
+        await self._blocking(lambda: self._kill(actor))
+
+    def _kill(self, actor: Any) -> None:
+        ray.kill(actor)
+        self._actors.discard(actor)
+
+    async def record(self, measurements: Sequence[Measurement]) -> None:
+        await self._blocking(lambda: ray_metrics.record(measurements))
+
+    async def close(self) -> None:
+        def undo() -> None:
+            for actor in list(self._actors):
+                self._kill(actor)
+            for group in list(self._groups):
+                self._release(group)
+
+        with contextlib.suppress(DisconnectedError):  # Ray ends what a job made when the job leaves.
+            await self._blocking(undo)

@@ -1,0 +1,1 @@
+"""Users' own Ray actors on CPUs: their placement groups, and the books on them."""

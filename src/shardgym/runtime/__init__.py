@@ -1,0 +1,1 @@
+"""What shards and pools share: timing silence, reserving bundles, streaming outcomes, and our own tasks."""

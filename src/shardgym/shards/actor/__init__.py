@@ -1,0 +1,1 @@
+"""A replica's actor. It runs no user code, and can kill the worker that does."""

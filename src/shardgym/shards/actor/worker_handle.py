@@ -1,0 +1,125 @@
+"""The actor's handle on its worker process."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+from shardgym.cluster.protocol import Site
+from shardgym.process.child import module_command, spawn
+from shardgym.process.tree import send_signal
+from shardgym.shards.messages import Assignment
+from shardgym.shards.worker.frames import FrameReader, frame
+from shardgym.shards.worker.main import INTERRUPT_SIGNAL
+from shardgym.shards.worker.shared_state import SIZE_BYTES, open_shared_state
+
+_SOCKET_BUFFER_BYTES = 4 * 2**20
+_READ_BYTES = 2**20
+
+
+class Worker(Protocol):
+    """What the actor needs of a worker. The fake cluster has one that runs on its own loop."""
+
+    shared: memoryview
+    log_dir: str
+
+    @property
+    def pid(self) -> int | None: ...
+
+    def send(self, message: object) -> None: ...
+
+    def interrupt(self) -> None:
+        """Raise in the row that the shared state names, if its code is running."""
+
+    async def ended(self) -> tuple[str, bool]:
+        """Wait for the end, and for its last messages. Returns how it ended, and whether by its own doing."""
+
+    async def stop(self, grace_seconds: float) -> None:
+        """End the worker and all its descendants, in a bounded time."""
+
+
+class ProcessWorker:
+    """Raises `OSError` if the log folder cannot be made."""
+
+    def __init__(self, site: Site, assignment: Assignment, on_messages: Callable[[list[Any]], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._on_messages = on_messages
+        self._reader = FrameReader()
+        self._scratch = memoryview(bytearray(_READ_BYTES))
+        self._unsent = bytearray()
+        # Ray has already entered a runtime env's working_dir. Otherwise paths mean what they do on the driver.
+        shipped = "runtime_resources" in Path.cwd().parts
+        cwd = Path.cwd() if shipped or not os.path.isdir(assignment.cwd) else Path(assignment.cwd)
+        default = Path(tempfile.gettempdir(), f"shardgym-{os.getuid()}", assignment.job_id, assignment.shard)
+        self.log_dir = str(cwd / os.path.expanduser(assignment.log_dir or default / str(assignment.replica)))
+        env = {**os.environ, **assignment.env, "PYTHONUNBUFFERED": "1", "RAY_ADDRESS": site.cluster_address}
+        env.update(SHARDGYM_SHARD=assignment.shard, SHARDGYM_REPLICA=str(assignment.replica))
+        env["SHARDGYM_LOG_DIR"] = self.log_dir
+        if assignment.ports:
+            env.update(
+                SHARDGYM_PORT_LOW=str(assignment.ports[0]), SHARDGYM_PORT_HIGH=str(assignment.ports[-1])
+            )
+        paths = [*filter(None, sys.path), *assignment.import_paths]
+
+        self._channel, theirs = socket.socketpair()
+        theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
+        with theirs, tempfile.TemporaryFile() as file:
+            file.truncate(SIZE_BYTES)
+            self.shared = open_shared_state(file.fileno())
+            fds = [theirs.fileno(), file.fileno()]
+            command = module_command(sys.executable, "shardgym.shards.worker.main", *fds, *paths)
+            self._child = spawn(command, env=env, cwd=cwd, log=Path(self.log_dir, "worker.log"), pass_fds=fds)
+        self._channel.setblocking(False)
+        self._loop.add_reader(self._channel, self._read)
+
+    @property
+    def pid(self) -> int | None:
+        return self._child.pid
+
+    def _read(self) -> bool:
+        try:
+            count = self._channel.recv_into(self._scratch)
+        except BlockingIOError:
+            return False
+        except OSError:
+            count = 0
+        if not count:
+            self._loop.remove_reader(self._channel)
+        elif messages := self._reader.feed(self._scratch[:count]):
+            self._on_messages(messages)
+        return count > 0
+
+    def send(self, message: object) -> None:
+        self._unsent += frame(message)
+        self._write()
+
+    def _write(self) -> None:
+        try:
+            with contextlib.suppress(BlockingIOError):
+                del self._unsent[: self._channel.send(self._unsent, socket.MSG_NOSIGNAL)]
+        except OSError:  # The worker is dead, which `ended` reports.
+            self._unsent.clear()
+        if self._unsent:
+            self._loop.add_writer(self._channel, self._write)
+        else:
+            self._loop.remove_writer(self._channel)
+
+    def interrupt(self) -> None:
+        if self._child.poll() is None and self.pid:
+            send_signal(self.pid, INTERRUPT_SIGNAL)
+
+    async def ended(self) -> tuple[str, bool]:
+        code = await self._child.exited()
+        while self._read():
+            pass
+        from_outside = -code in (signal.SIGKILL, signal.SIGTERM)
+        return self._child.obituary("The worker process"), not from_outside
+
+    async def stop(self, grace_seconds: float) -> None:
+        await self._child.stopped(grace_seconds)

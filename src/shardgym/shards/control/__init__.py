@@ -1,0 +1,1 @@
+"""The owner's side of the replicas: starting, watching and restarting them."""

@@ -1,0 +1,100 @@
+"""Packing up what each replica is told."""
+
+import dataclasses
+import os
+import pkgutil
+import secrets
+import sys
+import time
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any
+
+from shardgym.config.plan import NEMO_GYM, ShardPlan, ShardSpec
+from shardgym.errors import ConfigProblem, ShardConfigError
+from shardgym.placement.replicas import ReplicaLayout
+from shardgym.redaction import find_secrets
+from shardgym.shards.messages import Assignment
+from shardgym.shipping import dumps
+
+
+def assign(
+    plan: ShardPlan, layouts: Sequence[ReplicaLayout], postprocess: Callable[[Any, Any], Any] | None
+) -> list[Assignment]:
+    """One assignment for each layout. Raises `ShardConfigError` for what cannot be shipped."""
+    job_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    env = {name: os.environ[name] for name in plan.required_env}
+    gyms = {shard.name: shard.config for shard in plan.shards if shard.backend == NEMO_GYM}
+    shipments = {}
+    for shard in plan.shards:
+        peers = (
+            {name: config for name, config in gyms.items() if name != shard.name}
+            if shard.name in gyms
+            else {}
+        )
+        shard = _with_main_class(shard)
+        shipments[shard.name] = _pickled((shard, peers), shard.path)
+    shipped = None if postprocess is None else _pickled(postprocess, "postprocess")
+    hidden = find_secrets([_secret_holders(shard) for shard in plan.shards] + [env])
+    cwd, import_paths = os.getcwd(), _own_import_paths()
+    return [
+        Assignment(
+            shard=layout.shard.name,
+            replica=layout.replica,
+            job_id=job_id,
+            ports=layout.ports,
+            log_dir=layout.shard.log_dir(layout.replica),
+            cwd=cwd,
+            import_paths=import_paths,
+            readiness=layout.shard.readiness,
+            health_timeout=layout.shard.health_timeout,
+            env={name: value for name, value in env.items() if name not in _own_variables(layout.shard)},
+            secrets=hidden,
+            shipment=shipments[layout.shard.name],
+            postprocess=shipped,
+        )
+        for layout in layouts
+    ]
+
+
+def _own_variables(shard: ShardSpec) -> Container[str]:
+    variables = (shard.runtime_env or {}).get("env_vars")
+    return variables if isinstance(variables, Mapping) else ()
+
+
+def _with_main_class(shard: ShardSpec) -> ShardSpec:
+    """A replica has another `__main__`, so a class from the driver's is shipped whole."""
+    if not str(shard.entrypoint).startswith("__main__:"):
+        return shard
+    try:
+        return dataclasses.replace(shard, entrypoint=pkgutil.resolve_name(str(shard.entrypoint)))
+    except AttributeError as error:
+        raise ShardConfigError(
+            [ConfigProblem(f"{shard.path}.entrypoint", f"{error}. Define it first.")]
+        ) from None
+
+
+def _pickled(value: object, path: str) -> bytes:
+    try:
+        return dumps(value)
+    except Exception as error:
+        message = (
+            f"cannot be pickled, so it cannot reach the replicas: {error}. Create that object there instead."
+        )
+        raise ShardConfigError([ConfigProblem(path, message)]) from error
+
+
+def _secret_holders(shard: ShardSpec) -> list[object]:
+    services = shard.readiness.services if shard.readiness else ()
+    return [
+        shard.config,
+        shard.options,
+        shard.runtime_env,
+        [{"url": s.url, "headers": s.headers} for s in services],
+    ]
+
+
+def _own_import_paths() -> tuple[str, ...]:
+    """Where the driver finds its own modules. Its installed packages are left out: a replica has its own."""
+    paths = (os.path.abspath(path) for path in [*sys.path, ""])
+    stdlib = os.path.dirname(os.path.dirname(os.__file__))
+    return tuple(dict.fromkeys(p for p in paths if not p.startswith(stdlib) and "-packages" not in p))

@@ -1,0 +1,169 @@
+"""Each replica's bundle, and finding it another when its node is lost."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardgym.cluster.protocol import ActorSpec, ActorUnreachableError, Cluster, ClusterError
+from shardgym.placement.packing import total_need
+from shardgym.placement.replicas import ReplicaLayout
+from shardgym.placement.resources import Node
+from shardgym.runtime.reserving import place
+from shardgym.shards.actor.actor import ReplicaActor
+
+# A suspect node gets this long to prove itself before another is looked for too.
+_HEAD_START_SECONDS = 1.5
+_POLL_SECONDS = 1.0
+# A suspect that Ray has not declared dead by then was only slow.
+_SUSPICION_SECONDS = 300.0
+
+
+@dataclass(frozen=True)
+class _Held:
+    reservation: Any
+    bundle: int
+    node_id: str
+    spare: bool
+
+
+class Bundles:
+    """All replicas start in one placement group. One that has to move gets a spare group of its own,
+    because Ray would move its bundle only after it has declared the node dead."""
+
+    def __init__(
+        self, cluster: Cluster, layouts: Sequence[ReplicaLayout], strategy: str, timeout_seconds: float
+    ) -> None:
+        self._cluster = cluster
+        self._layouts = layouts
+        self._strategy = strategy
+        self._timeout_seconds = timeout_seconds
+        self._held: dict[str, _Held] = {}
+        self._suspects: set[str] = set()
+        self._moving = asyncio.Lock()
+
+    async def place_all(self) -> None:
+        """Raises `NoRoomError`."""
+        bundles = [layout.bundle for layout in self._layouts]
+        placed = await place(self._cluster, bundles, self._strategy, self._timeout_seconds)
+        for index, (bundle, node_id) in enumerate(zip(bundles, placed.node_ids, strict=True)):
+            self._held[bundle.name] = _Held(placed.reservation, index, node_id, spare=False)
+
+    def node_id(self, layout: ReplicaLayout) -> str:
+        return self._held[layout.name].node_id
+
+    async def spawn(self, layout: ReplicaLayout) -> Any:
+        return await self._spawn_in(layout, self._held[layout.name])
+
+    async def _spawn_in(self, layout: ReplicaLayout, held: _Held) -> Any:
+        spec = ActorSpec(
+            ReplicaActor,
+            (),
+            held.reservation,
+            held.bundle,
+            layout.bundle.need,
+            layout.shard.runtime_env,
+            layout.name,
+        )
+        return await self._cluster.spawn(spec)
+
+    async def vacate(self, layout: ReplicaLayout) -> None:
+        """Give a replica's bundle back, if it has a group of its own."""
+        held = self._held.pop(layout.name)
+        if held.spare:
+            await self._cluster.release(held.reservation)
+
+    async def respawn(self, layout: ReplicaLayout, node_suspect: bool) -> Any:
+        """A new actor that answers, in the old bundle or on another node, whichever comes first.
+
+        Raises `NoRoomError` or `ClusterError`.
+        """
+        old = self._held[layout.name]
+        if node_suspect:
+            self._suspects.add(old.node_id)
+        here = asyncio.create_task(self._stay(layout, old))
+        elsewhere = asyncio.create_task(self._move(layout, old))
+        winner = None
+        try:
+            await asyncio.wait([here, elsewhere], return_when=asyncio.FIRST_COMPLETED)
+            if here.done() and isinstance(here.exception(), ActorUnreachableError):
+                self._suspects.add(old.node_id)
+                await asyncio.wait([elsewhere])
+            winner = elsewhere if elsewhere.done() and (not here.done() or here.exception()) else here
+        finally:
+            losers = [task for task in (here, elsewhere) if task is not winner]
+            for task in losers:
+                task.cancel()
+            for left in await asyncio.gather(*losers, return_exceptions=True):
+                if isinstance(left, tuple):
+                    await self._discard(*left, keep=old)
+            if winner is None or winner is here or winner.exception():
+                self._held[layout.name] = old
+        actor, held = winner.result()
+        self._held[layout.name] = held
+        self._suspects.discard(held.node_id)
+        if winner is elsewhere:
+            asyncio.get_running_loop().call_later(_SUSPICION_SECONDS, self._suspects.discard, old.node_id)
+            if old.spare:
+                await self._cluster.release(old.reservation)
+        return actor
+
+    async def _stay(self, layout: ReplicaLayout, old: _Held) -> tuple[Any, _Held]:
+        actor, node_id = await self._greet(layout, old, keep=old)
+        # If the group was placed by an open request, Ray may have moved the bundle by now.
+        return actor, _Held(old.reservation, old.bundle, node_id, old.spare)
+
+    async def _move(self, layout: ReplicaLayout, old: _Held) -> tuple[Any, _Held]:
+        await asyncio.sleep(_HEAD_START_SECONDS)
+        while old.node_id not in self._suspects and old.node_id in {
+            n.id for n in await self._cluster.nodes()
+        }:
+            await asyncio.sleep(_POLL_SECONDS)
+        self._suspects.add(old.node_id)
+        # Under a strict strategy each move narrows the choice of the next.
+        async with self._moving if self._strategy.startswith("STRICT") else contextlib.nullcontext():
+            placed = await place(
+                self._cluster,
+                [layout.bundle],
+                "PACK",
+                self._timeout_seconds,
+                usable=lambda node: self._is_usable(layout, node),
+                wait_for_nodes=True,
+            )
+            held = self._held[layout.name] = _Held(placed.reservation, 0, placed.node_ids[0], spare=True)
+        actor, _ = await self._greet(layout, held, keep=old)
+        return actor, held
+
+    def _is_usable(self, layout: ReplicaLayout, node: Node) -> bool:
+        if node.id in self._suspects:
+            return False
+        if not self._strategy.startswith("STRICT"):
+            return True
+        others = {held.node_id for name, held in self._held.items() if name != layout.name} - self._suspects
+        if self._strategy == "STRICT_SPREAD":
+            return node.id not in others
+        return (
+            node.id in others
+            if others
+            else node.total.holds(total_need([each.bundle for each in self._layouts]))
+        )
+
+    async def _greet(self, layout: ReplicaLayout, held: _Held, keep: _Held) -> tuple[Any, str]:
+        spawning = asyncio.create_task(self._spawn_in(layout, held))
+        try:
+            actor = await asyncio.shield(spawning)
+            return actor, await self._cluster.call(actor, "hello")
+        except BaseException:
+            actor = None
+            with contextlib.suppress(ClusterError):
+                actor = await spawning
+            await self._discard(actor, held, keep)
+            raise
+
+    async def _discard(self, actor: Any, held: _Held, keep: _Held) -> None:
+        with contextlib.suppress(ClusterError):
+            if actor is not None:
+                await self._cluster.kill(actor)
+            if held.reservation is not keep.reservation:
+                await self._cluster.release(held.reservation)

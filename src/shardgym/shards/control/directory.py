@@ -1,0 +1,169 @@
+"""Letting other actors and tasks follow the replica table, through a small actor beside the owner."""
+
+import asyncio
+import contextlib
+import time
+from dataclasses import replace
+from typing import Any
+
+from shardgym.cluster.protocol import ActorSpec, ActorUnreachableError, Cluster, ClusterError, Site
+from shardgym.runtime.calls import ask
+from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaTable
+from shardgym.shards.control.supervisor import ShardSupervisor
+
+_POLL_SECONDS = 30.0
+_SILENCE_SECONDS = 120.0
+_MOST_MISSES = 15
+
+
+class Directory:
+    """The object in that actor. It dies with the owner, which is how borrowers learn of that.
+
+    If it dies alone, Ray starts it again, empty, and the owner fills it.
+    """
+
+    def __init__(self, site: Site) -> None:
+        self._version = 0
+        self._records: dict[str, tuple[int, ReplicaRecord]] = {}
+        self._excuses: list[tuple[str, int]] = []
+        self._changed = asyncio.Condition()
+
+    async def publish(self, records: list[ReplicaRecord]) -> None:
+        async with self._changed:
+            self._version = max(self._version + 1, time.monotonic_ns())  # Above those of an earlier life.
+            self._records.update({record.status.name: (self._version, record) for record in records})
+            self._changed.notify_all()
+
+    async def changes(self, seen: int, wait_seconds: float) -> tuple[int, list[ReplicaRecord]]:
+        await self._wait(lambda: self._version > seen, wait_seconds)
+        return max(self._version, seen), [
+            record for version, record in self._records.values() if version > seen
+        ]
+
+    async def excuse(self, name: str, generation: int) -> None:
+        async with self._changed:
+            self._excuses.append((name, generation))
+            self._changed.notify_all()
+
+    async def excuses(self, wait_seconds: float) -> tuple[list[tuple[str, int]], int]:
+        """Those that have come, and the number of replicas that are listed."""
+        await self._wait(lambda: self._excuses, wait_seconds)
+        excuses, self._excuses = self._excuses, []
+        return excuses, len(self._records)
+
+    async def _wait(self, condition: Any, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds), self._changed:
+                await self._changed.wait_for(condition)
+
+
+class Lender:
+    """The owner's side. The directory is started only when the shards are first passed on."""
+
+    def __init__(self, cluster: Cluster, supervisor: ShardSupervisor) -> None:
+        self._cluster = cluster
+        self._supervisor = supervisor
+        self._opening: asyncio.Task[Any] | None = None
+        self._unpublished: dict[str, ReplicaRecord] = {}
+        self._news = asyncio.Event()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def directory(self) -> Any:
+        if self._opening is None:
+            self._opening = asyncio.create_task(self._open())
+        return await asyncio.shield(self._opening)
+
+    async def _open(self) -> Any:
+        self._supervisor.table.listeners.append(self._note)
+        actor = await self._cluster.spawn(ActorSpec(Directory, (), revived=True))
+        self._tasks = [asyncio.create_task(self._publish(actor)), asyncio.create_task(self._listen(actor))]
+        return actor
+
+    def _note(self, record: ReplicaRecord) -> None:
+        self._unpublished[record.status.name] = record
+        self._news.set()
+
+    async def _publish(self, actor: Any) -> None:
+        while True:
+            await self._news.wait()
+            self._news.clear()
+            records, self._unpublished = self._unpublished, {}
+            try:
+                await ask(self._cluster, actor, _SILENCE_SECONDS, "publish", list(records.values()))
+            except ClusterError:
+                self._unpublished = records | self._unpublished
+                self._news.set()
+                await asyncio.sleep(1)
+
+    async def _listen(self, actor: Any) -> None:
+        records, listed = self._supervisor.table.records, 0
+        while True:
+            if listed < len(records):
+                for record in records.values():
+                    self._note(record)
+            try:
+                excuses, listed = await ask(self._cluster, actor, _SILENCE_SECONDS, "excuses", _POLL_SECONDS)
+            except ClusterError:
+                excuses, listed = [], 0
+                await asyncio.sleep(1)
+            for excuse in excuses:
+                self._supervisor.excuse(*excuse)
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+
+class Borrower:
+    """Keeps a copy of the owner's table up to date. Used on the loop only."""
+
+    def __init__(self, cluster: Cluster, directory: Any, table: ReplicaTable) -> None:
+        self.synced = asyncio.Event()
+        self._cluster = cluster
+        self._directory = directory
+        self._table = table
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def start(self) -> None:
+        self._tasks.add(asyncio.create_task(self._follow()))
+
+    async def _follow(self) -> None:
+        seen = misses = 0
+        while misses < _MOST_MISSES:
+            try:
+                seen, records = await ask(
+                    self._cluster, self._directory, _SILENCE_SECONDS, "changes", seen, _POLL_SECONDS
+                )
+            except ActorUnreachableError:
+                misses += 1
+                await asyncio.sleep(1)
+                continue
+            except ClusterError:
+                break
+            misses = 0
+            for record in records:
+                self._table.update(record)
+            self.synced.set()
+        for record in list(self._table.records.values()):
+            self._table.update(
+                ReplicaRecord(
+                    replace(
+                        record.status, state="stopped", detail="Their owner has shut them down, or is gone."
+                    )
+                )
+            )
+        self.synced.set()
+
+    def excuse(self, name: str, generation: int) -> None:
+        async def tell() -> None:
+            with contextlib.suppress(ClusterError):
+                await ask(self._cluster, self._directory, _SILENCE_SECONDS, "excuse", name, generation)
+
+        task = asyncio.create_task(tell())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        self.synced.set()

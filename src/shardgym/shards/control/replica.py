@@ -1,0 +1,255 @@
+"""One replica's life, seen from its owner: started, watched, and started again."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from shardgym.backends.base import Catalog
+from shardgym.cluster.protocol import (
+    ActorLostError,
+    Cluster,
+    ClusterError,
+    DisconnectedError,
+    MethodTimeoutError,
+    RuntimeEnvError,
+)
+from shardgym.config.plan import ShardPlan
+from shardgym.placement.replicas import ReplicaLayout
+from shardgym.redaction import redact
+from shardgym.runtime.calls import BEATS, ask
+from shardgym.runtime.reserving import NoRoomError
+from shardgym.shards.control.bundles import Bundles
+from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaStatus, ReplicaTable
+from shardgym.shards.control.restart_policy import GiveUp, RestartIn, after_death
+from shardgym.shards.messages import CLOSE_SECONDS, Assignment, Death, Report, death_of_actor
+
+logger = logging.getLogger(__name__)
+
+_START_POLL_SECONDS = 60.0
+_STOP_SECONDS = CLOSE_SECONDS + 2
+# The time that dispatchers get to blame a death on a row, before a replica is given up.
+_BLAME_SECONDS = 1.5
+# A replica that has lived this long starts again without backoff, even if it served no row.
+_SETTLED_SECONDS = 60.0
+
+
+class Replica:
+    def __init__(
+        self,
+        plan: ShardPlan,
+        layout: ReplicaLayout,
+        assignment: Assignment,
+        cluster: Cluster,
+        bundles: Bundles,
+        table: ReplicaTable,
+    ) -> None:
+        self.layout = layout
+        self.phase_began = 0.0
+        self._plan = plan
+        self._assignment = assignment
+        self._cluster = cluster
+        self._bundles = bundles
+        self._table = table
+        self._loop = cluster.loop_thread.loop
+        self._actor: Any = None
+        self._report: Report | None = None
+        self._generation = 0
+        # Whether each generation's death counts against max_restarts.
+        self._charged: dict[int, bool] = {}
+
+    @property
+    def record(self) -> ReplicaRecord:
+        return self._table.records[self.layout.name]
+
+    @property
+    def status(self) -> ReplicaStatus:
+        return self.record.status
+
+    def excuse(self, generation: int) -> None:
+        """Blame a death on a row, so that it costs no restart."""
+        if self.layout.shard.max_restarts:
+            self._charged[generation] = False
+
+    def _publish(self, death: Death | None = None, **changes: Any) -> None:
+        before, report = self.status, self._report
+        status = replace(before, **changes)
+        if status.phase != before.phase:
+            self.phase_began = self._loop.time()
+        if status.state != before.state:
+            level = logging.WARNING if status.state in ("restarting", "failed") else logging.INFO
+            where = f" on node {status.node_id[:8]}" if status.state == "ready" and status.node_id else ""
+            why = f": {status.detail.splitlines()[0]}" if status.detail else ""
+            logger.log(level, "%s: %s -> %s%s%s", status.name, before.state, status.state, where, why)
+        ready = status.state == "ready" and report is not None
+        self._table.update(
+            ReplicaRecord(
+                status,
+                self._generation,
+                self._actor if ready else None,
+                serial=bool(report and report.serial),
+                death=None if ready else death or self.record.death,
+                extra=report.catalog.extra if report and report.catalog else {},
+            )
+        )
+
+    def _absorb(self, report: Report) -> None:
+        for line in report.notes[len(self._report.notes) if self._report else 0 :]:
+            logger.warning("%s: %s", self.layout.name, line)
+        self._report = report
+        self._table.loads[self.layout.name] = report.loads
+
+    async def start(self, on_catalog: Callable[[Catalog], None]) -> Death | None:
+        """The first start, whose deadline is the caller's. Returns why it failed, if it did."""
+        began = self._loop.time()
+        self._publish(phase="starting the actor", node_id=self._bundles.node_id(self.layout))
+        try:
+            self._actor = await self._bundles.spawn(self.layout)
+        except ClusterError as error:
+            return self._death_from(error)
+        return await self._boot(began, on_catalog)
+
+    async def _boot(self, began: float, on_catalog: Callable[[Catalog], None] | None = None) -> Death | None:
+        try:
+            report: Report = await self._cluster.call(self._actor, "start", self._assignment)
+            while True:
+                self._absorb(report)
+                if on_catalog is not None and report.catalog is not None:
+                    on_catalog(report.catalog)
+                facts: dict[str, Any] = {
+                    "node_id": report.node_id,
+                    "pid": report.pid,
+                    "worker_pid": report.worker_pid,
+                    "phase": report.phase,
+                    "log_dir": report.log_dir or None,
+                }
+                if report.state == "ready":
+                    self._publish(state="ready", detail="", start_seconds=self._loop.time() - began, **facts)
+                    return None
+                self._publish(detail=report.detail, **facts)
+                if report.death is not None:
+                    return report.death
+                wait = _START_POLL_SECONDS
+                report = await ask(self._cluster, self._actor, 2 * wait, "report", report.version, wait)
+        except ClusterError as error:
+            return self._death_from(error)
+
+    def _death_from(self, error: ClusterError) -> Death:
+        if isinstance(error, ActorLostError):
+            death = death_of_actor(error, self.status.node_id)
+        elif isinstance(error, RuntimeEnvError):
+            death = Death(f"The runtime env could not be set up: {error}", "runtime_env")
+        else:
+            death = Death(str(error), "timeout" if isinstance(error, MethodTimeoutError) else "error")
+        return replace(death, reason=redact(death.reason, self._assignment.secrets))
+
+    async def supervise(self) -> None:
+        """Keep the replica alive until it is given up, or this task is cancelled."""
+        fruitless = 0
+        try:
+            while True:
+                ready_at = self._loop.time()
+                death: Death | None = await self._watch()
+                served = self._report is not None and self._report.served > 0
+                fruitless = 0 if served or self._loop.time() - ready_at > _SETTLED_SECONDS else fruitless
+                while death is not None:
+                    fruitless += 1
+                    verdict = await self._bury(death, fruitless)
+                    if isinstance(verdict, GiveUp):
+                        self._publish(
+                            death, state="failed", detail=f"Given up, as {verdict.why}. {death.reason}"
+                        )
+                        await self._retire(death)
+                        await self._bundles.vacate(self.layout)
+                        return
+                    await asyncio.sleep(verdict.seconds)
+                    death = await self._restart(death)
+        except Exception as error:
+            if not isinstance(error, DisconnectedError):
+                logger.exception("%s: supervision failed", self.layout.name)
+            death = Death(f"The replica cannot be kept alive: {error}", reachable=False)
+            self._publish(death, state="failed", detail=death.reason)
+
+    async def _watch(self) -> Death:
+        silence = self.layout.shard.health_timeout
+        try:
+            while self._report is None or self._report.death is None:
+                seen = self._report.version if self._report else -1
+                self._absorb(await ask(self._cluster, self._actor, silence, "report", seen, silence / BEATS))
+            return self._report.death
+        except ClusterError as error:
+            return self._death_from(error)
+
+    async def _bury(self, death: Death, fruitless: int) -> RestartIn | GiveUp:
+        limit = self.layout.shard.max_restarts
+        self._table.loads.pop(self.layout.name, None)
+        self._charged.setdefault(self._generation, not death.deliberate)
+        if death.by_row:
+            self.excuse(self._generation)
+
+        def decide() -> RestartIn | GiveUp:
+            charged, excused = sum(self._charged.values()), not self._charged[self._generation]
+            return after_death(charged=charged, limit=limit, fruitless=fruitless, excused=excused)
+
+        if not limit and isinstance(verdict := decide(), GiveUp):
+            return verdict
+        if self.status.state == "restarting":
+            logger.warning("%s: the restart failed: %s", self.layout.name, death.reason.partition("\n")[0])
+        self._publish(
+            death, state="restarting", phase="stopping", detail=death.reason, pid=None, worker_pid=None
+        )
+        await self._retire(death)
+        if isinstance(decide(), GiveUp):
+            await asyncio.sleep(_BLAME_SECONDS)
+        return decide()
+
+    async def _retire(self, death: Death) -> None:
+        if self._actor is not None:
+            if death.reachable:
+                await self._call_briefly("hand_over")
+            await self._cluster.kill(self._actor)
+            self._actor = None
+
+    async def _call_briefly(self, method: str) -> None:
+        with contextlib.suppress(ClusterError, TimeoutError):
+            await asyncio.wait_for(self._cluster.call(self._actor, method), _STOP_SECONDS)
+
+    async def _restart(self, last: Death) -> Death | None:
+        began = self._loop.time()
+        self._generation += 1
+        self._report = None
+        self._publish(phase="starting the actor", restarts=self.status.restarts + 1)
+        try:
+            async with asyncio.timeout(self._plan.spinup_timeout + self._plan.placement_timeout) as budget:
+                self._actor = await self._bundles.respawn(self.layout, node_suspect=not last.reachable)
+                budget.reschedule(self._loop.time() + self._plan.spinup_timeout)
+                return await self._boot(began)
+        except TimeoutError:
+            status = self.status
+            return Death(
+                f"The restart ran out of spinup_timeout while {status.phase}. {status.detail}", "budget"
+            )
+        except NoRoomError as error:
+            return Death(f"No other node has room for the replica. {error}", "placement", reachable=False)
+        except DisconnectedError:
+            raise
+        except ClusterError as error:
+            return self._death_from(error)
+
+    def mark_stopped(self) -> None:
+        self._publish(state="stopped", phase="stopped", detail="")
+
+    async def stop(self) -> None:
+        """Close the backend and end its processes, in a bounded time. The caller kills the actor."""
+        if self._actor is not None and self._report is not None:
+            await self._call_briefly("stop")
+
+    async def wait_gone(self, seconds: float) -> None:
+        """Wait, for a bounded time, until the killed actor has stopped answering."""
+        with contextlib.suppress(ClusterError, TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._actor is not None:
+                    await self._cluster.call(self._actor, "hello")
+                    await asyncio.sleep(0.01)

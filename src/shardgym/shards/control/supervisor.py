@@ -1,0 +1,163 @@
+"""The owner's side of all replicas: one start under one budget, supervision, and one teardown."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+from collections.abc import Sequence
+
+from shardgym.backends.base import Catalog
+from shardgym.backends.routing import find_clashes
+from shardgym.cluster.protocol import Cluster, ClusterError
+from shardgym.config.plan import ShardPlan
+from shardgym.errors import SetupFailure, ShardSetupError
+from shardgym.placement.packing import total_need
+from shardgym.placement.replicas import ReplicaLayout
+from shardgym.runtime.reserving import NoRoomError
+from shardgym.shards.control import setup_errors
+from shardgym.shards.control.bundles import Bundles
+from shardgym.shards.control.replica import Replica
+from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaStatus, ReplicaTable
+from shardgym.shards.messages import Assignment, Death
+
+logger = logging.getLogger(__name__)
+
+# Replicas that fail for one cause fail at about the same time. This long, we wait to report them together.
+_COMPANY_SECONDS = 0.1
+_GONE_SECONDS = 2.0
+
+
+class ShardSupervisor:
+    """Used on the cluster's loop only."""
+
+    def __init__(
+        self,
+        plan: ShardPlan,
+        layouts: Sequence[ReplicaLayout],
+        assignments: Sequence[Assignment],
+        cluster: Cluster,
+    ) -> None:
+        self.catalogs: dict[str, Catalog] = {}
+        self.table = ReplicaTable(
+            ReplicaRecord(ReplicaStatus(layout.shard.name, layout.replica)) for layout in layouts
+        )
+        self._plan = plan
+        self._layouts = layouts
+        self._cluster = cluster
+        self._bundles = Bundles(cluster, layouts, plan.placement_strategy, plan.placement_timeout)
+        self._replicas = {
+            layout.name: Replica(plan, layout, assignment, cluster, self._bundles, self.table)
+            for layout, assignment in zip(layouts, assignments, strict=True)
+        }
+        self._tasks: list[asyncio.Task[None]] = []
+        self._dead: list[tuple[ReplicaStatus, Death]] = []
+        self._started = 0
+        self._news = asyncio.Event()
+        self._catalogs_changed = False
+        self._stopping: asyncio.Task[None] | None = None
+
+    def excuse(self, name: str, generation: int) -> None:
+        self._replicas[name].excuse(generation)
+
+    async def place(self) -> None:
+        """Raises `ShardSetupError`. The caller calls `stop` after any failure."""
+        try:
+            await self._bundles.place_all()
+        except (NoRoomError, ClusterError) as error:
+            raise setup_errors.not_placed(self._plan, self._layouts, error) from None
+
+    async def start(self) -> None:
+        """Start every replica. Raises `ShardSetupError` at the first failure, or when the budget ends."""
+        loop = asyncio.get_running_loop()
+        total = len(self._replicas)
+        try:
+            async with asyncio.timeout(self._plan.spinup_timeout):
+                self._tasks = [
+                    asyncio.create_task(self._live(replica)) for replica in self._replicas.values()
+                ]
+                while self._started < total and not self._dead:
+                    await self._news.wait()
+                    self._news.clear()
+                    await self._check_catalogs()
+        except TimeoutError:
+            waiting = [
+                (r.status, loop.time() - r.phase_began)
+                for r in self._replicas.values()
+                if r.status.state != "ready"
+            ]
+            if waiting and not self._dead:
+                raise setup_errors.out_of_budget(self._plan, waiting, total) from None
+        if self._dead:
+            await asyncio.sleep(_COMPANY_SECONDS)
+            raise setup_errors.replicas_failed(self._dead, total)
+
+    async def _live(self, replica: Replica) -> None:
+        try:
+            death = await replica.start(functools.partial(self._take_catalog, replica.layout.shard.name))
+        except Exception as error:
+            death = Death(f"{type(error).__name__}: {error}", "error")
+        self._news.set()
+        if death is not None:
+            self._dead.append((replica.status, death))
+            return
+        self._started += 1
+        # At once: others may take half an hour more to start, and this one may die meanwhile.
+        await replica.supervise()
+        if self._started < len(self._replicas) and replica.record.death is not None:
+            self._dead.append((replica.status, replica.record.death))
+            self._news.set()
+
+    def _take_catalog(self, shard: str, catalog: Catalog) -> None:
+        known = self.catalogs.get(shard)
+        self.catalogs[shard] = catalog
+        if known is None or (known.agents, known.servers) != (catalog.agents, catalog.servers):
+            self._catalogs_changed = True
+            self._news.set()
+
+    async def _check_catalogs(self) -> None:
+        while self._catalogs_changed:
+            self._catalogs_changed = False
+            ordered = {s.name: self.catalogs[s.name] for s in self._plan.shards if s.name in self.catalogs}
+            if clashes := find_clashes(ordered, self._plan.allowed_duplicate_entries):
+                raise setup_errors.routes_clash(clashes, [r.status for r in self._replicas.values()])
+            if users := {shard: catalog.ray_users for shard, catalog in ordered.items() if catalog.ray_users}:
+                with contextlib.suppress(ClusterError):
+                    await self._check_spare_cpu(users)
+
+    async def _check_spare_cpu(self, users: dict[str, tuple[str, ...]]) -> None:
+        """Such servers submit tasks outside our group. With every CPU reserved they hang, looking healthy."""
+        nodes = await self._cluster.nodes()
+        if any(node.free.cpus >= 1 for node in nodes) or await self._cluster.autoscales():
+            return
+        names = ", ".join(name for servers in users.values() for name in servers)
+        message = f"{names}: submits Ray tasks, but no CPU is left for them. Lower actor_cpus, or add CPUs."
+        if (
+            sum(node.total.cpus for node in nodes) - total_need([each.bundle for each in self._layouts]).cpus
+            >= 1
+        ):
+            logger.warning("%s Its rows wait until one is free.", message)
+            return
+        failures = [
+            SetupFailure(shard, 0, None, "discovering routes", "placement", message) for shard in users
+        ]
+        raise ShardSetupError(message, failures)
+
+    async def stop(self) -> None:
+        """Tear everything down in parallel, in a bounded time. It goes on even if the caller is cancelled."""
+        if self._stopping is None:
+            self._stopping = asyncio.create_task(self._tear_down())
+        await asyncio.shield(self._stopping)
+
+    async def _tear_down(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        try:
+            for replica in self._replicas.values():
+                replica.mark_stopped()
+            await asyncio.gather(*(replica.stop() for replica in self._replicas.values()))
+            if self._tasks:
+                await asyncio.wait(self._tasks, timeout=_GONE_SECONDS)
+        finally:
+            await self._cluster.close()
+        # Ray kills in the background. When this returns, the actors are to be gone.
+        await asyncio.gather(*(replica.wait_gone(_GONE_SECONDS) for replica in self._replicas.values()))

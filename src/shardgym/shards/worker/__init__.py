@@ -1,0 +1,1 @@
+"""A replica's worker process, which runs the backend."""

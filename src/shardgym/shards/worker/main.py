@@ -1,0 +1,93 @@
+"""The worker process of a replica."""
+
+import asyncio
+import atexit
+import contextlib
+import faulthandler
+import os
+import resource
+import signal
+import socket
+import sys
+import traceback
+
+from shardgym.backends.registry import create_backend
+from shardgym.shards.worker.frames import FrameReader, frame
+from shardgym.shards.worker.row_loop import RowLoop
+from shardgym.shards.worker.runner import Runner
+from shardgym.shards.worker.shared_state import open_shared_state
+
+INTERRUPT_SIGNAL = signal.SIGRTMIN + 3
+_WANTED_OPEN_FILES = 65535
+
+
+def main() -> None:
+    """Serve `CHANNEL_FD BOARD_FD IMPORT_PATH...` until the channel closes or SIGTERM comes."""
+    channel = socket.socket(fileno=int(sys.argv[1]))
+    channel.set_inheritable(False)
+    shared = open_shared_state(int(sys.argv[2]))
+    os.close(int(sys.argv[2]))
+    sys.path[:] = dict.fromkeys([*sys.argv[3:], *sys.path])
+    del sys.argv[1:]
+    faulthandler.enable()
+    # Each row in flight may hold a socket.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_OPEN_FILES)), hard))
+    loop = RowLoop(shared)
+    # Sync environments may run the thread's loop themselves, so that is another.
+    asyncio.set_event_loop(asyncio.new_event_loop())
+    code = 1
+    try:
+        loop.run_until_complete(_serve(channel, shared))
+        code = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        # A normal exit would wait for the threads that users' code has left running.
+        atexit._run_exitfuncs()
+        os._exit(code)
+
+
+async def _serve(channel: socket.socket, shared: memoryview) -> None:
+    loop = asyncio.get_running_loop()
+    stopping = asyncio.Event()
+    reader = FrameReader()
+    pid = os.getpid()
+
+    def on_sigterm(*_: object) -> None:
+        # There is nothing to close before start-up ends, or in a fork that users' code has made.
+        if not runner.ready or os.getpid() != pid:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+        loop.call_soon_threadsafe(stopping.set)
+
+    def send(message: object) -> None:
+        # At once and whole: a finished row must not be lost with a later row's crash.
+        try:
+            channel.sendall(frame(message))
+        except OSError:
+            stopping.set()
+
+    def receive() -> None:
+        try:
+            data = channel.recv(2**18, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            loop.remove_reader(channel)
+            stopping.set()
+        for message in reader.feed(data):
+            runner.receive(message)
+
+    runner = Runner(send, shared, create_backend)
+    signal.signal(INTERRUPT_SIGNAL, lambda *_: runner.interrupt())
+    signal.signal(signal.SIGTERM, on_sigterm)
+    channel.setblocking(True)
+    loop.add_reader(channel, receive)
+    await stopping.wait()
+    # If the actor sent the signal, it ignores this.
+    send(("failed", "crashed", "The worker process got SIGTERM from outside."))
+    await runner.close()

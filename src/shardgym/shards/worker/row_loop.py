@@ -1,0 +1,50 @@
+"""The worker's event loop. It knows which row a task or a thread works for."""
+
+import asyncio
+import contextvars
+from collections.abc import Callable, Container
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from shardgym.shards.worker.shared_state import EXECUTING
+
+# Set in a row's task, and so inherited by the tasks that the row starts.
+ROW: contextvars.ContextVar[int] = contextvars.ContextVar("row", default=0)
+
+
+class RowLoop(asyncio.SelectorEventLoop):
+    """Shows in the shared state when a task that a row has started runs. One that outlives its row is nobody's."""
+
+    def __init__(self, shared: memoryview) -> None:
+        self.running_rows: Container[int] = ()
+        self._shared = shared
+        self._thread_calls: dict[object, int] = {}
+        super().__init__()
+
+    def has_threads(self, number: int) -> bool:
+        """Whether a call that the row gave to a thread is under way. Cancelling the row does not end it."""
+        return number in self._thread_calls.copy().values()
+
+    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
+        if context is not None and (number := context.get(ROW, 0)) in self.running_rows:
+            return super().call_soon(self._show, number, callback, args, context=context)
+        return super().call_soon(callback, *args, context=context)
+
+    def _show(self, number: int, callback: Callable[..., object], args: tuple[Any, ...]) -> None:
+        try:
+            self._shared[EXECUTING] = number if number in self.running_rows else 0
+            callback(*args)
+        finally:
+            self._shared[EXECUTING] = 0
+
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
+        if ROW.get() and (executor is None or isinstance(executor, ThreadPoolExecutor)):
+            return super().run_in_executor(executor, self._call_in_thread, ROW.get(), func, args)
+        return super().run_in_executor(executor, func, *args)
+
+    def _call_in_thread(self, number: int, function: Callable[..., object], args: tuple[Any, ...]) -> object:
+        self._thread_calls[call := object()] = number
+        try:
+            return function(*args)
+        finally:
+            del self._thread_calls[call]

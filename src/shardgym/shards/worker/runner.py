@@ -1,0 +1,323 @@
+"""The worker's side of a replica: it starts the backend, and runs the rows that the actor sends."""
+
+import asyncio
+import contextlib
+import inspect
+import pickle
+import types
+from collections import Counter, deque
+from collections.abc import Callable, Coroutine, Generator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from shardgym.backends.base import Backend, BackendContext, RowFailedError, StartCrashError, StartError
+from shardgym.backends.blocking import outside_loop
+from shardgym.errors import SetupKind
+from shardgym.outcome import Failure
+from shardgym.shards.messages import Assignment, WireRow
+from shardgym.shards.worker.row_loop import ROW, RowLoop
+from shardgym.shards.worker.shared_state import EXECUTING, HELD_UNTIL, INTERRUPT, STARTED
+from shardgym.shipping import dumps
+
+# Rows that block run back to back for this long, before cancellations and checks get a turn.
+_TURN_SECONDS = 0.005
+_PLAIN_RESULTS = (dict, float, int, str, list, type(None))
+_MOST_TRACEBACK_LINES = 24
+_DROPPED = Failure("cancelled", "The row was cancelled before it began.")
+
+
+class RowInterrupted(BaseException):
+    """Raised inside a row's blocking code when the row has timed out or is cancelled."""
+
+
+class Runner:
+    def __init__(
+        self, send: Callable[[Any], None], shared: memoryview, create: Callable[[BackendContext], Backend]
+    ) -> None:
+        self.ready = False
+        self._send = send
+        self._shared = shared
+        self._create = create
+        self._loop = asyncio.get_running_loop()
+        self._backend: Any = None
+        self._postprocess: Callable[[Any, Any], Any] | None = None
+        self._queue: deque[tuple[int, WireRow]] = deque()
+        self._skipped: set[int] = set()
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._groups: Counter[object] = Counter()
+        self._chores: set[asyncio.Task[None]] = set()
+        self._most_rows = 0
+        self._turn_due = False
+        self._progress = ("", "")
+        self._abandoned = False
+        if isinstance(self._loop, RowLoop):
+            self._loop.running_rows = self._tasks
+
+    def receive(self, message: tuple[Any, ...]) -> None:
+        match message:
+            case ("rows", first, rows) if not self._abandoned:
+                self._queue.extend(enumerate(rows, first))
+                self._plan_turn()
+            case ("cancel", numbers):
+                for number in numbers:
+                    if number in self._tasks:
+                        self._tasks[number].cancel()
+                    elif number > self._shared[STARTED]:
+                        self._skipped.add(number)
+                self._plan_turn()
+            case ("check",):
+                self._chore(self._check())
+            case ("start", *arguments):
+                self._chore(self._start(*arguments))
+
+    def interrupt(self) -> None:
+        """The handler of the interrupt signal. It strikes only the row that it is meant for."""
+        if self._shared[INTERRUPT] == self._shared[EXECUTING] != 0:
+            self._shared[INTERRUPT] = 0
+            raise RowInterrupted
+
+    def abandon(self) -> None:
+        """Drop all work, in silence: the worker's death is those rows' outcome, not the errors that this causes."""
+        self._abandoned = True
+        self._send = lambda message: None
+        self._queue.clear()
+        for task in (*self._tasks.values(), *self._chores):
+            task.cancel()
+
+    async def close(self) -> None:
+        self.abandon()
+        if self._tasks:
+            await asyncio.wait(self._tasks.values(), timeout=0.5)
+        if self._backend is not None:
+            await self._backend.close()
+
+    def _chore(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        task = self._loop.create_task(coroutine)
+        self._chores.add(task)
+        task.add_done_callback(self._chores.discard)
+
+    def _hold(self, seconds: float) -> None:
+        self._shared[HELD_UNTIL] = int(min(self._loop.time() + seconds, 1e15) * 1000) if seconds else 0
+
+    def _report_progress(self, phase: str, detail: str) -> None:
+        if self._progress != (phase, detail):
+            self._progress = (phase, detail)
+            self._send(("progress", phase, detail))
+
+    async def _start(
+        self, assignment: Assignment, log_dir: str, node_address: str, cluster_address: str
+    ) -> None:
+        try:
+            shard, peers = pickle.loads(assignment.shipment)
+            self._most_rows = shard.max_in_flight
+            if assignment.postprocess is not None:
+                self._report_progress("loading postprocess", "")
+                self._postprocess = pickle.loads(assignment.postprocess)
+            context = BackendContext(
+                shard=shard,
+                replica=assignment.replica,
+                ports=assignment.ports,
+                config=shard.replica_config(assignment.replica, assignment.ports),
+                peers=peers,
+                job_id=assignment.job_id,
+                log_dir=Path(log_dir),
+                node_address=node_address,
+                cluster_address=cluster_address,
+                progress=self._report_progress,
+                announce=lambda catalog: self._send(("catalog", catalog)),
+                note=lambda line: self._send(("note", line)),
+                fail=lambda reason: self._send(("failed", "crashed", reason)),
+                hold=self._hold,
+            )
+            self._backend = self._create(context)
+            catalog = await self._backend.start()
+        except BaseException as error:
+            if _is_own_cancellation(error):
+                raise
+            self._send(("failed", *_start_failure(error)))
+        else:
+            self.ready = True
+            self._send(("ready", catalog, self._backend.serial))
+
+    async def _check(self) -> None:
+        try:
+            await self._backend.check()
+        except BaseException as error:
+            if _is_own_cancellation(error):
+                raise
+            failure = Failure.from_exception(error)
+            self._send(("failed", "crashed", f"check() failed: {failure.type_name}: {failure.message}"))
+        else:
+            self._send(("checked",))
+
+    def _plan_turn(self) -> None:
+        if self._queue and not self._turn_due:
+            self._turn_due = True
+            self._loop.call_soon(self._take_turn)
+
+    def _take_turn(self) -> None:
+        self._turn_due = False
+        queue, clock = self._queue, self._loop.time
+        until = clock() + _TURN_SECONDS
+        serial = self._backend.serial
+        with outside_loop() if serial else contextlib.nullcontext():
+            while queue:
+                number, (_, group, route, _, data) = queue[0]
+                # The rest of a group is let in above the limit: its first rows may be waiting for it.
+                if len(self._tasks) >= self._most_rows and group not in self._groups:
+                    return
+                queue.popleft()
+                if number in self._skipped:
+                    self._skipped.remove(number)
+                    self._send((number, _DROPPED, None, 0.0))
+                elif not serial:
+                    self._begin_task(number, group, self._run_async(number, route, data))
+                elif self._run_blocking(number, group, route, data) > until:
+                    break
+        self._plan_turn()
+
+    def _run_blocking(self, number: int, group: object, route: str, data: bytes) -> float:
+        """Run one row, and return the time."""
+        shared = self._shared
+        began = self._loop.time()
+        shared[STARTED] = number
+        ending: tuple[Failure | None, bytes | None]
+        try:
+            try:
+                shared[EXECUTING] = number
+                row = pickle.loads(data)
+                result = self._backend.run(row, route)
+                if self._postprocess is None and type(result) in _PLAIN_RESULTS:
+                    ending = self._masked(result) or (None, dumps(result))
+                else:
+                    rest = self._finish(row, result)
+                    try:
+                        rest.send(None)
+                    except StopIteration as stop:
+                        ending = stop.value
+                    else:  # Something has to be awaited after all, so a task takes over.
+                        self._begin_task(number, group, self._settle(number, began, rest))
+                        return began
+            finally:
+                shared[EXECUTING] = 0
+        except BaseException as error:
+            ending = _row_failure(error)
+        ended = self._loop.time()
+        self._send((number, *ending, ended - began))
+        return ended
+
+    def _begin_task(self, number: int, group: object, coroutine: Coroutine[Any, Any, None]) -> None:
+        def forget(task: asyncio.Task[None]) -> None:
+            del self._tasks[number]
+            if group is not None:
+                self._groups[group] -= 1
+                if not self._groups[group]:
+                    del self._groups[group]
+            if task.cancelled():  # Before its first step, so it has said nothing.
+                self._send((number, _DROPPED, None, 0.0))
+            self._plan_turn()
+
+        self._tasks[number] = self._loop.create_task(coroutine)
+        self._tasks[number].add_done_callback(forget)
+        if group is not None:
+            self._groups[group] += 1
+
+    async def _run_async(self, number: int, route: str, data: bytes) -> None:
+        async def run() -> tuple[Failure | None, bytes | None]:
+            row = pickle.loads(data)
+            return await self._finish(row, self._backend.run(row, route))
+
+        self._shared[STARTED] = number
+        await self._settle(number, self._loop.time(), run())
+
+    async def _settle(self, number: int, began: float, work: Coroutine[Any, Any, Any]) -> None:
+        token = ROW.set(number)
+        try:
+            ending = await _traced(work, self._shared, number)
+        except BaseException as error:
+            if _is_own_cancellation(error) and self._has_threads(number):
+                ROW.reset(token)
+                self._chore(self._outwait_threads(number, _row_failure(error)))
+                return
+            ending = _row_failure(error)
+        self._send((number, *ending, self._loop.time() - began))
+
+    def _has_threads(self, number: int) -> bool:
+        return isinstance(self._loop, RowLoop) and self._loop.has_threads(number)
+
+    async def _outwait_threads(self, number: int, ending: tuple[Failure, bytes | None]) -> None:
+        """The row's slot is free, but the actor is to kill the worker if its threads never end."""
+        while self._has_threads(number):
+            await asyncio.sleep(0.1)
+        self._send((number, *ending, 0.0))
+
+    async def _finish(self, row: Any, result: Any) -> tuple[Failure | None, bytes | None]:
+        if inspect.isawaitable(result):
+            result = await self._on_loop(result)
+        if masked := self._masked(result):
+            return masked
+        if self._postprocess is not None:
+            result = self._postprocess(row, result)
+            if inspect.isawaitable(result):
+                result = await self._on_loop(result)
+        return None, dumps(result)
+
+    async def _on_loop(self, awaitable: Any) -> Any:
+        if self._backend.serial:
+            await asyncio.sleep(0)  # Lets `_run_blocking` hand the row to a task.
+        return await awaitable
+
+    @staticmethod
+    def _masked(result: Any) -> tuple[Failure, bytes] | None:
+        if type(result) is not dict and not isinstance(result, Mapping):
+            return None
+        older = result.get("instance_config")
+        flagged = result.get("mask_sample") or (isinstance(older, dict) and older.get("mask_sample"))
+        if not flagged and not result.get("_ng_failure_class"):
+            return None
+        kind = result.get("failure_kind") or result.get("_ng_failure_class")
+        reason = result.get("failure_reason") or "the environment set mask_sample"
+        return Failure("masked", str(reason), kind and str(kind)), dumps(result)
+
+
+@types.coroutine
+def _traced(work: Coroutine[Any, Any, Any], shared: memoryview, number: int) -> Generator[Any, Any, Any]:
+    """Await a coroutine, and show in the shared state whenever one of its steps runs."""
+    step: Callable[[Any], Any] = work.send
+    value = None
+    while True:
+        try:
+            shared[EXECUTING] = number
+            awaited = step(value)
+        except StopIteration as stop:
+            return stop.value
+        finally:
+            shared[EXECUTING] = 0
+        try:
+            step, value = work.send, (yield awaited)
+        except BaseException as error:
+            step, value = work.throw, error  # type: ignore[assignment]
+
+
+def _is_own_cancellation(error: BaseException) -> bool:
+    task = asyncio.current_task()
+    return isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling() > 0
+
+
+def _row_failure(error: BaseException) -> tuple[Failure, bytes | None]:
+    if not isinstance(error, RowFailedError):
+        return Failure.from_exception(error), None
+    kept = error.failure.result
+    return replace(error.failure, result=None), None if kept is None else dumps(kept)
+
+
+def _start_failure(error: BaseException) -> tuple[SetupKind, str]:
+    if isinstance(error, StartError):
+        return "crashed" if isinstance(error, StartCrashError) else "error", str(error)
+    failure = Failure.from_exception(error)
+    trace = "\n".join(
+        f"    {line}" for line in (failure.traceback or "").splitlines()[-_MOST_TRACEBACK_LINES:]
+    )
+    text = f"{failure.type_name}: {failure.message}\n{trace}"
+    return ("timeout", text) if isinstance(error, TimeoutError) else ("error", text)

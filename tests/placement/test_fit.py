@@ -1,0 +1,75 @@
+import itertools
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shardgym.placement.fit import Capacity, Demand, fits, shortfall
+from shardgym.placement.resources import Node, Resources
+
+GIB = 2**30
+
+
+def nodes(*sizes):
+    rooms = [Resources(cpus, 0, memory * GIB) for cpus, memory in sizes]
+    return [Node(f"n{number}", f"node-{number}", room, room) for number, room in enumerate(rooms)]
+
+
+def pool(workers, cpus, memory=1, strategy="SPREAD"):
+    return Demand("judge", workers, Resources(cpus, 0, memory * GIB), strategy)
+
+
+def test_three_workers_of_six_do_not_fit_two_nodes_of_ten():
+    two = nodes((10, 64), (10, 64))
+    assert fits([pool(2, 6)], two) is True
+    assert fits([pool(3, 6)], two) is False
+    assert "each worker must fit whole on one node" in shortfall([pool(3, 6)], two)
+
+
+def test_cpus_and_memory_must_be_on_the_same_node():
+    assert fits([pool(1, 8, memory=8)], nodes((16, 4), (2, 64))) is False
+
+
+def test_a_strict_spread_pool_is_checked_together_with_the_others():
+    two, spread, large = nodes((10, 64), (10, 64)), pool(2, 2, strategy="STRICT_SPREAD"), pool(1, 9)
+    assert fits([spread], two) and fits([large], two) and fits([pool(2, 2), large], two)
+    assert fits([spread, large], two) is False
+
+
+def by_trying_everything(demands, cluster):
+    def layouts(demand):
+        for hosts in itertools.combinations_with_replacement(range(len(cluster)), demand.workers):
+            distinct = {"STRICT_SPREAD": demand.workers, "STRICT_PACK": 1}.get(demand.strategy)
+            if distinct in (None, len(set(hosts))):
+                yield [(host, demand.need) for host in hosts]
+
+    for layout in itertools.product(*map(layouts, demands)):
+        cpus, memory = Counter(), Counter()
+        for host, need in itertools.chain(*layout):
+            cpus[host] += need.cpus
+            memory[host] += need.memory
+        if all(
+            cpus[n] <= node.total.cpus and memory[n] <= node.total.memory for n, node in enumerate(cluster)
+        ):
+            return True
+    return False
+
+
+strategies = st.sampled_from(["SPREAD", "STRICT_SPREAD", "STRICT_SPREAD", "STRICT_PACK"])
+pools = st.builds(pool, st.integers(1, 3), st.integers(1, 4), st.integers(1, 3), strategies)
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(pools, min_size=1, max_size=3),
+    st.lists(st.tuples(st.integers(2, 8), st.integers(3, 7)), min_size=2, max_size=4),
+)
+def test_the_verdict_is_that_of_a_full_search(demands, sizes):
+    assert fits(demands, nodes(*sizes)) is by_trying_everything(demands, nodes(*sizes))
+
+
+def test_a_large_cluster_gets_a_verdict_and_a_short_table():
+    cluster = nodes(*((64, 500 + number) for number in range(1500)))
+    assert fits([pool(1200, 8, strategy="STRICT_SPREAD"), pool(3000, 16)], cluster) is True
+    assert fits([pool(1501, 8, strategy="STRICT_SPREAD")], cluster) is False
+    assert "node-0 and 1499 like it" in Capacity(cluster, {}, {}).table()
