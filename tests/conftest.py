@@ -1,4 +1,5 @@
 import os
+import signal
 import textwrap
 from types import SimpleNamespace
 
@@ -13,6 +14,8 @@ from tests.support import HAS_GYM, ROOT, eventually, family, live_groups, need
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
+# A shell's background jobs ignore SIGINT, and pass that on. Tests of Ctrl-C need it, here and in children.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.pop("RAY_ADDRESS", None)
 # Actors and workers import test modules by name.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))

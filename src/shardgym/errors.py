@@ -68,6 +68,10 @@ class ClosedError(ShardGymError, RuntimeError):
     """Work was given to something that has been shut down."""
 
 
+class WouldHangError(ShardGymError, RuntimeError):
+    """A callback made a call that waits for the very thread that runs the callback."""
+
+
 class CPUCapacityError(ShardGymError, RuntimeError):
     """The workers do not fit the cluster's nodes. The message has each node's figures."""
 

@@ -30,13 +30,9 @@ class Failure:
     @classmethod
     def from_exception(cls, error: BaseException) -> "Failure":
         """Describe an exception as plain data, which crosses processes whatever the exception holds."""
-        try:
-            message = str(error)
-        except Exception:
-            message = ""
         return cls(
             kind="memory" if isinstance(error, MemoryError) else "error",
-            message=message or type(error).__name__,
+            message=text_of(error) or type(error).__name__,
             type_name=type(error).__name__,
             traceback="".join(traceback.format_exception(error)),
             http_status=_http_status(error),
@@ -46,6 +42,28 @@ class Failure:
         where = f" on {self.shard}/{self.replica}" if self.replica is not None else ""
         named = f"{self.type_name}: " if self.type_name not in (None, self.message) else ""
         return f"{self.kind}{where}: {named}{self.message}"
+
+
+def text_of(value: object) -> str:
+    """A plain `str`, whatever the value's own `__str__` returns or raises."""
+    try:
+        return str.__str__(str(value))
+    except Exception:
+        return ""
+
+
+def plain_failure(failure: object) -> Failure:
+    """A failure that users' code has made, with plain data in each field, and without its `result`."""
+    if not isinstance(failure, Failure):
+        return Failure("error", text_of(failure))
+    kind, status = text_of(failure.kind), failure.http_status
+    return Failure(
+        kind=next((known for known in FAILURE_KINDS if known == kind), "error"),
+        message=text_of(failure.message),
+        type_name=None if failure.type_name is None else text_of(failure.type_name),
+        traceback=None if failure.traceback is None else text_of(failure.traceback),
+        http_status=int(status) if isinstance(status, int) else None,
+    )
 
 
 def _http_status(error: BaseException) -> int | None:

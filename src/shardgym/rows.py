@@ -97,7 +97,10 @@ def _checked(value: object, source: str, line: int) -> dict[str, Any]:
 
 
 class _ArrayReader:
-    """The items of an array whose `[` has been read, without holding the whole file."""
+    """The items of an array whose `[` has been read, without holding the whole file.
+
+    It is our own so that an error, or a row that has no route, can be given with its line.
+    """
 
     def __init__(self, text: IO[str], buffer: str, line: int) -> None:
         self._text = text

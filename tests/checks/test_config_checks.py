@@ -192,7 +192,8 @@ def test_start_up_checks_load_neither_gym_nor_ray_nor_the_other_checks():
     script = (
         "import sys, shardgym as sg; from shardgym.checks.startup import check_before_start as check\n"
         "check(sg.parse_shard_plan({'shards': [{'name': 'a', 'config_paths': ['absent.yaml'], 'replicas': 1000}]}))\n"
-        "print([m for m in sys.modules if m.startswith(('ray', 'nemo_gym', 'shardgym.backends', 'omegaconf'))])"
+        "heavy = ('ray', 'nemo_gym', 'gymnasium', 'omegaconf', 'shardgym.checks.rules.gym')\n"
+        "print([m for m in sys.modules if m.startswith(heavy) or m.endswith(('.backend', '.offline'))])"
     )
     done = python("-c", script)
     assert done.stdout == "[]\n", done.stderr

@@ -4,7 +4,8 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardgym.placement.fit import Capacity, Demand, fits, shortfall
+from shardgym.cpu_actors.capacity import Capacity, shortfall
+from shardgym.placement.fit import Demand, fit
 from shardgym.placement.resources import Node, Resources
 
 GIB = 2**30
@@ -16,7 +17,12 @@ def nodes(*sizes):
 
 
 def pool(workers, cpus, memory=1, strategy="SPREAD"):
-    return Demand("judge", workers, Resources(cpus, 0, memory * GIB), strategy)
+    return Demand.of_workers("judge", workers, Resources(cpus, 0, memory * GIB), strategy)
+
+
+def fits(demands, cluster):
+    found = fit(demands, cluster)
+    return found.node_ids is not None if found.proven else None
 
 
 def test_three_workers_of_six_do_not_fit_two_nodes_of_ten():

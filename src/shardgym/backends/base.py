@@ -33,11 +33,19 @@ class Catalog:
     extra: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
 
+def catalog_of_routes(routes: tuple[str, ...], config: Mapping[str, Any]) -> Catalog:
+    """These routes, and the tasksets that the config maps to them."""
+    mapped = config.get("environment_server_routes")
+    pairs = mapped.items() if isinstance(mapped, Mapping) else ()
+    return Catalog(routes, tasksets={name: route for name, route in pairs if route in routes})
+
+
 @dataclass(frozen=True)
 class BackendContext:
     """One replica's settings, and its ways to report.
 
-    `config` is the shard's merged config for this replica, and `peers` that of each other NeMo Gym shard.
+    `config` is the shard's merged config for this replica, and `peers` that of each other shard of a
+    backend that `sees_peers`, as NeMo Gym does.
     `progress(phase, detail)` says what is awaited, for status and errors. `announce(catalog)` lets clashes
     between shards be found before a long boot. `note(line)` logs on the driver. `fail(reason)` declares
     the replica dead. `hold(seconds)` says that work outside any row will block the worker for at most that
@@ -101,6 +109,4 @@ class Backend:
 
     def own_routes(self) -> Catalog:
         """The catalog for the routes that the shard's config lists."""
-        routes = self.context.shard.routes
-        tasksets = self.context.config.get("environment_server_routes", {})
-        return Catalog(routes, tasksets={name: route for name, route in tasksets.items() if route in routes})
+        return catalog_of_routes(self.context.shard.routes, self.context.config)

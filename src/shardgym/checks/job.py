@@ -8,11 +8,13 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from shardgym.backends.nemo_gym import spec as gym_spec
 from shardgym.checks.nodes import NodesLike
 from shardgym.checks.report import CannotCheckError
+from shardgym.config.backend_specs import Survey, spec_of
 from shardgym.config.block import find_block
 from shardgym.config.parsing import draft_plan, missing_variables
-from shardgym.config.plan import NEMO_GYM, ShardPlan, ShardSpec
+from shardgym.config.plan import ShardPlan, ShardSpec
 from shardgym.errors import ConfigProblem, ShardConfigError
 from shardgym.placement.replicas import ReplicaLayout, lay_out
 from shardgym.redaction import find_secrets
@@ -71,7 +73,7 @@ class Job:
 
     @property
     def gym_shards(self) -> list[ShardSpec]:
-        return [shard for shard in self.shards if shard.backend == NEMO_GYM]
+        return [shard for shard in self.shards if shard.backend == gym_spec.NAME]
 
     def need_plan(self) -> ShardPlan:
         """The plan, if its shards can be told apart. Else the check is skipped."""
@@ -88,47 +90,38 @@ class Job:
             raise CannotCheckError("the replicas cannot all be given ports.") from None
 
     @cached_property
+    def _surveys(self) -> Mapping[str, Survey]:
+        """What each shard's backend can tell of it without running it."""
+        by_backend: dict[str, list[ShardSpec]] = {}
+        for shard in self.need_plan().shards:
+            usable = _with_stand_ins(shard) if self.source_problems else shard
+            by_backend.setdefault(shard.backend, []).append(usable)
+        surveys: dict[str, Survey] = {}
+        for backend, shards in by_backend.items():
+            surveys.update(spec_of(backend).survey(shards, self._is_unseen))
+        return {shard.name: surveys[shard.name] for shard in self.shards}
+
+    def _is_unseen(self, path: str) -> bool:
+        """Whether this is a path in the job's container, which this machine lacks."""
+        moved = os.path.isabs(path) and self.local_path(path) != os.path.normpath(path)
+        return moved and self.mounts is not None and not os.path.exists(path)
+
+    @cached_property
     def resolved(self) -> "Mapping[str, Resolved]":
         """What Gym makes of each of its shards."""
-        from shardgym.backends.nemo_gym.offline import Resolved, resolve_shards
-
-        self.need_plan()
-        unseen = {
-            shard.name: Resolved(unavailable=f"{path} is a path in the container, and not on this machine.")
-            for shard in self.gym_shards
-            for path in reversed((shard.server_venv, *shard.config_paths))
-            if os.path.isabs(path) and self.local_path(path) != os.path.normpath(path)
-            if self.mounts is not None and not os.path.exists(path)
-        }
-        shards = [shard for shard in self.gym_shards if shard.name not in unseen]
-        stand_in = bool(self.source_problems)
-        return unseen | resolve_shards([_with_stand_ins(shard) if stand_in else shard for shard in shards])
+        surveys = self._surveys
+        return {shard.name: surveys[shard.name].details for shard in self.gym_shards}
 
     def catalogs(self) -> "tuple[dict[str, Catalog], str]":
         """What each shard hosts, of those where that is known; and why it is not known for the others."""
-        from shardgym.backends.base import Catalog
-        from shardgym.backends.nemo_gym.backend import catalog_of
-
-        catalogs, reasons = {}, []
-        for shard in self.need_plan().shards:
-            if shard.backend == NEMO_GYM:
-                resolved = self.resolved[shard.name]
-                if resolved.inventory is None or resolved.missing_paths:
-                    reasons.append(resolved.unavailable or f"shard {shard.name!r} does not resolve.")
-                else:
-                    catalogs[shard.name] = catalog_of(resolved.inventory)
-            elif ":" in shard.backend:
-                reasons.append(f"the backend of shard {shard.name!r} names its routes only once it runs.")
-            else:
-                mapped = shard.config.get("environment_server_routes")
-                pairs = mapped.items() if isinstance(mapped, Mapping) else ()
-                tasksets = {name: route for name, route in pairs if route in shard.routes}
-                catalogs[shard.name] = Catalog(shard.routes, tasksets=tasksets)
-        return catalogs, " ".join(dict.fromkeys(reasons))
+        catalogs = {name: each.catalog for name, each in self._surveys.items() if each.catalog is not None}
+        return catalogs, " ".join(
+            dict.fromkeys(each.unknown for each in self._surveys.values() if each.unknown)
+        )
 
     @cached_property
     def secrets(self) -> tuple[str, ...]:
-        shards = [(shard.config, shard.options, shard.runtime_env) for shard in self.shards]
+        shards = [(shard.config, shard.options, shard.settings, shard.runtime_env) for shard in self.shards]
         rest = [shards, self.env, dict(os.environ)]
         try:
             return find_secrets([self.recipe, rest])

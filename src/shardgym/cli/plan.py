@@ -76,10 +76,12 @@ def _replica(layout: "ReplicaLayout") -> dict[str, Any]:
 
 
 def _settings(shard: "ShardSpec") -> dict[str, Any]:
-    from shardgym.config.plan import NEMO_GYM
+    from shardgym.config.backend_specs import spec_of
 
-    keys = ["backend", "entrypoint", "env_id", "num_envs", "routes", "options", "runtime_env"]
-    keys += ["rollout_timeout", "max_restarts", "max_in_flight"]
-    keys += ["server_venv", "server_launch"] * (shard.backend == NEMO_GYM)
+    spec = spec_of(shard.backend)
+    keys = ["backend", *spec.keys, "runtime_env", "rollout_timeout", "max_restarts", "max_in_flight"]
+    keys = [
+        key for key in (*keys, *spec.inherited_keys) if key != "config_paths"
+    ]  # That one is shown in the config.
     readiness = shard.readiness and asdict(shard.readiness)
-    return {**{key: getattr(shard, key) for key in keys}, "external_service_readiness": readiness}
+    return {**{key: shard.setting(key) for key in keys}, "external_service_readiness": readiness}

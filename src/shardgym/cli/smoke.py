@@ -1,7 +1,7 @@
 """`shardgym smoke`."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -70,9 +70,7 @@ def smoke(
             rows: Iterable[Any] = (row for _, row in read_rows(data))
         else:
             rows = _example_rows(plan, gym)
-        chosen = _pick(
-            plan, gym, rows, route, _DEMO_ROWS_PER_REPLICA if config is None else _ROWS_PER_REPLICA
-        )
+        chosen = _pick(gym, rows, route, _DEMO_ROWS_PER_REPLICA if config is None else _ROWS_PER_REPLICA)
         for outcome in gym.run_rollouts(chosen, route=route, timeout=timeout):
             if outcome.failure is None:
                 tallies[outcome.shard, outcome.replica].add_value(outcome.value)
@@ -95,23 +93,25 @@ def smoke(
     return int(bool(failures) or any(status.state != "ready" for status in statuses))
 
 
+def _count_replicas(gym: ShardSet) -> Counter[str]:
+    return Counter(status.shard for status in gym.status())
+
+
 def _example_rows(plan: ShardPlan, gym: ShardSet) -> Iterable[Any]:
     for shard in plan.shards:
         if str(shard.entrypoint).startswith(f"{demo.__name__}:"):
             yield from (
                 {"task_source": shard.routes[0], "seed": n}
-                for n in range(_DEMO_ROWS_PER_REPLICA * shard.replicas)
+                for n in range(_DEMO_ROWS_PER_REPLICA * _count_replicas(gym)[shard.name])
             )
         for agent, path in gym.catalogs[shard.name].extra.get("example_files", {}).items():
             if Path(path).is_file():
                 yield from ({**row, "agent_ref": {"name": agent}} for _, row in read_rows(path))
 
 
-def _pick(
-    plan: ShardPlan, gym: ShardSet, rows: Iterable[Any], route: str | None, per_replica: int
-) -> list[Any]:
+def _pick(gym: ShardSet, rows: Iterable[Any], route: str | None, per_replica: int) -> list[Any]:
     """The first rows of each route, repeated if that is what it takes to reach every replica."""
-    replicas = {shard.name: shard.replicas for shard in plan.shards}
+    replicas = _count_replicas(gym)
     found: defaultdict[tuple[str, str], list[Any]] = defaultdict(list)
     for row in rows:
         try:

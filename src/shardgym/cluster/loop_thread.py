@@ -1,12 +1,22 @@
-"""An event loop on a thread of its own, which synchronous callers hand coroutines to."""
+"""An event loop on a thread of its own, and the ways in which callers' threads reach it.
 
+Ctrl-C can strike a caller between any two of its steps. So a caller takes no lock that is written in Python,
+which it could leave locked for the loop, and sets no flag that only its own next step would make good.
+"""
+
+import _thread
 import asyncio
-import concurrent.futures
 import contextlib
+import math
 import os
+import queue
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any, ClassVar, TypeVar
+
+from shardgym.errors import ClosedError, WouldHangError
 
 T = TypeVar("T")
 
@@ -21,12 +31,13 @@ class LoopThread:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
+        self.pid = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="shardgym-loop", daemon=True)
         self._thread.start()
 
     @classmethod
     def shared(cls) -> "LoopThread":
-        """The one loop_thread of this process that runs in real time."""
+        """The one loop of this process that runs in real time."""
         with cls._lock:
             if os.getpid() not in cls._shared:
                 cls._shared[os.getpid()] = cls(asyncio.SelectorEventLoop())
@@ -39,17 +50,51 @@ class LoopThread:
                 self.loop.run_forever()
                 self.loop.close()
 
+    def is_current(self) -> bool:
+        return threading.get_ident() == self._thread.ident
+
+    def check_process(self) -> None:
+        """Raises `ClosedError` in a fork, which has no copy of the thread."""
+        if os.getpid() != self.pid:
+            raise ClosedError(
+                "This belongs to the process that made it, and does not work in a forked process. "
+                "Make a pool after the fork, or pass a ShardSet to a Ray actor or task."
+            )
+
+    def check_may_wait(self) -> None:
+        """Raises `ClosedError` or `WouldHangError` where a wait for the loop could never end."""
+        self.check_process()
+        if self.is_current():
+            raise WouldHangError(
+                "This call waits for shardgym's own thread, and was made on it, as from on_progress or a "
+                "log handler. Only status() and metrics() work there: hand the rest to another thread."
+            )
+
     def post(self, function: Callable[..., object], *args: Any) -> None:
         """Call a function on the loop, soon. Safe from any thread, and from a finalizer."""
         with contextlib.suppress(RuntimeError):  # The loop is closed, so there is nothing left to tell.
             self.loop.call_soon_threadsafe(function, *args)
 
     def demand_time(self, until: Callable[[], bool]) -> None:
-        """Say that a caller waits until a condition holds. Virtual time passes only then."""
+        """Say that a caller waits until a condition holds for good. Virtual time passes only then."""
+
+    def call(self, function: Callable[[], T]) -> T:
+        """The result of a function that must run on the loop. Safe on the loop, too."""
+
+        async def call() -> T:
+            return function()
+
+        self.check_process()
+        return function() if self.is_current() else self.run(call())
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Block until the coroutine ends. On Ctrl-C, cancel it and let it clean up first."""
-        done: concurrent.futures.Future[asyncio.Task[T]] = concurrent.futures.Future()
+        try:
+            self.check_may_wait()
+        except BaseException:
+            coroutine.close()
+            raise
+        done: Reply[Any] = Reply(self.check_may_wait)
         tasks: list[asyncio.Task[T]] = []
 
         def begin() -> None:
@@ -57,21 +102,79 @@ class LoopThread:
             tasks[0].add_done_callback(done.set_result)
 
         def cancel() -> None:
-            for task in tasks:
-                task.cancel()
+            if tasks:
+                tasks[0].cancel()
+            else:
+                coroutine.close()
+                done.cancel()
 
-        with self._cancelling(cancel, done):
+        try:
             self.loop.call_soon_threadsafe(begin)
             self.demand_time(done.done)
-            while not concurrent.futures.wait([done], SIGNAL_POLL_SECONDS).done:
-                pass
-        return done.result().result()
-
-    @contextlib.contextmanager
-    def _cancelling(self, cancel: Callable[[], None], done: concurrent.futures.Future[Any]) -> Iterator[None]:
-        try:
-            yield
+            done.wait()
         except BaseException:
             self.post(cancel)
-            concurrent.futures.wait([done], _CLEANUP_SECONDS)
+            self.demand_time(done.done)
+            done.wait(_CLEANUP_SECONDS)
             raise
+        return tasks[0].result()
+
+
+class Wakeup:
+    """Call this from any thread to have `callback` run on the loop. Calls that come before it runs are one."""
+
+    def __init__(self, loop_thread: LoopThread, callback: Callable[[], object]) -> None:
+        self._post = loop_thread.post
+        self._callback = callback
+        self._runs = 0
+        self._asked_after = -1
+
+    def __call__(self) -> None:
+        # Noted after the post, so that an interrupt costs a second post and never the only one.
+        if (runs := self._runs) != self._asked_after:
+            self._post(self._run)
+            self._asked_after = runs
+
+    def _run(self) -> None:
+        self._runs += 1
+        self._callback()
+
+
+class _Latch(_thread.RLock):  # type: ignore[misc]
+    """Stands in for a future's `Condition`, whose `with` is Python code. `Reply` does the waiting."""
+
+    def __init__(self) -> None:
+        self.news: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def notify_all(self) -> None:
+        self.news.put(None)
+
+    def wait(self, timeout: float | None) -> None:
+        pass
+
+
+class Reply(Future[T]):
+    """A future that Ctrl-C cannot leave locked. `check_may_wait` raises where a wait for it could never end."""
+
+    def __init__(self, check_may_wait: Callable[[], None]) -> None:
+        super().__init__()
+        self._check_may_wait = check_may_wait
+        self._latch = _Latch()
+        self._condition = self._latch  # type: ignore[assignment]
+
+    def wait(self, seconds: float | None = None) -> None:
+        """Until it is done, or the time is up."""
+        deadline = math.inf if seconds is None else time.monotonic() + seconds
+        while not self.done() and (left := deadline - time.monotonic()) > 0:
+            self._check_may_wait()
+            with contextlib.suppress(queue.Empty):
+                self._latch.news.get(timeout=min(left, SIGNAL_POLL_SECONDS))
+                self._latch.notify_all()  # For the next thread that waits.
+
+    def result(self, timeout: float | None = None) -> T:
+        self.wait(timeout)
+        return super().result(0)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self.wait(timeout)
+        return super().exception(0)

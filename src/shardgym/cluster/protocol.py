@@ -2,11 +2,14 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from shardgym.cluster.loop_thread import LoopThread
 from shardgym.errors import ShardGymError
 from shardgym.placement.resources import Node, Resources
+
+# Whom a placement group is for. One for the `caller` is handed out, and is of use even once this process has gone.
+Purpose = Literal["shards", "pool", "caller"]
 
 
 class ClusterError(ShardGymError, RuntimeError):
@@ -91,7 +94,7 @@ class Cluster(Protocol):
     async def autoscales(self) -> bool:
         """Whether nodes may be added on demand."""
 
-    async def reserve(self, requests: Sequence[Request], strategy: str) -> Any:
+    async def reserve(self, requests: Sequence[Request], strategy: str, purpose: Purpose = "shards") -> Any:
         """Ask for a placement group, without waiting for it."""
 
     async def locate(self, reservation: Any) -> list[str | None]:

@@ -1,4 +1,7 @@
-"""Typed reading of one mapping in a config. A bad value is noted, and reading goes on."""
+"""Typed reading of one mapping in a config. A bad value is noted, and reading goes on.
+
+Not pydantic, which would make the parser's import five times slower.
+"""
 
 import difflib
 import math

@@ -1,5 +1,7 @@
 """Which key of the block belongs to whom."""
 
+from shardgym.config.backend_specs import built_in
+
 SHARDING_KEYS = (
     "shards",
     "placement_strategy",
@@ -16,15 +18,12 @@ PER_SHARD_KEYS = (
     "max_restarts",
     "max_in_flight",
     "health_timeout",
-    "endpoint_timeout",
-    "server_venv",
-    "server_launch",
+    *dict.fromkeys(key for spec in built_in().values() for key in spec.inherited_keys),
 )
 BLOCK_KEYS = SHARDING_KEYS + JOB_KEYS + PER_SHARD_KEYS
 
 SHARD_KEYS = (
     "name",
-    "config_paths",
     "inherited_overlays",
     "overrides",
     "replicas",
@@ -36,11 +35,7 @@ SHARD_KEYS = (
     "actor_memory",
     "runtime_env",
     "backend",
-    "entrypoint",
-    "options",
-    "routes",
-    "env_id",
-    "num_envs",
+    *dict.fromkeys(key for spec in built_in().values() for key in spec.keys),
 )
 
 # Mappings that are settings of Gym as a whole, and so no overlays.

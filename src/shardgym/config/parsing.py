@@ -5,11 +5,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from shardgym.config.backend_specs import DEFAULT_BACKEND
 from shardgym.config.block import find_block
 from shardgym.config.fields import Section, did_you_mean
 from shardgym.config.keys import SHARDING_KEYS
 from shardgym.config.overlays import claim_overlays, overlay_names
-from shardgym.config.plan import NEMO_GYM, STRATEGIES, ShardPlan, ShardSpec
+from shardgym.config.plan import STRATEGIES, ShardPlan, ShardSpec
 from shardgym.config.shard import check_overrides, parse_shard
 from shardgym.errors import ConfigProblem, ShardConfigError
 from shardgym.redaction import find_secrets, redact
@@ -101,7 +102,7 @@ def _unsharded(block: Section) -> ShardSpec:
     for key in SHARDING_KEYS:
         if key in block:
             block.note(key, "only applies together with shards. Add shards, or remove this key.")
-    shard = {"name": NEMO_GYM, "actor_cpus": 1, "config_paths": block.values.get("config_paths")}
+    shard = {"name": DEFAULT_BACKEND, "actor_cpus": 1, "config_paths": block.values.get("config_paths")}
     if "config_paths" not in block:
         near = [key for key in block.values if key in block and did_you_mean(key, ("shards", "config_paths"))]
         hint = f" Is {near[0]!r} misspelt?" if near else ""

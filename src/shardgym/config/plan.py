@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from shardgym.config.resources import CPUResourcesConfig
 
-NEMO_GYM = "nemo_gym"
+MOST_REPLICAS = 100_000
 STRATEGIES = ("STRICT_SPREAD", "SPREAD", "PACK", "STRICT_PACK")
 
 
@@ -60,6 +60,12 @@ class ShardSpec:
     runtime_env: Mapping[str, Any] | None = field(repr=False)
     options: Mapping[str, Any] = field(repr=False)
     config: Mapping[str, Any] = field(repr=False)
+    #: The keys of its backend that have no field above.
+    settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    def setting(self, key: str) -> Any:
+        """The value of any key that its backend declares."""
+        return self.settings[key] if key in self.settings else getattr(self, key)
 
     def log_dir(self, replica: int) -> str | None:
         """The replica's own folder under `nemo_gym_log_dir`, if that is set."""

@@ -1,29 +1,34 @@
 """Parsing of one shard, on top of the settings that it inherits."""
 
+import copy
+import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from shardgym.config.backend_specs import DEFAULT_BACKEND, IMPORT_STRING, built_in, spec_of
 from shardgym.config.block import plain_copy
 from shardgym.config.fields import Layers, Section, did_you_mean, shown
 from shardgym.config.keys import BLOCK_KEYS, JOB_KEYS, SHARD_KEYS, SHARDING_KEYS, TRAINER_KEYS
-from shardgym.config.plan import NEMO_GYM, ShardSpec
+from shardgym.config.plan import MOST_REPLICAS, ShardSpec
 from shardgym.config.readiness import parse_readiness
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
-_IMPORT_STRING = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 _NODE_KINDS = ("prefer_cpu", "cpu", "gpu", "any")
 _PORT_KEYS = ("port_range_low", "port_range_high")
 _DEFAULT_PORTS = (5000, 5999)
 # Ray counts resources in steps of this size.
 _SMALLEST_SHARE = 0.0001
-_MOST_REPLICAS = 100_000
-# The shard keys that each built-in backend has, among those that not all have.
-_BACKEND_KEYS = {
-    NEMO_GYM: ("config_paths",),
-    "python": ("entrypoint", "options", "routes"),
-    "gymnasium": ("env_id", "num_envs", "options", "routes"),
+# The fields of `ShardSpec` that hold keys of one backend or another, as they are for a shard of any other.
+_UNSET: dict[str, Any] = {
+    "config_paths": (),
+    "entrypoint": None,
+    "routes": (),
+    "env_id": None,
+    "num_envs": None,
+    "options": {},
 }
+_FIELDS = {field.name for field in dataclasses.fields(ShardSpec)}
 
 
 def check_overrides(overrides: Section) -> None:
@@ -45,16 +50,18 @@ def parse_shard(shard: Section, inherited: Sequence[Section]) -> ShardSpec:
     check_overrides(overrides)
     merged = Layers([*inherited, overrides])
     low, high = _ports(shard, merged)
-    replicas = shard.integer("replicas", 1, most=_MOST_REPLICAS)
-    config_paths = shard.texts("config_paths", non_empty=True)
-    num_envs = shard.integer("num_envs", replicas if backend == "gymnasium" else None)
-    if num_envs is not None and num_envs < replicas:
-        shard.note("num_envs", f"is the total over {replicas} replicas, so it must be at least {replicas}.")
+    replicas = shard.integer("replicas", 1, most=MOST_REPLICAS)
+    spec = spec_of(backend)
+    own = {key: read(shard, key) for key, read in spec.keys.items()}
+    # A block's keys reach every shard, so a wrong value is wrong whichever backends are in use.
+    own |= {
+        key: read(merged, key) for each in built_in().values() for key, read in each.inherited_keys.items()
+    }
 
     dropped = {*BLOCK_KEYS, *TRAINER_KEYS, "config_paths"}
     config = {key: value for key, value in merged.values.items() if key not in dropped and value is not None}
     config.update(port_range_low=low, port_range_high=high)
-    if config_paths:
+    if config_paths := own.get("config_paths"):
         config["config_paths"] = list(config_paths)
     if log_dir := merged.text("nemo_gym_log_dir", ""):
         config["nemo_gym_log_dir"] = f"{log_dir.rstrip('/')}/{name}"
@@ -65,28 +72,21 @@ def parse_shard(shard: Section, inherited: Sequence[Section]) -> ShardSpec:
         path=shard.path,
         backend=backend,
         replicas=replicas,
-        actor_cpus=_share(shard, "actor_cpus", shard.number("actor_cpus", 8 if backend == NEMO_GYM else 1)),
+        actor_cpus=_share(shard, "actor_cpus", shard.number("actor_cpus", spec.actor_cpus)),
         actor_gpus=_gpus(shard),
         actor_memory=shard.size("actor_memory", 0),
         nodes=_nodes(shard),
         port_range_low=low,
         port_range_high=high,
-        config_paths=config_paths,
-        entrypoint=_entrypoint(shard),
-        routes=shard.texts("routes", non_empty=True) or (() if backend == NEMO_GYM else (name,)),
-        env_id=shard.text("env_id", None),
-        num_envs=num_envs,
         readiness=parse_readiness(merged.section("external_service_readiness")),
         rollout_timeout=merged.number("rollout_timeout", 3600.0),
         max_restarts=merged.integer("max_restarts", 3, least=0),
         max_in_flight=merged.integer("max_in_flight", 1024),
         health_timeout=merged.number("health_timeout", 10.0),
-        endpoint_timeout=merged.number("endpoint_timeout", 15.0),
-        server_venv=merged.text("server_venv", "per_server"),
-        server_launch=merged.choice("server_launch", ("auto", "stock", "fork"), "auto"),
         runtime_env=shard.section("runtime_env").values or None,
-        options=shard.section("options").values,
         config=plain_copy(config),
+        settings={key: value for key, value in own.items() if key not in _FIELDS},
+        **copy.deepcopy(_UNSET) | {key: value for key, value in own.items() if key in _FIELDS},
     )
 
 
@@ -99,37 +99,24 @@ def _name(shard: Section) -> str:
 
 
 def _backend(shard: Section) -> str:
-    backend = shard.text("backend", NEMO_GYM)
-    if backend not in _BACKEND_KEYS:
-        if not _IMPORT_STRING.fullmatch(backend):
+    backend, known = shard.text("backend", DEFAULT_BACKEND), built_in()
+    if backend not in known:
+        if not IMPORT_STRING.fullmatch(backend):
             shard.note(
                 "backend",
-                f"must be {', '.join(_BACKEND_KEYS)} or an import string such as 'pkg.mod:Backend', "
-                f"not {backend!r}.{did_you_mean(backend, _BACKEND_KEYS)}",
+                f"must be {', '.join(known)} or an import string such as 'pkg.mod:Backend', "
+                f"not {backend!r}.{did_you_mean(backend, known)}",
             )
         return backend
-    own = _BACKEND_KEYS[backend]
-    remedy = {
-        NEMO_GYM: "List the shard's Gym config files, or choose another backend.",
-        "python": "Name the class as 'pkg.mod:Class'.",
-        "gymnasium": "Name a registered environment, such as CartPole-v1.",
-    }
-    shard.require(own[0], remedy[backend])
-    for other, keys in _BACKEND_KEYS.items():
-        for key in keys:
-            if key in shard and key not in own:
+    for key, remedy in known[backend].required.items():
+        shard.require(key, remedy)
+    seen = set(known[backend].keys)
+    for other, spec in known.items():
+        for key in spec.keys:
+            if key in shard and key not in seen:
                 shard.note(key, f"has no effect on a {backend} shard. Remove it, or set backend: {other}.")
-                own = (*own, key)
+                seen.add(key)
     return backend
-
-
-def _entrypoint(shard: Section) -> str | type | None:
-    if isinstance(shard.values.get("entrypoint"), type):
-        return shard.values["entrypoint"]  # type: ignore[no-any-return]
-    entrypoint = shard.text("entrypoint", None)
-    if entrypoint is not None and not _IMPORT_STRING.fullmatch(entrypoint):
-        shard.note("entrypoint", f"must have the form 'pkg.mod:Class', not {entrypoint!r}.")
-    return entrypoint
 
 
 def _share(shard: Section, key: str, amount: float) -> float:

@@ -1,7 +1,6 @@
 """Placement groups for CPU workers, and plain actors inside or outside them."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -12,18 +11,17 @@ from shardgym.cluster.protocol import ClusterError
 from shardgym.config import arguments
 from shardgym.config.fields import shown
 from shardgym.cpu_actors.cursor import BundleError, bundle_range
-from shardgym.errors import CPUCapacityError, PoolTimeoutError, ShardConfigError, WorkerStartError
+from shardgym.errors import ShardConfigError, WorkerStartError
 from shardgym.placement.fit import Demand
 from shardgym.placement.packing import pack
 from shardgym.placement.resources import Resources
 from shardgym.placement.shortfall import explain
+from shardgym.runtime.worker_bundles import group_wait_seconds, never_fits, reserve_for_workers
 
 if TYPE_CHECKING:
     from shardgym.config.resources import CPUResourcesConfig
 
-PG_TIMEOUT_VARIABLE = "SHARDGYM_PG_READY_TIMEOUT"
 START_TIMEOUT_SECONDS = 600.0
-_PG_TIMEOUT_SECONDS = 180.0
 
 
 class CPUActorLauncher:
@@ -41,7 +39,7 @@ class CPUActorLauncher:
         _EmbeddedRoom.reclaim()
         use = connect(demand.total)
         try:
-            group = place(demand, seconds)
+            group = _reserve(demand, seconds)
         except BaseException:
             use.release()
             raise
@@ -136,7 +134,7 @@ def _build(
         return launch(remote_class, args, kwargs, pg, seats, start_timeout)
     if start_bundle_idx is not None:
         raise BundleError("A bundle index was given without a placement group. Give pg= too.")
-    demand = Demand("worker", num_workers, Resources.from_ray({"CPU": 1, **asked}), "SPREAD")
+    demand = Demand.of_workers("worker", num_workers, Resources.from_ray({"CPU": 1, **asked}), "SPREAD")
     with contextlib.ExitStack() as undo:
         undo.callback(connect(demand.total).release)
         _refuse_the_impossible(demand)
@@ -174,37 +172,15 @@ class _EmbeddedRoom:
                     cls._uses.pop(removed).release()
 
 
-def group_wait_seconds(given: float | None) -> float:
-    if given is not None:
-        return arguments.positive("pg_ready_timeout", given)
-    value: object = os.environ.get(PG_TIMEOUT_VARIABLE, "").strip() or _PG_TIMEOUT_SECONDS
-    with contextlib.suppress(ValueError):
-        value = float(str(value))
-    return arguments.positive(PG_TIMEOUT_VARIABLE, value)
+def _reserve(demand: Demand, seconds: float) -> Any:
+    from shardgym.cluster.ray.cluster import RayCluster
 
-
-def place(demand: Demand, seconds: float, *, private: bool = False) -> Any:
-    """A placed group on the connected Ray. Raises `CPUCapacityError` or `PoolTimeoutError`.
-
-    A `private` group is of no use once this process has gone.
-    """
-    from shardgym.cluster.ray import groups as ray_groups
-    from shardgym.cluster.ray import state as ray_state
-
-    _refuse_the_impossible(demand)
-    ray_groups.remove_orphans()
-    group = ray_groups.create([demand.need] * demand.workers, demand.strategy, private)
+    cluster = RayCluster()
     try:
-        if not ray_groups.wait_until_placed(group, seconds):
-            raise PoolTimeoutError(
-                f"The placement group for {demand.workers} CPU worker(s) was not ready in {seconds:g} s. "
-                f"{explain(demand.bundles, ray_state.live_nodes(), demand.strategy, now=True)}\n"
-                f"Free some resources, or raise pg_ready_timeout or {PG_TIMEOUT_VARIABLE}."
-            )
+        return cluster.loop_thread.run(reserve_for_workers(cluster, demand, seconds, "caller"))
     except BaseException:
-        ray_groups.remove(group)
+        cluster.loop_thread.run(cluster.close())
         raise
-    return group
 
 
 def _refuse_the_impossible(demand: Demand) -> None:
@@ -212,11 +188,7 @@ def _refuse_the_impossible(demand: Demand) -> None:
 
     nodes = ray_state.live_nodes()
     if pack(demand.bundles, nodes, demand.strategy).impossible and not ray_state.autoscales():
-        raise CPUCapacityError(
-            f"{demand.workers} CPU worker(s) can never fit this cluster. "
-            f"{explain(demand.bundles, nodes, demand.strategy)}\n"
-            "Ask for fewer or smaller workers, or add nodes."
-        )
+        raise never_fits(demand, explain(demand.bundles, nodes, demand.strategy))
 
 
 def bundles_of(pg: Any) -> list[dict[str, float]]:

@@ -11,8 +11,9 @@ from shardgym.cluster import exit_hooks
 from shardgym.cluster.embedded.connecting import connect
 from shardgym.cluster.protocol import ClusterError
 from shardgym.config.fields import shown
+from shardgym.cpu_actors.capacity import Capacity, shortfall
 from shardgym.errors import CPUCapacityError, ShardConfigError
-from shardgym.placement.fit import Capacity, Demand, fits, shortfall
+from shardgym.placement.fit import Demand, fit
 from shardgym.placement.resources import Node, Resources
 
 if TYPE_CHECKING:
@@ -93,10 +94,10 @@ class CPUResourceManager:
     ) -> None:
         capacity, unplaced = self._survey() if nodes is None else (_capacity_of(nodes), [])
         demands = [*(Demand.of(name, config) for name, config in pools.items()), *unplaced]
-        verdict = fits(demands, capacity.for_pools())
-        if verdict is None:
+        found = fit(demands, capacity.for_pools())
+        if not found.proven:
             logger.warning("The CPU pools are a tight fit, if they fit.\n%s", _report(demands, capacity))
-        elif not verdict:
+        elif found.impossible:
             raise CPUCapacityError(
                 f"{headline} {shortfall(demands, capacity.for_pools())}\n{_report(demands, capacity)}\n"
                 "Lower num_workers, num_cpus_per_worker or cpu_memory_per_worker, or add nodes."
@@ -127,7 +128,9 @@ class CPUResourceManager:
                     else:
                         held[node_id] = held.get(node_id, Resources()).plus(need)
                 name = f"unplaced group {group.name or key[:8]}"
-                unplaced += [Demand(name, number, need, group.strategy) for need, number in waiting.items()]
+                unplaced += [
+                    Demand.of_workers(name, number, need, group.strategy) for need, number in waiting.items()
+                ]
         return Capacity(ray_state.live_nodes(), accelerators, shards), unplaced
 
 

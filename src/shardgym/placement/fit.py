@@ -1,6 +1,5 @@
-"""Whether several pools fit the nodes together, and the table that shows it."""
+"""Whether several placement groups fit the nodes together. `check`, the start and the CPU books all ask here."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -8,38 +7,55 @@ from typing import TYPE_CHECKING
 from shardgym.config.fields import shown
 from shardgym.errors import ShardConfigError
 from shardgym.placement.packing import pack, total_need
-from shardgym.placement.resources import Bundle, Node, Resources
+from shardgym.placement.resources import NODE_ID_LABEL, Bundle, Node, Resources
 
 if TYPE_CHECKING:
     from shardgym.config.resources import CPUResourcesConfig
 
-# How many layouts of the STRICT_SPREAD pools are tried, before the question is left open.
-_MOST_LAYOUTS = 200
-_MOST_ROWS = 24
+# This many layouts of the STRICT_SPREAD groups are tried before the question is left open; more if they are small.
+_FEWEST_LAYOUTS = 200
+_LAYOUT_STEPS = 50_000
+_MOST_WORKERS = 1_000_000
+
+# A bundle, as the positions of its demand, and of itself in that.
+_Place = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Demand:
-    """`workers` bundles of one size, laid out by a placement strategy."""
+    """One placement group."""
 
     name: str
-    workers: int
-    need: Resources
+    bundles: Sequence[Bundle]
     strategy: str
 
     @classmethod
-    def of(cls, name: str, config: "CPUResourcesConfig") -> "Demand":
+    def of_workers(
+        cls, name: str, workers: int, need: Resources, strategy: str, nodes: str = "any"
+    ) -> "Demand":
+        """Raises `ShardConfigError` for a number that must be a slip."""
+        if workers > _MOST_WORKERS:
+            raise ShardConfigError(f"Pool {name!r} has {workers:,} workers. Check its num_workers.")
+        return cls(name, [Bundle(f"{name}/{worker}", need, nodes) for worker in range(workers)], strategy)
+
+    @classmethod
+    def of(cls, name: str, config: "CPUResourcesConfig", nodes: str = "any") -> "Demand":
         """Raises `ShardConfigError` for anything but a `CPUResourcesConfig`."""
         from shardgym.config.resources import CPUResourcesConfig
 
         if not isinstance(config, CPUResourcesConfig):
             raise ShardConfigError(f"{name} needs a CPUResourcesConfig, not {shown(config)}.")
         need = Resources(config.num_cpus_per_worker, 0, config.cpu_memory_per_worker)
-        return cls(name, config.num_workers, need, config.pg_pack_strategy)
+        return cls.of_workers(name, config.num_workers, need, config.pg_pack_strategy, nodes)
 
     @property
-    def bundles(self) -> list[Bundle]:
-        return [Bundle(f"{self.name}/{worker}", self.need) for worker in range(self.workers)]
+    def workers(self) -> int:
+        return len(self.bundles)
+
+    @property
+    def need(self) -> Resources:
+        """Of each worker, in a group of workers."""
+        return self.bundles[0].need
 
     @property
     def total(self) -> Resources:
@@ -50,77 +66,138 @@ class Demand:
 
 
 @dataclass(frozen=True)
-class Capacity:
-    """The nodes, and by node id what accelerator groups and shards hold of each."""
+class Misfit:
+    """A demand that found no room in `nodes`, which is what those before it had left."""
 
+    demand: Demand
     nodes: Sequence[Node]
-    accelerators: Mapping[str, Resources]
-    shards: Mapping[str, Resources]
-
-    def for_pools(self) -> list[Node]:
-        """The nodes, each with only what is left for pools."""
-        rooms = [self._held(node)[0].plus(self._held(node)[1]).lacking(node.total) for node in self.nodes]
-        return [replace(node, total=room, free=room) for node, room in zip(self.nodes, rooms, strict=True)]
-
-    def _held(self, node: Node) -> tuple[Resources, Resources]:
-        return self.accelerators.get(node.id, Resources()), self.shards.get(node.id, Resources())
-
-    def table(self) -> str:
-        """A row for each node. On a large cluster, nodes that are alike share one."""
-        alike: dict[object, list[list[str]]] = {}
-        for node, left in zip(self.nodes, self.for_pools(), strict=True):
-            amounts = (node.total, *self._held(node), left.total)
-            cells = [f"{amount.cpus:g} CPU, {amount.memory / 2**30:.1f} GiB" for amount in amounts]
-            key = node.id if len(self.nodes) <= _MOST_ROWS else tuple(amount.cpus for amount in amounts)
-            alike.setdefault(key, []).append([node.name, *cells])
-        rows = [["node", "total", "accelerator groups", "shards", "left for pools"]]
-        for (name, *cells), *others in list(alike.values())[:_MOST_ROWS]:
-            rows.append([f"{name} and {len(others)} like it" if others else name, *cells])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [f"  {'   '.join(map(str.ljust, row, widths))}".rstrip() for row in rows]
-        if len(alike) > _MOST_ROWS:
-            lines.append(f"  and {len(alike) - _MOST_ROWS} more kinds of node")
-        return "\n".join(lines)
 
 
-def fits(demands: Sequence[Demand], nodes: Sequence[Node]) -> bool | None:
-    """Whether all can be placed at once, each by its own strategy. None if the search gave up."""
-    spread = [demand for demand in demands if demand.strategy == "STRICT_SPREAD"]
-    loose: list[Bundle] = []
+@dataclass(frozen=True)
+class Fit:
+    """`node_ids` has, for each demand, a node for each bundle. Without it, `proven` says whether none can exist.
+
+    `misfits` are those that fail when each demand in turn is laid out as its strategy likes best. If there
+    are `node_ids` all the same, the fit is tight.
+    """
+
+    node_ids: Sequence[Sequence[str]] | None
+    proven: bool = True
+    misfits: Sequence[Misfit] = ()
+
+    @property
+    def impossible(self) -> bool:
+        return self.node_ids is None and self.proven
+
+
+def fit(demands: Sequence[Demand], nodes: Sequence[Node]) -> Fit:
+    """Fit all at once into what is free. The first keeps the layout that it likes best, if the others allow."""
+    layouts, misfits, left = [], [], nodes
     for demand in demands:
+        packing = pack(demand.bundles, left, demand.strategy, now=True)
+        if packing.node_ids is None:
+            misfits.append(Misfit(demand, left))
+            if left is nodes:  # It fails even alone.
+                return Fit(None, packing.proven, misfits)
+        else:
+            layouts.append(packing.node_ids)
+            left = after([demand], [packing.node_ids], left)
+    if not misfits:
+        return Fit(layouts)
+    rest = _search(demands[1:], after(demands[:1], layouts[:1], nodes))
+    if rest.node_ids is not None:
+        return Fit([layouts[0], *rest.node_ids], misfits=misfits)
+    return replace(_search(demands, nodes), misfits=misfits)
+
+
+def after(demands: Sequence[Demand], node_ids: Sequence[Sequence[str]], nodes: Sequence[Node]) -> list[Node]:
+    """The nodes, with what is free once the demands are placed there."""
+    free = {node.id: node.free for node in nodes}
+    for demand, layout in zip(demands, node_ids, strict=True):
+        for bundle, node_id in zip(demand.bundles, layout, strict=True):
+            free[node_id] = free[node_id].minus(bundle.need)
+    return [node if node.free is free[node.id] else replace(node, free=free[node.id]) for node in nodes]
+
+
+@dataclass(frozen=True)
+class _Apart:
+    """Bundles of one STRICT_SPREAD demand that can swap places. `like` is any of them."""
+
+    demand: int
+    like: Bundle
+    members: list[int]
+
+
+def _search(demands: Sequence[Demand], nodes: Sequence[Node]) -> Fit:
+    """Try each layout of the STRICT_SPREAD demands. All else is one question for `pack`."""
+    apart: dict[object, _Apart] = {}
+    loose: list[tuple[Bundle, list[_Place]]] = []
+    for number, demand in enumerate(demands):
         if demand.strategy == "STRICT_PACK":
-            loose.append(Bundle(demand.name, demand.total))
-        elif demand.strategy != "STRICT_SPREAD":
-            loose += demand.bundles
-    if spread and pack([*loose, *(b for d in spread for b in d.bundles)], nodes, "PACK").impossible:
-        return False
-    for tried, rooms in enumerate(_layouts(spread, [node.total for node in nodes])):
-        if tried == _MOST_LAYOUTS:
-            return None
-        if rooms is not None:
-            packing = pack(loose, [replace(n, total=r) for n, r in zip(nodes, rooms, strict=True)], "PACK")
-            if not packing.impossible:
-                return True if packing.proven else None
-    return False
+            loose.append((_as_one(demand, nodes), [(number, member) for member in range(demand.workers)]))
+            continue
+        for member, bundle in enumerate(demand.bundles):
+            if demand.strategy == "STRICT_SPREAD":
+                apart.setdefault((number, bundle.kind), _Apart(number, bundle, [])).members.append(member)
+            else:
+                loose.append((bundle, [(number, member)]))
+    bundles = [bundle for bundle, _ in loose]
+    everything = [*bundles, *(each.like for each in apart.values() for _ in each.members)]
+    if apart and pack(everything, nodes, "PACK", now=True).impossible:
+        return Fit(None)
+    kinds = {str(bundle.nodes): bundle for bundle in everything}.values()
+    suits = {node.id: tuple(bundle.admits(node) for bundle in kinds) for node in nodes}
+    most = max(_FEWEST_LAYOUTS, _LAYOUT_STEPS // (len(nodes) + len(everything)))
+    for tried, layout in enumerate(_layouts(list(apart.values()), nodes, suits, {})):
+        if tried == most:
+            return Fit(None, proven=False)
+        if layout is None:
+            continue
+        placed, left = layout
+        packing = pack(bundles, left, "PACK", now=True)
+        if packing.node_ids is not None:
+            for (_, places), node_id in zip(loose, packing.node_ids, strict=True):
+                placed.update(dict.fromkeys(places, node_id))
+            return Fit([[placed[n, member] for member in range(d.workers)] for n, d in enumerate(demands)])
+        if not packing.proven:
+            return Fit(None, proven=False)
+    return Fit(None)
 
 
-def _layouts(spread: Sequence[Demand], rooms: list[Resources]) -> Iterator[list[Resources] | None]:
-    """What is left of the nodes after each way to place the pools; None for each dead end."""
-    if not spread:
-        yield rooms
+def _as_one(demand: Demand, nodes: Sequence[Node]) -> Bundle:
+    kinds = {bundle.kind: bundle for bundle in demand.bundles}.values()
+    barred = [node.id for node in nodes if not all(bundle.admits(node) for bundle in kinds)]
+    return Bundle(demand.name, demand.total, {NODE_ID_LABEL: f"!in({','.join(barred)})"} if barred else "any")
+
+
+def _layouts(
+    apart: Sequence[_Apart],
+    nodes: Sequence[Node],
+    suits: Mapping[str, tuple[bool, ...]],
+    placed: dict[_Place, str],
+) -> Iterator[tuple[dict[_Place, str], Sequence[Node]] | None]:
+    """Each way to place the bundles, and what it leaves of the nodes; None for each dead end."""
+    if not apart:
+        yield dict(placed), nodes
         return
-    first, *rest = spread
-    hosts = Counter(sorted((room for room in rooms if room.holds(first.need)), reverse=True))
-    if hosts.total() < first.workers:
+    first, *rest = apart
+    taken = {node_id for (demand, _), node_id in placed.items() if demand == first.demand}
+    alike: dict[tuple[bool, Resources, tuple[bool, ...]], list[str]] = {}
+    for node in nodes:
+        if node.id not in taken and node.free.holds(first.like.need) and first.like.admits(node):
+            alike.setdefault((not node.total.gpus, node.free, suits[node.id]), []).append(node.id)
+    # The order in which the nodes are listed must not decide what is tried before the search gives up.
+    stocks = [alike[key] for key in sorted(alike, reverse=True)]
+    if sum(map(len, stocks)) < len(first.members):
         yield None
         return
-    for picked in _picks(list(hosts.values()), first.workers):
-        used = Counter(dict(zip(hosts, picked, strict=True)))
-        left = []
-        for room in rooms:
-            left.append(room.minus(first.need) if used[room] > 0 else room)
-            used[room] -= 1
-        yield from _layouts(rest, left)
+    demand = Demand("", [first.like] * len(first.members), "STRICT_SPREAD")
+    for picked in _picks(list(map(len, stocks)), len(first.members)):
+        node_ids = [node_id for stock, count in zip(stocks, picked, strict=True) for node_id in stock[:count]]
+        own = {
+            (first.demand, member): node_id for member, node_id in zip(first.members, node_ids, strict=True)
+        }
+        yield from _layouts(rest, after([demand], [node_ids], nodes), suits, placed | own)
 
 
 def _picks(stocks: list[int], wanted: int) -> Iterator[list[int]]:
@@ -138,19 +215,3 @@ def _picks(stocks: list[int], wanted: int) -> Iterator[list[int]]:
         if not picked:
             return
         picked[-1] -= 1
-
-
-def shortfall(demands: Sequence[Demand], nodes: Sequence[Node]) -> str:
-    """In a sentence, why the demands do not fit."""
-    left = total_need([Bundle(node.name, node.total) for node in nodes])._replace(gpus=0)
-    for demand in demands:
-        piece = demand.total if demand.strategy == "STRICT_PACK" else demand.need
-        hosts = sum(node.total.holds(piece) for node in nodes)
-        if not hosts:
-            return f"{demand.name} needs {piece} on one node, and no node has that much left."
-        if demand.strategy == "STRICT_SPREAD" and hosts < demand.workers:
-            return f"{demand.name} needs {demand.workers} nodes for STRICT_SPREAD, and {hosts} have room."
-    asked = total_need([Bundle(demand.name, demand.total) for demand in demands])._replace(gpus=0)
-    if any(short := left.lacking(asked)):
-        return f"They need {asked} in all, and {left} is left: short by {short}."
-    return f"They need {asked} of the {left} left, but each worker must fit whole on one node."

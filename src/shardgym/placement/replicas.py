@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardgym.config.plan import NEMO_GYM, ShardPlan, ShardSpec
+from shardgym.config.backend_specs import spec_of
+from shardgym.config.plan import ShardPlan, ShardSpec
 from shardgym.errors import ConfigProblem, ShardConfigError
+from shardgym.placement.fit import Demand
 from shardgym.placement.resources import Bundle, Resources
 
-# Enough for the largest known recipe. Below it, shards that are not NeMo Gym leave their ports to Gym.
+# Enough for the largest known recipe. Below it, shards leave their ports to those whose backend needs them.
 _ROOMY_SLICE = 128
 
 
@@ -25,11 +27,13 @@ class ReplicaLayout:
 
 
 def lay_out(plan: ShardPlan) -> list[ReplicaLayout]:
-    """Every replica of a plan. Raises `ShardConfigError` if a NeMo Gym replica would get no port."""
+    """Every replica of a plan. Raises `ShardConfigError` if one that needs ports would get none."""
     slices = _slice_ports(plan.shards)
-    gyms = [shard for shard in plan.shards if shard.backend == NEMO_GYM]
-    if any(len(slices[shard.name, 0]) < _ROOMY_SLICE for shard in gyms):
-        apart = [s for s in plan.shards if s.backend == NEMO_GYM or not any(_overlap(s, gym) for gym in gyms)]
+    needy = [shard for shard in plan.shards if spec_of(shard.backend).needs_ports]
+    if any(len(slices[shard.name, 0]) < _ROOMY_SLICE for shard in needy):
+        apart = [
+            s for s in plan.shards if spec_of(s.backend).needs_ports or not any(_overlap(s, n) for n in needy)
+        ]
         slices = _slice_ports(apart)
     problems = [
         ConfigProblem(
@@ -37,7 +41,7 @@ def lay_out(plan: ShardPlan) -> list[ReplicaLayout]:
             f"{shard.port_range_low}-{shard.port_range_high} has too few ports for the replicas that share it. "
             "Widen the range.",
         )
-        for shard in gyms
+        for shard in needy
         if not slices[shard.name, 0]
     ]
     if problems:
@@ -56,6 +60,12 @@ def lay_out(plan: ShardPlan) -> list[ReplicaLayout]:
         for shard in plan.shards
         for replica in range(shard.replicas)
     ]
+
+
+def demands_of(plan: ShardPlan, layouts: Sequence[ReplicaLayout]) -> list[Demand]:
+    """The placement groups of a job: first that of the shards, and then one for each of its `cpu_pools`."""
+    shards = Demand("shards", [layout.bundle for layout in layouts], plan.placement_strategy)
+    return [shards, *(Demand.of(name, pool, "prefer_cpu") for name, pool in plan.cpu_pools.items())]
 
 
 def _overlap(one: ShardSpec, other: ShardSpec) -> bool:

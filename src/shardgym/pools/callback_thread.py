@@ -28,6 +28,9 @@ class CallbackThread:
                 logger.exception("A callback of a pool's future failed")
             del callback  # It holds its pool.
 
+    def is_current(self) -> bool:
+        return threading.get_ident() == self._thread.ident
+
     def hand_over(self, callback: Callable[[], None]) -> None:
         """Once closed, this runs the callback itself."""
         with self._lock:
@@ -41,5 +44,5 @@ class CallbackThread:
         with self._lock:
             self._closed = True
             self._callbacks.put(None)
-        if threading.current_thread() is not self._thread:
+        if not self.is_current():
             self._thread.join(_CLOSE_SECONDS)

@@ -6,22 +6,22 @@ A host runs in a Ray actor, or for a local pool in its owner. It runs no user co
 import asyncio
 import os
 import pickle
-import time
 from typing import NamedTuple
 
 from shardgym.cluster.protocol import Site
 from shardgym.outcome import Failure
 from shardgym.pools import journal, memory
-from shardgym.pools.imports import own_import_path
 from shardgym.pools.journal import Request, Result
-from shardgym.pools.processes import Recipe, WarmParent, WorkerProcess
+from shardgym.pools.processes import Parent, Recipe, WarmParent, Worker
 from shardgym.process.child import describe_exit
+from shardgym.shipping import Batch, import_path
 
 HEARTBEAT_SECONDS = 1.0
 _TICK_SECONDS = 0.1
 # A shorter item is left to the worker's own check of its peak, as weighing all its processes is slow.
 _WEIGH_AFTER_SECONDS = 0.03
 _BEGIN_SECONDS = 10.0
+_LEAST_PAUSE_SECONDS = 1e-4
 
 
 class Started(NamedTuple):
@@ -37,7 +37,7 @@ class Report(NamedTuple):
     batch has started, or will. Without `alive`, the worker is being replaced.
     """
 
-    results: list[Result]
+    results: Batch[Result]
     running: bool = False
     alive: bool = True
 
@@ -45,12 +45,13 @@ class Report(NamedTuple):
 class Host:
     """Takes one call at a time, except for `close`."""
 
-    def __init__(self, parent: WarmParent, node_id: str | None = None, owns_parent: bool = False) -> None:
+    def __init__(self, parent: Parent, site: Site | None = None) -> None:
+        """Without a `site` it runs in the pool's owner, and shares the parent with the other hosts."""
         self._parent = parent
-        self._owns_parent = owns_parent
-        self._node_id = node_id
+        self._site = site
+        self._clock = parent.clock
         self._cap = parent.recipe.memory_cap
-        self._worker: WorkerProcess | None = None
+        self._worker: Worker | None = None
         self._starting: asyncio.Task[Failure | None] | None = None
         self._watching: asyncio.Task[None] | None = None
         self._leaving: asyncio.Task[None] | None = None
@@ -59,9 +60,10 @@ class Host:
 
     @classmethod
     def in_actor(cls, site: Site, recipe: Recipe) -> "Host":
+        if site.simulation is not None:
+            return cls(site.simulation.warm_parent(site, recipe), site)
         # The actor's own path has its runtime env. The owner's adds what lies on a shared file system.
-        import_path = list(dict.fromkeys([*own_import_path(), *recipe.import_path]))
-        return cls(WarmParent(recipe, import_path), site.node_id, owns_parent=True)
+        return cls(WarmParent(recipe, import_path()), site)
 
     async def ready(self) -> Started | Failure:
         """Wait for a worker that can take a batch, and start one if need be."""
@@ -72,13 +74,14 @@ class Host:
             self._starting = None
             if failure is not None:
                 return failure
-        return Started(self._worker.pid if self._worker else 0, os.getpid(), self._node_id)
+        pid, site = self._worker.pid if self._worker else 0, self._site
+        return Started(pid, os.getpid(), None) if site is None else Started(pid, site.pid, site.node_id)
 
     async def run(self, request: Request) -> Report | None:
         """Start a batch, and `follow` it."""
         worker = self._worker
         if worker is None or worker.exit_code is not None:
-            return Report([], alive=False)
+            return Report(Batch(), alive=False)
         self._watching = asyncio.create_task(self._watch(worker, request))
         return await self.follow()
 
@@ -123,15 +126,15 @@ class Host:
 
     async def close(self) -> None:
         await self.dismiss()
-        if self._owns_parent:
+        if self._site is not None:
             await self._parent.close()
 
     def _is_sound(self) -> bool:
         worker = self._worker
         return worker is not None and worker.exit_code is None and self._weigh(worker) is None
 
-    def _weigh(self, worker: WorkerProcess) -> Failure | None:
-        self._weighed_at = time.monotonic()
+    def _weigh(self, worker: Worker) -> Failure | None:
+        self._weighed_at = self._clock()
         held = memory.breach(worker.warden, self._cap) if self._cap and worker.warden else None
         return None if held is None else self._over_memory(f"{held / 2**20:.0f} MiB, which is ")
 
@@ -147,15 +150,15 @@ class Host:
             old.discard()
             self._worker = None
         try:
-            worker = self._worker = WorkerProcess(self._parent)
+            worker = self._worker = self._parent.start_worker()
         except OSError as error:
             return Failure.from_exception(error)
         seconds = self._parent.recipe.start_timeout
-        deadline = time.monotonic() + seconds
+        deadline = self._clock() + seconds
         greeting: list[Result] = []
         while True:
             await worker.wait(_TICK_SECONDS)
-            rang = worker.rang
+            now, rang = self._clock(), worker.rang
             greeting += worker.journal.read()
             if rang == journal.DONE:
                 ok, _, payload = greeting[0]
@@ -172,11 +175,11 @@ class Host:
             if worker.exit_code is not None:
                 end = (not building and await self._parent.obituary()) or describe_exit(worker.exit_code)
                 return Failure("crashed", f"The process {end} while {step}.", traceback=worker.crash_trace())
-            if time.monotonic() > deadline:
+            if now > deadline:
                 self._parent.proven &= building
                 return Failure("timeout", f"It was still {step} after start_timeout ({seconds:g} s).")
 
-    async def _watch(self, worker: WorkerProcess, request: Request) -> None:
+    async def _watch(self, worker: Worker, request: Request) -> None:
         try:
             report = await self._see_through(worker, request)
         except Exception as error:
@@ -186,19 +189,19 @@ class Host:
                 self._starting = asyncio.create_task(self._start())
             self._reports.put_nowait(report)
 
-    async def _see_through(self, worker: WorkerProcess, request: Request) -> Report:
+    async def _see_through(self, worker: Worker, request: Request) -> Report:
         log = worker.journal
         log.write(request)
         worker.order(journal.RUN)
-        sent_at = time.monotonic()
-        results: list[Result] = []
+        sent_at = self._clock()
+        results: Batch[Result] = Batch()
         unfinished = len(request.payloads)
         announced = False
         pause = min(_TICK_SECONDS, request.limit_seconds, request.budget_seconds)
         while True:
             await worker.wait(pause)
             # The clock is read before the journal; the worker does it the other way round.
-            now, rang, exit_code = time.monotonic(), worker.rang, worker.exit_code
+            now, rang, exit_code = self._clock(), worker.rang, worker.exit_code
             fresh = log.read()
             results += fresh
             unfinished -= len(fresh)
@@ -219,18 +222,19 @@ class Host:
                 failure = self._weigh(worker)
             if failure is not None:
                 # A large item travels alone, and may outgrow the cap while it is still being read.
-                at_fault = log.began or (failure.kind == "memory" and len(request.payloads) == 1)
-                seconds = now - max(log.latest, sent_at)
-                blamed = [(False, seconds, pickle.dumps(failure))] if at_fault and unfinished else []
+                at_fault = log.began is not None or (failure.kind == "memory" and len(request.payloads) == 1)
+                seconds = now - (sent_at if log.began is None else log.latest)
+                blamed = [Result(False, seconds, pickle.dumps(failure))] if at_fault and unfinished else []
                 await worker.kill()
                 # The item may have ended just before the kill.
-                return Report(results + (log.read() or blamed), alive=False)
+                results += log.read() or blamed
+                return Report(results, alive=False)
             wake_at = kill_at
             if log.began is not None and unfinished and not announced:
                 stop_at = log.began + request.budget_seconds
                 if now >= stop_at:
                     self._reports.put_nowait(Report(results, running=True))
-                    results, unfinished, announced = [], 1, True
+                    results, unfinished, announced = Batch(), 1, True
                 else:
                     wake_at = min(kill_at, stop_at)
-            pause = min(_TICK_SECONDS, wake_at - now)
+            pause = min(_TICK_SECONDS, max(wake_at - now, _LEAST_PAUSE_SECONDS))

@@ -1,12 +1,12 @@
 """How a pool reaches its hosts: in this process, or in Ray actors."""
 
-import asyncio
 import contextlib
 from typing import Any, Protocol
 
-from shardgym.cluster.protocol import ActorSpec, ActorUnreachableError, Cluster, ClusterError
+from shardgym.cluster.protocol import ActorSpec, Cluster, ClusterError, MethodError
 from shardgym.pools.host import Host
 from shardgym.pools.processes import CLOSE_GRACE_SECONDS, WarmParent
+from shardgym.runtime.calls import ask
 
 _CLOSE_SECONDS = CLOSE_GRACE_SECONDS + 3
 
@@ -30,7 +30,10 @@ class LocalConnection:
         self._host = Host(parent)
 
     async def call(self, method: str, *args: Any, seconds: float) -> Any:
-        return await getattr(self._host, method)(*args)
+        try:
+            return await getattr(self._host, method)(*args)
+        except Exception as error:  # As it would come from an actor.
+            raise MethodError(f"{type(error).__name__}: {error}") from error
 
     async def reset(self) -> None:
         await self._host.dismiss()
@@ -50,12 +53,7 @@ class ActorConnection:
     async def call(self, method: str, *args: Any, seconds: float) -> Any:
         if self._actor is None:
             self._actor = await self._cluster.spawn(self._spec)
-        try:
-            async with asyncio.timeout(seconds):
-                return await self._cluster.call(self._actor, method, *args)
-        except TimeoutError:
-            message = f"The actor for bundle {self._spec.bundle} did not answer in {seconds:g} s."
-            raise ActorUnreachableError(message) from None
+        return await ask(self._cluster, self._actor, seconds, method, *args)
 
     async def reset(self) -> None:
         actor, self._actor = self._actor, None

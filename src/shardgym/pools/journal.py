@@ -11,6 +11,8 @@ import struct
 import tempfile
 from typing import NamedTuple
 
+from shardgym.shipping import maker
+
 # What the host rings.
 RUN, CLOSE = b"R", b"C"
 # What the worker rings.
@@ -19,8 +21,18 @@ DONE, OVER_MEMORY = b"D", b"M"
 # Whether the payload is a value and not a failure, the monotonic time, and the payload's length.
 HEADER = struct.Struct("<?dQ")
 
-# Whether the item gave a value, how many seconds it ran, and its pickled value or failure.
-Result = tuple[bool, float, bytes]
+_MOST_COPIED_BYTES = 2**16
+
+
+class Result(NamedTuple):
+    """`payload` is the pickle of the item's value if `ok`, and else of its failure."""
+
+    ok: bool
+    seconds: float
+    payload: bytes
+
+
+_make_result = maker(Result)
 
 
 class Request(NamedTuple):
@@ -51,6 +63,17 @@ def append(fd: int, data: bytes) -> None:
     written = os.write(fd, data)
     while written < len(data):
         written += os.write(fd, memoryview(data)[written:])
+
+
+def record(fd: int, now: float, ok: bool, payload: bytes) -> float:
+    """The worker's entry, first for taking up a request and then for each item. Returns `now`."""
+    header = HEADER.pack(ok, now, len(payload))
+    if len(payload) <= _MOST_COPIED_BYTES:
+        append(fd, header + payload)
+    else:  # A copy would raise the worker's peak, for which the next item would be blamed.
+        append(fd, header)
+        append(fd, payload)
+    return now
 
 
 def read_from(fd: int, offset: int = 0) -> bytes:
@@ -95,7 +118,7 @@ class Journal:
             if self.began is None:
                 self.began = now
             else:
-                results.append((ok, now - self.latest, data[start:at]))
+                results.append(_make_result((ok, now - self.latest, data[start:at])))
             self.latest = now
         self._offset += at
         return results

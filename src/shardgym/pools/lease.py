@@ -1,26 +1,23 @@
 """The sole use of one worker."""
 
 import asyncio
-import concurrent.futures
 import itertools
 import pickle
-import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
-from shardgym.cluster.loop_thread import SIGNAL_POLL_SECONDS
+from shardgym.cluster.loop_thread import Reply
 from shardgym.config.fields import shown
-from shardgym.errors import ClosedError, PoolTimeoutError, ShardConfigError, WorkerStartError
+from shardgym.errors import ClosedError, PoolTimeoutError, ShardConfigError, ShardGymError, WorkerStartError
 from shardgym.outcome import Failure, Outcome
 from shardgym.pools.journal import Request, Result
-from shardgym.pools.lease_state import LeaseState
-from shardgym.pools.results import decode, encode
+from shardgym.pools.lease_state import LeaseCall, LeaseState
+from shardgym.pools.results import UNLOADABLE, unpicklable
 from shardgym.pools.supervisor import PoolSupervisor
-
-T = TypeVar("T")
+from shardgym.shipping import dumps, load
 
 _RETURNED = Failure("cancelled", "The lease was returned.")
+_REFUSALS: dict[str, type[ShardGymError]] = {"cancelled": ClosedError, "timeout": PoolTimeoutError}
 
 
 class Lease:
@@ -36,74 +33,75 @@ class Lease:
         self._supervisor = supervisor
         self._wait_seconds = wait_seconds
         self._limit = limit
-        self._lease: LeaseState | None = None
+        self._state: LeaseState | None = None
         self._indices = itertools.count()
 
     def run(self, item: Any, *, timeout: float | None = None) -> Outcome:
         """Run one item, as the pool would."""
-        return decode(next(self._indices), _block_on(self._send(item, None, timeout)))
+        return _outcome(next(self._indices), self._send(item, None, timeout).result())
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> Outcome:
         """Call any method of the worker's object."""
-        return decode(next(self._indices), _block_on(self._send((args, kwargs), _named(method), None)))
+        return _outcome(next(self._indices), self._send((args, kwargs), _named(method), None).result())
 
     async def arun(self, item: Any, *, timeout: float | None = None) -> Outcome:
         """The awaitable `run`."""
-        return decode(next(self._indices), await asyncio.wrap_future(self._send(item, None, timeout)))
+        return _outcome(next(self._indices), await asyncio.wrap_future(self._send(item, None, timeout)))
 
     async def acall(self, method: str, /, *args: Any, **kwargs: Any) -> Outcome:
         """The awaitable `call`."""
         reply = self._send((args, kwargs), _named(method), None)
-        return decode(next(self._indices), await asyncio.wrap_future(reply))
+        return _outcome(next(self._indices), await asyncio.wrap_future(reply))
 
-    def _send(self, value: Any, method: str | None, timeout: float | None) -> Future[Result]:
-        limit = self._limit(timeout)
-        self._supervisor.check_open()
-        if (lease := self._lease) is None:
-            raise ClosedError("This lease is not held. Use it inside `with pool.lease() as worker:`.")
-        reply: Future[Result] = Future()
+    def _new_reply(self) -> Reply[Any]:
+        reply: Reply[Any] = Reply(self._supervisor.loop_thread.check_may_wait)
         reply.set_running_or_notify_cancel()
-        if isinstance(payload := encode(value), bytes):
-            self._supervisor.loop_thread.post(lease.call, Request([payload], limit, limit, method), reply)
-        else:
-            reply.set_result((False, 0.0, pickle.dumps(payload)))
         return reply
 
-    def _apply(self) -> Future[Failure | None]:
+    def _send(self, value: Any, method: str | None, timeout: float | None) -> Reply[Result]:
+        """The reply needs no deadline: the call has its limit, and so has each answer of its host."""
+        limit = self._limit(timeout)
         self._supervisor.check_open()
-        if self._lease is not None:
-            raise ShardConfigError("This lease is held already. Call pool.lease() again for another worker.")
-        lease = self._lease = LeaseState()
-        queue = self._supervisor.queue
-
-        def enter() -> None:
-            queue.leases.append(lease)
-            queue.stir()
-
-        self._supervisor.loop_thread.post(enter)
-        return lease.granted
-
-    def _accept(self, granted: Future[Failure | None]) -> Self:
-        if not granted.done():
-            states = ", ".join(sorted({slot.state for slot in self._supervisor.slots}))
-            raise PoolTimeoutError(
-                f"No worker came free for a lease in {self._wait_seconds:g} s; all {len(self._supervisor.slots)} "
-                f"are {states}. Return a lease, add workers, or raise wait_timeout."
+        if (state := self._state) is None:
+            raise ClosedError("This lease is not held. Use it inside `with pool.lease() as worker:`.")
+        reply = self._new_reply()
+        try:
+            payload = dumps(value)
+        except BaseException as error:
+            reply.set_result(Result(False, 0.0, pickle.dumps(unpicklable(error, value))))
+        else:
+            self._supervisor.loop_thread.post(
+                state.call, LeaseCall(Request([payload], limit, limit, method), reply)
             )
-        if (refusal := granted.result()) is not None:
-            raise (ClosedError if refusal.kind == "cancelled" else WorkerStartError)(refusal.message)
+            self._supervisor.loop_thread.demand_time(reply.done)
+        return reply
+
+    def _new_state(self) -> LeaseState:
+        self._supervisor.check_open()
+        if self._state is not None:
+            raise ShardConfigError("This lease is held already. Call pool.lease() again for another worker.")
+        return LeaseState(self._new_reply())
+
+    def _apply(self, state: LeaseState) -> Reply[Failure | None]:
+        self._state = state
+        self._supervisor.loop_thread.post(self._supervisor.queue_lease, state, self._wait_seconds)
+        self._supervisor.loop_thread.demand_time(state.granted.done)
+        return state.granted
+
+    def _accept(self, refusal: Failure | None) -> Self:
+        if refusal is not None:
+            raise _REFUSALS.get(refusal.kind, WorkerStartError)(refusal.message)
         return self
 
     def _give_back(self) -> None:
-        lease, self._lease = self._lease, None
-        if lease is not None:
-            self._supervisor.loop_thread.post(lease.end, _RETURNED)
+        if self._state is not None:
+            self._supervisor.loop_thread.post(self._state.end, _RETURNED)
+            self._state = None
 
     def __enter__(self) -> Self:
-        granted = self._apply()
+        state = self._new_state()
         try:
-            _wait(granted, self._wait_seconds)
-            return self._accept(granted)
+            return self._accept(self._apply(state).result())
         except BaseException:
             self._give_back()
             raise
@@ -112,16 +110,23 @@ class Lease:
         self._give_back()
 
     async def __aenter__(self) -> Self:
-        granted = self._apply()
+        state = self._new_state()
         try:
-            await asyncio.wait([asyncio.wrap_future(granted)], timeout=self._wait_seconds)
-            return self._accept(granted)
+            return self._accept(await asyncio.wrap_future(self._apply(state)))
         except BaseException:
             self._give_back()
             raise
 
     async def __aexit__(self, *exc_info: object) -> None:
         self._give_back()
+
+    # Ctrl-C can strike between `__enter__` and the block, and the worker would stay leased for good.
+    __del__ = _give_back
+
+
+def _outcome(index: int, result: Result) -> Outcome:
+    value, failure = load(result.payload, UNLOADABLE) if result.ok else (None, pickle.loads(result.payload))
+    return Outcome(index, value, failure, seconds=result.seconds)
 
 
 def _named(method: str) -> str:
@@ -130,14 +135,3 @@ def _named(method: str) -> str:
             f"call takes the name of a method first, not {shown(method)}. For an item, use run."
         )
     return method
-
-
-def _wait(future: Future[Any], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while not future.done() and (left := deadline - time.monotonic()) > 0:
-        concurrent.futures.wait([future], min(left, SIGNAL_POLL_SECONDS))
-
-
-def _block_on(reply: Future[T]) -> T:
-    _wait(reply, float("inf"))  # The call has its own limit, and so has each answer of its host.
-    return reply.result()

@@ -4,23 +4,24 @@ import asyncio
 import itertools
 import os
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
+from shardgym.cluster.loop_thread import LoopThread
+from shardgym.cluster.protocol import Cluster
 from shardgym.config import arguments
 from shardgym.config.fields import did_you_mean, shown
 from shardgym.errors import ShardConfigError
 from shardgym.outcome import Outcome
 from shardgym.placement.fit import Demand
 from shardgym.placement.resources import Resources
-from shardgym.pools.imports import own_import_path, own_module_files
 from shardgym.pools.lease import Lease
 from shardgym.pools.processes import Recipe
-from shardgym.pools.queue import Item
-from shardgym.pools.results import Single, Stream, encode
+from shardgym.pools.results import Items, Single
 from shardgym.pools.slot import WorkerStatus
 from shardgym.pools.supervisor import PoolSupervisor
+from shardgym.shipping import Imports, dumps_code
 
 if TYPE_CHECKING:
     from shardgym.config.resources import CPUResourcesConfig
@@ -51,6 +52,7 @@ class WorkerPool:
     A class is built as `target(*init_args, **init_kwargs)`. It needs `__call__(item)` or `run(item)`, and
     may have `close()`. `warmup()` runs once in the parent that workers are forked from. `start_timeout`
     bounds a worker's start, and `wait_timeout` the wait for a worker while all are leased.
+    `cluster` is for a `FakeCluster`.
 
     Returns when every worker is ready. Raises `ShardConfigError`, `CPUCapacityError`, `PoolTimeoutError`
     or `WorkerStartError`, and then nothing is left running.
@@ -66,6 +68,7 @@ class WorkerPool:
         memory_per_worker: int | str | None = _MEMORY_BYTES,
         pg_pack_strategy: str = "SPREAD",
         pg_ready_timeout: float | None = None,
+        cluster: Cluster | None = None,
         **options: Unpack[PoolOptions],
     ) -> None:
         cpus = arguments.positive("cpus_per_worker", cpus_per_worker)
@@ -74,12 +77,15 @@ class WorkerPool:
                 f"pg_pack_strategy must be one of {', '.join(strategies)}, not {shown(pg_pack_strategy)}."
             )
         recipe = _recipe(target, memory_per_worker, options)
-        demand = Demand("worker", workers, Resources(cpus, 0, recipe.memory_cap or 0), pg_pack_strategy)
+        need = Resources(cpus, 0, recipe.memory_cap or 0)
+        demand = Demand.of_workers("worker", arguments.count("workers", workers), need, pg_pack_strategy)
+        name = str(getattr(target, "__name__", "pool"))
         self._open(
+            LoopThread.shared() if cluster is None else cluster.loop_thread,
             workers,
             timeout,
             options,
-            lambda supervisor: supervisor.start_on_ray(recipe, demand, pg_ready_timeout),
+            lambda supervisor: supervisor.start_on(cluster, recipe, demand, pg_ready_timeout, name),
         )
 
     @classmethod
@@ -90,6 +96,7 @@ class WorkerPool:
         timeout: float = _TIMEOUT_SECONDS,
         *,
         pg_ready_timeout: float | None = None,
+        cluster: Cluster | None = None,
         **options: Unpack[PoolOptions],
     ) -> Self:
         """A pool on Ray, of the size that a `CPUResourcesConfig` gives."""
@@ -102,6 +109,7 @@ class WorkerPool:
             memory_per_worker=int(demand.need.memory),
             pg_pack_strategy=demand.strategy,
             pg_ready_timeout=pg_ready_timeout,
+            cluster=cluster,
             **options,
         )
 
@@ -119,16 +127,24 @@ class WorkerPool:
         recipe = _recipe(target, memory_per_worker, options)
         pool = cls.__new__(cls)
         workers = len(os.sched_getaffinity(0)) if workers is None else workers
-        pool._open(workers, timeout, options, lambda supervisor: supervisor.start_local(recipe))
+        pool._open(
+            LoopThread.shared(), workers, timeout, options, lambda supervisor: supervisor.start_local(recipe)
+        )
         return pool
 
     def _open(
-        self, workers: int, timeout: float, options: PoolOptions, start: Callable[[PoolSupervisor], None]
+        self,
+        loop_thread: LoopThread,
+        workers: int,
+        timeout: float,
+        options: PoolOptions,
+        start: Callable[[PoolSupervisor], None],
     ) -> None:
         self._timeout = arguments.positive("timeout", timeout)
         self._indices = itertools.count()
         wait_timeout = arguments.positive("wait_timeout", options.get("wait_timeout", _WAIT_TIMEOUT_SECONDS))
-        self._supervisor = PoolSupervisor(arguments.count("workers", workers), wait_timeout)
+        loop_thread.check_may_wait()
+        self._supervisor = PoolSupervisor(loop_thread, arguments.count("workers", workers), wait_timeout)
         try:
             start(self._supervisor)
         except BaseException:
@@ -139,40 +155,39 @@ class WorkerPool:
     def _limit(self, timeout: float | None) -> float:
         return self._timeout if timeout is None else arguments.positive("timeout", timeout)
 
-    def _stream(self, items: Iterable[Any], timeout: float | None) -> Stream:
+    def _stream(self, items: object, timeout: float | None) -> Items:
         self._supervisor.check_open()
-        return Stream(self._supervisor, items, self._limit(timeout), self)
+        return Items(self._supervisor, items, self._limit(timeout), self)
 
     def map(self, items: Iterable[Any], *, timeout: float | None = None) -> list[Outcome]:
         """An outcome for each item, in input order. `timeout` replaces the pool's limit for each item."""
-        return _in_order(list(self._stream(items, timeout)))
+        return _in_order(list(self._stream(items, timeout).outcomes()))
 
     def imap_unordered(self, items: Iterable[Any], *, timeout: float | None = None) -> Iterator[Outcome]:
         """Outcomes as they finish; `index` is the item's position. Reads only a window of `items` ahead.
 
         Leaving the loop early drops the items that have not been sent to a worker.
         """
-        return iter(self._stream(items, timeout))
+        return self._stream(items, timeout).outcomes()
 
     def submit(self, item: Any, *, timeout: float | None = None) -> Future[Outcome]:
         """A future of the item's outcome, which never holds an exception. `index` counts the submissions."""
         self._supervisor.check_open()
         single = Single(self._supervisor, self._limit(timeout), self)
-        if isinstance(payload := encode(item), bytes):
-            self._supervisor.queue.put(Item(single, next(self._indices), payload))
-        else:
-            single.future.set_result(Outcome(next(self._indices), failure=payload))
+        single.send(next(self._indices), item)
         return single.future
 
-    async def amap(self, items: Iterable[Any], *, timeout: float | None = None) -> list[Outcome]:
+    async def amap(
+        self, items: Iterable[Any] | AsyncIterable[Any], *, timeout: float | None = None
+    ) -> list[Outcome]:
         """The awaitable `map`."""
-        return _in_order([outcome async for outcome in self._stream(items, timeout)])
+        return _in_order([outcome async for outcome in self.aimap_unordered(items, timeout=timeout)])
 
     def aimap_unordered(
-        self, items: Iterable[Any], *, timeout: float | None = None
+        self, items: Iterable[Any] | AsyncIterable[Any], *, timeout: float | None = None
     ) -> AsyncIterator[Outcome]:
-        """`imap_unordered` for `async for`."""
-        return aiter(self._stream(items, timeout))
+        """`imap_unordered` for `async for`. The items may come from an async iterable too."""
+        return self._stream(items, timeout).async_outcomes()
 
     async def asubmit(self, item: Any, *, timeout: float | None = None) -> Outcome:
         """The outcome of one item."""
@@ -213,8 +228,6 @@ def _in_order(outcomes: list[Outcome]) -> list[Outcome]:
 
 
 def _recipe(target: Callable[..., Any], memory: int | str | None, options: PoolOptions) -> Recipe:
-    import cloudpickle
-
     known = PoolOptions.__annotations__
     for name in options.keys() - known.keys():
         hint = did_you_mean(name, [*known, "workers", "timeout", "memory_per_worker"])
@@ -239,10 +252,10 @@ def _recipe(target: Callable[..., Any], memory: int | str | None, options: PoolO
         )
     seconds = arguments.positive("start_timeout", options.get("start_timeout", _START_TIMEOUT_SECONDS))
     try:
-        code = cloudpickle.dumps((target, tuple(init_args), dict(init_kwargs), warmup), 5)
+        code = dumps_code((target, tuple(init_args), dict(init_kwargs), warmup))
     except Exception as error:
         raise ShardConfigError(
             f"The pool's function or class, or something that it refers to, cannot be pickled: {error}. "
             "Use a class, and make locks, files and clients in its constructor."
         ) from error
-    return Recipe(code, own_import_path(), own_module_files(), cap, seconds)
+    return Recipe(code, Imports.of_this_process(with_installed=True), cap, seconds)

@@ -4,13 +4,17 @@ import asyncio
 import contextlib
 import os
 import socket
+import time
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import psutil
 
 from shardgym.pools import journal
+from shardgym.pools.journal import Journal
 from shardgym.process.child import Child, describe_exit
 from shardgym.process.forking import ForkServer
+from shardgym.shipping import Imports
 
 CLOSE_GRACE_SECONDS = 5.0
 
@@ -20,16 +24,48 @@ class Recipe:
     """All that a host needs to make workers. `code` is what `worker.preload` loads."""
 
     code: bytes = field(repr=False)
-    import_path: list[str]
-    module_files: dict[str, str] = field(repr=False)
+    imports: Imports
     memory_cap: int | None
     start_timeout: float
+
+
+class Worker(Protocol):
+    """What a host needs of a worker. `WorkerProcess` explains each; the fake cluster has one on its own loop."""
+
+    pid: int
+    journal: Journal
+
+    @property
+    def rang(self) -> bytes: ...
+    @property
+    def exit_code(self) -> int | None: ...
+    @property
+    def warden(self) -> int: ...
+    def order(self, order: bytes) -> None: ...
+    async def wait(self, seconds: float) -> None: ...
+    def crash_trace(self) -> str | None: ...
+    async def kill(self) -> None: ...
+    async def retire(self) -> None: ...
+    def discard(self) -> None: ...
+
+
+class Parent(Protocol):
+    """Where a host's workers come from. `clock` is the one that they write into the journal."""
+
+    recipe: Recipe
+    proven: bool
+
+    def clock(self) -> float: ...
+    def start_worker(self) -> Worker: ...
+    async def obituary(self) -> str | None: ...
+    async def close(self) -> None: ...
 
 
 class WarmParent:
     """A fresh interpreter that has loaded the pool's code, and so holds no thread of its owner or of Ray.
 
     It starts on first use, and again if it has died. `proven` says that it has given a working worker.
+    `import_path` goes before the owner's.
     """
 
     def __init__(self, recipe: Recipe, import_path: list[str]) -> None:
@@ -40,13 +76,19 @@ class WarmParent:
         self._env = {"OMP_NUM_THREADS": "1", **os.environ}
         self._server: ForkServer | None = None
 
+    def clock(self) -> float:
+        return time.monotonic()
+
+    def start_worker(self) -> "WorkerProcess":
+        return WorkerProcess(self)
+
     def fork(self, fds: list[int]) -> Child:
         if self._server is not None and self._server.process.poll() is not None:
             self._server.close()
             self._server = None
         if self._server is None:
             self.proven = False
-            arguments = (self._import_path, self.recipe.module_files, self.recipe.code)
+            arguments = (self._import_path, self.recipe.imports, self.recipe.code)
             self._server = ForkServer("shardgym.pools.worker:preload", arguments, env=self._env)
         return self._server.fork("shardgym.pools.worker:serve", [self.recipe.memory_cap], pass_fds=fds)
 
@@ -66,12 +108,12 @@ class WarmParent:
 
 
 class WorkerProcess:
-    """One worker. `pid` is 0 until it is built, and `rang` is what it has rung since the last order."""
+    """One worker. `pid` is 0 until it is built."""
 
     def __init__(self, parent: WarmParent) -> None:
         self.pid = 0
         self._warden = 0
-        self.rang = b""
+        self._rang = b""
         self._loop = asyncio.get_running_loop()
         self._news = asyncio.Event()
         with contextlib.ExitStack() as undo:
@@ -88,6 +130,13 @@ class WorkerProcess:
             self._descriptors = undo.pop_all()
         self._exit = asyncio.ensure_future(self._child.exited())
         self._exit.add_done_callback(lambda _: self._news.set())
+
+    @property
+    def rang(self) -> bytes:
+        """What it has rung since the last order. Looks afresh: a stall of this process may have come between."""
+        if not self._rang:
+            self._hear()
+        return self._rang
 
     @property
     def exit_code(self) -> int | None:
@@ -110,20 +159,20 @@ class WorkerProcess:
         except OSError:
             heard = b""
         if heard:
-            self.rang = heard
+            self._rang = heard
             self._news.set()
         else:
             self._loop.remove_reader(self._bell)
 
     def order(self, order: bytes) -> None:
-        self.rang = b""
+        self._rang = b""
         self._news.clear()
         with contextlib.suppress(OSError):  # It has died, which its warden reports.
             self._bell.send(order, socket.MSG_NOSIGNAL)
 
     async def wait(self, seconds: float) -> None:
         """Until it rings or dies, or the time is up."""
-        if not self.rang and self.exit_code is None:
+        if not self._rang and self.exit_code is None:
             timer = self._loop.call_later(seconds, self._news.set)
             try:
                 await self._news.wait()

@@ -2,76 +2,60 @@
 
 import asyncio
 import contextlib
-import itertools
-import operator
 import pickle
 from collections import deque
 from collections.abc import Sequence
-from typing import Protocol
 
-from shardgym.cluster.loop_thread import LoopThread
+from shardgym.cluster.loop_thread import LoopThread, Wakeup
 from shardgym.outcome import Failure
 from shardgym.pools.batching import Pace
 from shardgym.pools.journal import Result
 from shardgym.pools.lease_state import LeaseState
+from shardgym.runtime.ledger import Row, fail, settle
+from shardgym.runtime.tasks import Tasks
 
 _MOST_BATCH_BYTES = 4 * 2**20
 # An item that was with this many lost workers may be what ends them. It gets one last try, alone.
-SUSPECT_LOSSES = 2
+_SUSPECT_LOSSES = 2
 
 
-class Sink(Protocol):
-    """Whoever waits for some items. Both methods are called on the loop."""
+class Item(Row):
+    """`attempts` is one more than the number of workers that were lost while they had it."""
 
-    limit_seconds: float
-
-    def wants_more(self) -> bool:
-        """Asked as an item leaves the queue. If not, it is dropped."""
-
-    def deliver(self, items: Sequence["Item"], results: Sequence[Result]) -> None: ...
+    attempts = 1
 
 
-class Item:
-    __slots__ = ("index", "losses", "payload", "sink")
-
-    def __init__(self, sink: Sink, index: int, payload: bytes) -> None:
-        self.sink = sink
-        self.index = index
-        self.payload = payload
-        self.losses = 0
+def is_suspect(item: Item) -> bool:
+    return item.attempts > _SUSPECT_LOSSES
 
 
-def deliver(items: Sequence[Item], results: Sequence[Result]) -> None:
-    """Hand the results of the first items to their sinks."""
-    at = 0
-    for sink, group in itertools.groupby(items[: len(results)], operator.attrgetter("sink")):
-        theirs = list(group)
-        sink.deliver(theirs, results[at : at + len(theirs)])
-        at += len(theirs)
-
-
-def fail(items: Sequence[Item], failure: Failure) -> None:
-    deliver(items, [(False, 0.0, pickle.dumps(failure))] * len(items))
+def finish(items: Sequence[Item], results: Sequence[Result]) -> None:
+    """Settle the first items with these results."""
+    for item, (ok, seconds, payload) in zip(items, results, strict=False):
+        item.seconds = seconds
+        if ok:
+            item.result = payload
+        else:
+            item.failure = pickle.loads(payload)
+    settle(items[: len(results)])
 
 
 class PoolQueue:
     """`put` is safe from any thread; all else belongs to the loop."""
 
-    def __init__(self, loop_thread: LoopThread, workers: int) -> None:
+    def __init__(self, loop_thread: LoopThread, tasks: Tasks, workers: int) -> None:
         self.pace = Pace(workers)
         self.items: deque[Item] = deque()
         self.leases: deque[LeaseState] = deque()
-        self._loop_thread = loop_thread
+        self._wake = Wakeup(loop_thread, tasks.guarded(self.stir))
         self._refusal: Failure | None = None
         # For each idle worker, what wakes it, and whether it has run anything.
         self._idle: dict[asyncio.Event, bool] = {}
-        self._stirring = False
 
     def put(self, item: Item) -> None:
         self.items.append(item)
-        if (self._idle or self._refusal) and not self._stirring:
-            self._stirring = True
-            self._loop_thread.post(self.stir)
+        if self._idle or self._refusal:
+            self._wake()
 
     def put_back(self, items: Sequence[Item]) -> None:
         self.items.extendleft(reversed(items))
@@ -84,7 +68,6 @@ class PoolQueue:
 
     def stir(self) -> None:
         """Wake an idle worker if there is work for it. That one wakes the next."""
-        self._stirring = False
         if self._refusal is not None:
             self.fail_items(self._refusal)
             while self.leases:
@@ -129,13 +112,13 @@ class PoolQueue:
         size, room = self.pace.batch_size(len(queue)), _MOST_BATCH_BYTES
         while queue and len(batch) < size and room > 0:
             item = queue[0]
-            suspect = item.losses >= SUSPECT_LOSSES
+            suspect = item.attempts > _SUSPECT_LOSSES
             # A worker loads a batch whole, so a large item would count against the memory of those before it.
             alone = suspect or len(item.payload) > room
-            if batch and (alone or item.sink.limit_seconds != batch[0].sink.limit_seconds):
+            if batch and (alone or item.call.timeout != batch[0].call.timeout):
                 break
             queue.popleft()
-            if item.sink.wants_more():
+            if item.call.is_wanted():
                 batch.append(item)
                 room = 0 if suspect else room - len(item.payload)
         self.stir()

@@ -1,157 +1,94 @@
-"""The caller's side of an item: pickling it, and turning its result into an `Outcome`."""
+"""The caller's side of an item: pickling it, and waiting for its outcome alone or in a stream."""
 
-import asyncio
-import contextlib
-import dataclasses
-import pickle
-import threading
-import time
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence, Sized
-from concurrent.futures import Future
+import functools
 from typing import Any
 
-from shardgym.cluster.loop_thread import SIGNAL_POLL_SECONDS
+from shardgym.cluster.loop_thread import Reply
 from shardgym.outcome import Failure, Outcome
-from shardgym.pools.journal import Result
 from shardgym.pools.queue import Item
 from shardgym.pools.supervisor import PoolSupervisor
-from shardgym.shipping import dumps
+from shardgym.runtime.ledger import Call, Row, fail
+from shardgym.runtime.streams import Stream, outcome_of
+from shardgym.shipping import dumps, failure_of
 
+UNLOADABLE = "The result cannot be unpickled"
 _MOST_PENDING_BYTES = 256 * 2**20
-# A slow source is left after this long, so that outcomes that are ready can go out.
-_FEED_SECONDS = 0.01
 
 
-def _failure(what: str, error: BaseException) -> Failure:
-    failure = Failure.from_exception(error)
-    return dataclasses.replace(failure, message=f"{what}: {failure.message}")
+def unpicklable(error: BaseException, value: object) -> Failure:
+    return failure_of(error, "The item cannot be pickled", functools.partial(dumps, value))
 
 
-def encode(value: object) -> bytes | Failure:
-    try:
-        return dumps(value)
-    except Exception as error:
-        return _failure("The item cannot be pickled", error)
+class Single(Call):
+    """One submitted item. It holds `holder`, so that the pool is not collected while the item is under way."""
 
-
-def decode(index: int, result: Result, attempts: int = 1) -> Outcome:
-    ok, seconds, payload = result
-    try:
-        loaded = pickle.loads(payload)
-    except (Exception, SystemExit) as error:  # Loading imports modules, and a script may exit as it loads.
-        ok, loaded = False, _failure("The result cannot be unpickled", error)
-    if ok:
-        return Outcome(index, loaded, seconds=seconds, attempts=attempts)
-    return Outcome(index, failure=loaded, seconds=seconds, attempts=attempts)
-
-
-class Single:
-    """One submitted item. It holds `owner`, so that the pool is not collected while the item is under way."""
-
-    def __init__(self, supervisor: PoolSupervisor, limit_seconds: float, owner: object) -> None:
-        self.limit_seconds = limit_seconds
-        self.future: Future[Outcome] = Future()
+    def __init__(self, supervisor: PoolSupervisor, timeout: float, holder: object) -> None:
+        super().__init__(timeout)
+        self.future: Reply[Outcome] = Reply(supervisor.check_may_await_future)
         self._supervisor = supervisor
-        self._owner = owner
+        self._holder = holder
         self._wanted: bool | None = None
 
-    def wants_more(self) -> bool:
+    def send(self, index: int, value: Any) -> None:
+        try:
+            payload = dumps(value)
+        except BaseException as error:
+            self.future.set_result(Outcome(index, failure=unpicklable(error, value)))
+            return
+        self._supervisor.ledger.add(self)
+        self._supervisor.queue.put(Item(self, index, payload))
+        self._supervisor.loop_thread.demand_time(self._is_over)
+
+    def _is_over(self) -> bool:
+        return not self.open_rows
+
+    def is_wanted(self) -> bool:
         if self._wanted is None:
             self._wanted = self.future.set_running_or_notify_cancel()
+            if not self._wanted:
+                self._supervisor.ledger.discard(self)
+                self.open_rows.clear()
         return self._wanted
 
-    def deliver(self, items: Sequence[Item], results: Sequence[Result]) -> None:
-        if self.wants_more():
-            item = items[0]
-            self._supervisor.callbacks.hand_over(
-                lambda: self.future.set_result(decode(item.index, results[0], item.losses + 1))
-            )
+    def deliver(self, rows: list[Row]) -> None:
+        self._supervisor.ledger.discard(self)
+        if self.is_wanted():
+            self._supervisor.callbacks.hand_over(lambda: self._resolve(rows[0]))
 
-
-class Stream:
-    """The items of one map, which are read and pickled on the caller's thread, a window at a time."""
-
-    def __init__(
-        self, supervisor: PoolSupervisor, items: Iterable[Any], limit_seconds: float, owner: object
-    ) -> None:
-        self.limit_seconds = limit_seconds
-        self._supervisor = supervisor
-        self._owner = owner
-        self._source: Iterator[tuple[int, Any]] | None = enumerate(items)
-        self._finite = isinstance(items, Sized)
-        self._pending = self._pending_bytes = 0
-        self._arrived: deque[tuple[Sequence[Item], Sequence[Result]]] = deque()
-        self._notify: Callable[[], object] = lambda: None
-        self._wanted = True
-
-    def wants_more(self) -> bool:
-        return self._wanted
-
-    def deliver(self, items: Sequence[Item], results: Sequence[Result]) -> None:
-        self._arrived.append((items, results))
-        self._notify()
-
-    def __iter__(self) -> Iterator[Outcome]:
-        news = threading.Event()
-        self._notify = news.set
+    def _resolve(self, row: Row) -> None:
         try:
-            while self._feed():
-                news.clear()
-                if not self._arrived:
-                    news.wait(SIGNAL_POLL_SECONDS)
-                yield from self._collect()
-        finally:
-            self._wanted = False
+            outcome = outcome_of(row, UNLOADABLE)
+        except BaseException as error:  # No signal comes to this thread, so it is the result's own.
+            outcome = Outcome(row.index, failure=Failure.from_exception(error))
+        self.future.set_result(outcome)
 
-    async def __aiter__(self) -> AsyncIterator[Outcome]:
-        loop, news = asyncio.get_running_loop(), asyncio.Event()
 
-        def notify() -> None:
-            with contextlib.suppress(RuntimeError):  # The caller's loop has closed.
-                loop.call_soon_threadsafe(news.set)
+class Items(Stream):
+    """The items of one map."""
 
-        self._notify = notify
+    CLOSED = "The pool was shut down"
+    UNLOADABLE = UNLOADABLE
+
+    def __init__(self, supervisor: PoolSupervisor, items: Any, timeout: float, holder: object) -> None:
+        super().__init__(supervisor, items, timeout, holder)
+        self._queue = supervisor.queue
+        self._least_window = 2 * len(supervisor.slots)
+        self._pending_bytes = 0
+
+    def window(self) -> int:
+        return self._least_window if self._pending_bytes > _MOST_PENDING_BYTES else self._queue.pace.window()
+
+    def send(self, index: int, value: Any) -> None:
         try:
-            while self._feed():
-                news.clear()
-                await (asyncio.sleep(0) if self._arrived else news.wait())
-                for outcome in self._collect():
-                    yield outcome
-        finally:
-            self._wanted = False
+            payload = dumps(value)
+        except BaseException as error:
+            failure = unpicklable(error, value)
+            fail([Item(self, index, b"")], failure)
+            return
+        self._queue.put(Item(self, index, payload))
+        self._pending_bytes += len(payload)
+        if self._pending_bytes > _MOST_PENDING_BYTES:
+            self._window = self._least_window
 
-    def _feed(self) -> bool:
-        """Fill the window, and say whether any outcome is still to come."""
-        supervisor = self._supervisor
-        window, least = supervisor.queue.pace.window(), 2 * len(supervisor.slots)
-        leave_at = time.monotonic() + _FEED_SECONDS
-        while self._source is not None and self._pending < window:
-            if self._pending_bytes > _MOST_PENDING_BYTES and self._pending >= least:
-                break
-            # After a shutdown each item of a list reads as cancelled. A generator may never end.
-            halted = supervisor.closed and not self._finite
-            if halted and self._pending:
-                break
-            if (entry := next(self._source, None)) is None:
-                self._source = None
-                break
-            if halted:
-                supervisor.check_open()
-            self._pending += 1
-            if isinstance(payload := encode(entry[1]), bytes):
-                self._pending_bytes += len(payload)
-                supervisor.queue.put(Item(self, entry[0], payload))
-            else:
-                self.deliver([Item(self, entry[0], b"")], [(False, 0.0, pickle.dumps(payload))])
-            if self._arrived and time.monotonic() > leave_at:
-                break
-        return self._pending > 0
-
-    def _collect(self) -> Iterator[Outcome]:
-        for _ in range(len(self._arrived)):
-            items, results = self._arrived.popleft()
-            self._pending -= len(items)
-            for item, result in zip(items, results, strict=True):
-                self._pending_bytes -= len(item.payload)
-                yield decode(item.index, result, item.losses + 1)
+    def count(self, rows: list[Row], outcomes: list[Outcome]) -> None:
+        self._pending_bytes -= sum([len(row.payload) for row in rows])

@@ -3,19 +3,19 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from shardgym.cluster.protocol import ActorLostError
+from shardgym.cluster.protocol import ActorLostError, ClusterError
 from shardgym.errors import WorkerStartError
 from shardgym.outcome import Failure
 from shardgym.pools.host import Report
 from shardgym.pools.host_connection import HostConnection
 from shardgym.pools.journal import Request
 from shardgym.pools.lease_state import LeaseState
-from shardgym.pools.queue import SUSPECT_LOSSES, Item, PoolQueue, deliver, fail
+from shardgym.pools.queue import Item, PoolQueue, finish, is_suspect
+from shardgym.runtime.ledger import fail
 
 logger = logging.getLogger(__name__)
 
@@ -73,9 +73,11 @@ class Slot:
             try:
                 await self._work()
             except Exception as error:
-                logger.warning("Pool worker %d was lost, and is replaced: %s", self._status.worker, error)
                 self.state = "starting"
                 await self.connection.reset()
+                if not isinstance(error, ClusterError | WorkerStartError):
+                    raise
+                logger.warning("Pool worker %d was lost, and is replaced: %s", self._status.worker, error)
 
     async def _call(self, method: str, *args: Any) -> Any:
         return await self.connection.call(method, *args, seconds=_ANSWER_SECONDS)
@@ -83,7 +85,8 @@ class Slot:
     async def _bring_up(self) -> None:
         """Try until a worker is ready. After a few failures the slot is `down`, and is not waited for."""
         self.state = "starting"
-        give_up_at = time.monotonic() + self._start_timeout
+        clock = asyncio.get_running_loop().time
+        give_up_at = clock() + self._start_timeout
         tries = failures = 0
         down = False
         while True:
@@ -97,7 +100,7 @@ class Slot:
                 self.state, self.problem = "idle", None
                 self._on_change()
                 return
-            if not down and (failures >= _MOST_FAILED_STARTS or time.monotonic() >= give_up_at):
+            if not down and (failures >= _MOST_FAILED_STARTS or clock() >= give_up_at):
                 self.state, down = "down", True
                 logger.error("Pool worker %d is down, and is retried: %s", self._status.worker, self.problem)
             self._on_change()
@@ -138,18 +141,18 @@ class Slot:
         """See a batch through, so that each item is answered or queued again. Says if the worker lives."""
         queue = self._queue
         budget = queue.pace.budget_seconds(len(held))
-        request = Request([item.payload for item in held], held[0].sink.limit_seconds, budget)
+        request = Request([item.payload for item in held], held[0].call.timeout or 0.0, budget)
         sent = running = answered = False
         try:
             # A suspect is not blamed for a worker that was gone before it came.
-            if held[0].losses >= SUSPECT_LOSSES and not await self._call("check"):
+            if is_suspect(held[0]) and not await self._call("check"):
                 return False
             sent = True
             report: Report | None = await self._call("run", request)
             while True:
                 if report is not None:
                     done = len(report.results)
-                    deliver(held, report.results)
+                    finish(held, report.results)
                     timed = report.results if report.alive else report.results[:-1]
                     if timed:
                         _, seconds, payloads = zip(*timed, strict=True)
@@ -168,6 +171,9 @@ class Slot:
             held = []
             raise
         except Exception as error:
+            if not isinstance(error, ClusterError):
+                held = []  # The supervisor fails them.
+                raise
             if running:
                 fail(held, Failure("crashed", f"The worker was lost while it ran the item. {error}"))
             elif sent:
@@ -179,12 +185,12 @@ class Slot:
 
     def _lose(self, items: list[Item], reason: str) -> None:
         """Queue items again that are not known to have started."""
-        if items[0].losses >= SUSPECT_LOSSES:
-            times = items[0].losses + 1
+        if is_suspect(items[0]):
+            times = items[0].attempts
             fail(items, Failure("crashed", f"{times} workers were lost while they had the item. {reason}"))
             return
         for item in items:
-            item.losses += 1
+            item.attempts += 1
         self._queue.put_back(items)
 
     async def _lend(self, lease: LeaseState) -> None:
@@ -218,11 +224,12 @@ class Slot:
             if not lease.calls:
                 lease.news.clear()
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(lease.news.wait(), _IDLE_CHECK_SECONDS)
+                    async with asyncio.timeout(_IDLE_CHECK_SECONDS):
+                        await lease.news.wait()
                 if not lease.news.is_set() and not await self._call("check"):
                     return False
                 continue
-            report: Report | None = await self._call("run", lease.calls[0][0])
+            report: Report | None = await self._call("run", lease.calls[0].request)
             while report is None or report.running:
                 if lease.ended:
                     return True

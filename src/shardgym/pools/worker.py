@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import faulthandler
 import gc
 import os
@@ -15,11 +14,11 @@ from types import CoroutineType
 from typing import Any
 
 from shardgym.outcome import Failure
-from shardgym.pools import imports, journal, memory
-from shardgym.shipping import dumps
+from shardgym.pools import journal, memory
+from shardgym.pools.target import UNLOADABLE_ITEM, UNPICKLABLE_RESULT, Target, pickled_failure
+from shardgym.shipping import Imports, dumps
 
 _MOST_RESULT_BYTES = 16 * 2**20
-_MOST_COPIED_BYTES = 2**16
 # An item that is quicker than this has touched a few megabytes at most.
 _PEAK_CHECK_SECONDS = 0.001
 
@@ -33,10 +32,9 @@ class _Preloaded:
     failure: Failure | None = None
 
 
-def preload(import_path: list[str], module_files: dict[str, str], code: bytes) -> None:
+def preload(first: list[str], imports: Imports, code: bytes) -> None:
     """Load the pool's function or class, and with it the modules that it needs."""
-    sys.path[:] = import_path
-    sys.meta_path.append(imports.ByFile(module_files))
+    imports.install(first)
     for stream in (sys.stdout, sys.stderr):  # A kill would lose what is still in a buffer.
         stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     try:
@@ -56,13 +54,13 @@ def preload(import_path: list[str], module_files: dict[str, str], code: bytes) -
 def serve(file: int, bell: int, crash_log: int, memory_cap: int | None) -> None:
     """Build the worker, and run batches on this, the main thread, until told to close."""
     faulthandler.enable(crash_log)
-    _record(file, True, b"")
+    journal.record(file, time.monotonic(), True, b"")
     failure = _Preloaded.failure
     try:
         worker = None if failure else _Worker(file, memory_cap)
     except BaseException as error:
         worker, failure = None, Failure.from_exception(error)
-    _record(file, worker is not None, dumps(failure or os.getpid()))
+    journal.record(file, time.monotonic(), worker is not None, dumps(failure or os.getpid()))
     over = memory_cap is not None and memory.has_peaked_over(memory_cap)
     os.write(bell, journal.OVER_MEMORY if over else journal.DONE)
     while (order := os.read(bell, 1)) == journal.RUN and worker is not None:
@@ -71,31 +69,18 @@ def serve(file: int, bell: int, crash_log: int, memory_cap: int | None) -> None:
         worker.close()
 
 
-def _record(file: int, ok: bool, payload: bytes) -> float:
-    now = time.monotonic()
-    header = journal.HEADER.pack(ok, now, len(payload))
-    if len(payload) <= _MOST_COPIED_BYTES:
-        journal.append(file, header + payload)
-    else:  # A copy would raise the worker's peak, for which the next item would be blamed.
-        journal.append(file, header)
-        journal.append(file, payload)
-    return now
-
-
 class _Worker:
     def __init__(self, file: int, memory_cap: int | None) -> None:
         self._file = file
         self._memory_cap = memory_cap
         self._pid = os.getpid()
         self._loop: asyncio.AbstractEventLoop | None = None
-        target = _Preloaded.target
-        self._is_class = isinstance(target, type)
-        self._object = target(*_Preloaded.init_args, **_Preloaded.init_kwargs) if self._is_class else target
+        self._target = Target(_Preloaded.target, _Preloaded.init_args, _Preloaded.init_kwargs)
 
     def run(self, payloads: list[bytes], limit: float, budget: float, method: str | None) -> bytes:
         """Run as much of a `journal.Request` as its budget allows, and return what to ring."""
-        function = self._object if method is None and callable(self._object) else self._method(method)
-        started = _record(self._file, True, b"")
+        function = self._target.function(method)
+        started = journal.record(self._file, time.monotonic(), True, b"")
         stop_at = started + budget
         room = _MOST_RESULT_BYTES
         for payload in payloads:
@@ -106,7 +91,7 @@ class _Worker:
             cap = self._memory_cap
             if cap and time.monotonic() - started > _PEAK_CHECK_SECONDS and memory.has_peaked_over(cap):
                 return journal.OVER_MEMORY
-            ended = _record(self._file, ok, data)
+            ended = journal.record(self._file, time.monotonic(), ok, data)
             # The clock is read after the write. A host that has seen no record by one of these times
             # thus knows that the next item will not start.
             room -= len(data)
@@ -117,29 +102,18 @@ class _Worker:
             sys.stdout.flush()
         return journal.DONE
 
-    def _method(self, name: str | None) -> Callable[[Any], Any]:
-        def call_run(item: Any) -> Any:
-            if not hasattr(self._object, "run"):
-                raise TypeError(f"{type(self._object).__name__} needs a __call__(item) or run(item) method.")
-            return self._object.run(item)
-
-        if name is None:
-            return call_run
-        return lambda arguments: getattr(self._object, name)(*arguments[0], **arguments[1])
-
     def _run_one(self, function: Callable[[Any], Any], payload: bytes) -> tuple[bool, bytes]:
-        blame = "The item cannot be unpickled in the worker: "
+        blame = UNLOADABLE_ITEM
         try:
             item = pickle.loads(payload)
             blame = ""
             value = function(item)
             if type(value) is CoroutineType:
                 value = self._finish(value)
-            blame = "The result cannot be pickled: "
+            blame = UNPICKLABLE_RESULT
             return True, dumps(value)
         except BaseException as error:
-            failure = Failure.from_exception(error)
-            return False, pickle.dumps(dataclasses.replace(failure, message=blame + failure.message))
+            return False, pickled_failure(error, blame)
 
     def _finish(self, coroutine: Any) -> Any:
         # One loop for the worker's life, as a client session is tied to the loop that first used it.
@@ -148,7 +122,5 @@ class _Worker:
         return self._loop.run_until_complete(coroutine)
 
     def close(self) -> None:
-        if self._is_class and hasattr(self._object, "close"):
-            closing = self._object.close()
-            if type(closing) is CoroutineType:
-                self._finish(closing)
+        if type(closing := self._target.close()) is CoroutineType:
+            self._finish(closing)

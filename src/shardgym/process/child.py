@@ -124,10 +124,15 @@ class Child:
 
     def obituary(self, name: str) -> str:
         """How the process ended, with the end of its log."""
-        text = f"{name} {describe_exit(self.returncode)}."
+        text = how_it_ended(name, self.returncode)
         if tail := self.log_tail():
             text += f" The end of {self.log}:\n" + "\n".join(f"    {line}" for line in tail.splitlines())
         return text
+
+
+def how_it_ended(name: str, code: int | None) -> str:
+    hint = " SIGKILL often means that the node ran out of memory." if code == -signal.SIGKILL else ""
+    return f"{name} {describe_exit(code)}.{hint}"
 
 
 def describe_exit(code: int | None) -> str:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardgym.cluster.protocol import Cluster, Request
+from shardgym.cluster.protocol import Cluster, Purpose, Request
+from shardgym.placement.fit import Demand, fit
 from shardgym.placement.packing import pack
 from shardgym.placement.resources import NODE_ID_LABEL, Bundle, Node
 from shardgym.placement.shortfall import explain
@@ -33,19 +34,24 @@ class Placed:
     node_ids: Sequence[str]
 
 
-async def place(
+async def reserve(
     cluster: Cluster,
-    bundles: Sequence[Bundle],
-    strategy: str,
+    demand: Demand,
     timeout_seconds: float,
     *,
+    purpose: Purpose = "shards",
+    beside: Sequence[Demand] = (),
     usable: Callable[[Node], bool] = lambda node: True,
     wait_for_nodes: bool = False,
 ) -> Placed:
-    """Reserve the bundles on usable nodes. Raises `NoRoomError`, and then holds nothing."""
+    """Reserve the bundles on usable nodes, leaving room for those `beside` them if that can be done.
+
+    Raises `NoRoomError`, and then holds nothing.
+    """
     loop = asyncio.get_running_loop()
     deadline = loop.time() + timeout_seconds
-    claim = _Claim(cluster, strategy)
+    bundles, strategy = demand.bundles, demand.strategy
+    claim = _Claim(cluster, strategy, purpose)
     patience = _FIRST_PATIENCE_SECONDS
     fresh = False
     told = False
@@ -60,7 +66,7 @@ async def place(
                 ):
                     return claim.keep(ids)
                 await claim.drop()  # It went to a node that has just joined, and does not suit.
-            now = pack(bundles, nodes, strategy, now=True).node_ids
+            now = _layout_now(demand, beside, nodes)
             if now is not None and not _strays(bundles, now, by_id):
                 ideal = None
             else:
@@ -74,16 +80,17 @@ async def place(
                 fresh = True
                 await asyncio.sleep(min(_LAG_SECONDS, timeout_seconds / 4))
                 continue
+            unpinned = _open_requests(bundles, everyone, usable, cpu_only)
             if now is not None:
-                # Pinned, as Ray's scheduler is greedy, and knows nothing of our preference for CPU nodes.
-                await claim.ask(
-                    [Request(b.need, {NODE_ID_LABEL: i}) for b, i in zip(bundles, now, strict=True)]
-                )
+                # Shards are pinned, as Ray's scheduler is greedy, and knows nothing of our preference for CPU
+                # nodes. Workers are all alike, so greed loses nothing, and Ray may move one off a lost node.
+                pinned = [Request(b.need, {NODE_ID_LABEL: i}) for b, i in zip(bundles, now, strict=True)]
+                await claim.ask(pinned if purpose == "shards" else unpinned)
                 if (ids := await claim.wait(min(patience, max(deadline - loop.time(), 1)))) is not None:
                     return claim.keep(ids)
                 patience *= 2
             # An open request keeps our place in Ray's queue, and is what an autoscaler reacts to.
-            await claim.ask(_open_requests(bundles, everyone, usable, cpu_only))
+            await claim.ask(unpinned)
             expired = loop.time() >= deadline
             if expired or not told:
                 fits = ideal is None or not ideal.impossible
@@ -95,13 +102,18 @@ async def place(
                 if expired:
                     raise NoRoomError(why, impossible=False)
                 told = True
+                key = "placement_timeout" if purpose == "shards" else "pg_ready_timeout"
                 what = "busy resources" if fits else "more nodes"
-                logger.warning(
-                    "Waiting up to %g s (placement_timeout) for %s. %s", timeout_seconds, what, why
-                )
+                logger.warning("Waiting up to %g s (%s) for %s. %s", timeout_seconds, key, what, why)
             await asyncio.sleep(min(_POLL_SECONDS, deadline - loop.time()))
     finally:
         await asyncio.shield(claim.drop())
+
+
+def _layout_now(demand: Demand, beside: Sequence[Demand], nodes: Sequence[Node]) -> Sequence[str] | None:
+    if beside and (together := fit([demand, *beside], nodes).node_ids) is not None:
+        return together[0]
+    return pack(demand.bundles, nodes, demand.strategy, now=True).node_ids
 
 
 def _strays(bundles: Sequence[Bundle], node_ids: Sequence[str], by_id: dict[str, Node]) -> bool:
@@ -128,9 +140,10 @@ def _open_requests(
 class _Claim:
     """At most one reservation that is not ours to keep yet."""
 
-    def __init__(self, cluster: Cluster, strategy: str) -> None:
+    def __init__(self, cluster: Cluster, strategy: str, purpose: Purpose) -> None:
         self._cluster = cluster
         self._strategy = strategy
+        self._purpose = purpose
         self._requests: list[Request] = []
         self._asked: asyncio.Task[Any] | None = None
 
@@ -139,7 +152,7 @@ class _Claim:
             await self.drop()
             self._requests = requests
             # A task, so that `drop` finds the reservation even if we are cancelled while it is made.
-            self._asked = asyncio.create_task(self._cluster.reserve(requests, self._strategy))
+            self._asked = asyncio.create_task(self._cluster.reserve(requests, self._strategy, self._purpose))
             await asyncio.shield(self._asked)
 
     async def wait(self, seconds: float) -> list[str] | None:

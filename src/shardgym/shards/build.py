@@ -13,8 +13,8 @@ from shardgym.config.plan import ShardPlan
 from shardgym.config.readiness import is_http_url
 from shardgym.errors import ConfigProblem, ShardConfigError
 from shardgym.placement.packing import total_need
-from shardgym.placement.replicas import ReplicaLayout, lay_out
-from shardgym.placement.resources import Node, Resources
+from shardgym.placement.replicas import ReplicaLayout, demands_of, lay_out
+from shardgym.placement.resources import Node
 from shardgym.shards.control import setup_errors
 from shardgym.shards.control.assignments import assign
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaStatus
@@ -68,7 +68,7 @@ def build_sharded_gym_actors(
                 undo.callback(_register_pools(plan, layouts, nodes))
             session.loop_thread.run(supervisor.start())
             queues = [
-                QueueSettings(s.name, s.replicas, s.rollout_timeout, s.max_in_flight, s.health_timeout)
+                QueueSettings(s.name, s.rollout_timeout, s.max_in_flight, s.health_timeout)
                 for s in plan.shards
             ]
             return OwnedShardSet(
@@ -129,10 +129,7 @@ def _connect(
 ) -> tuple[Cluster, bool]:
     from shardgym.cluster.embedded.connecting import connect
 
-    need = total_need([layout.bundle for layout in layouts])
-    for pool in plan.cpu_pools.values():
-        count = pool.num_workers
-        need = need.plus(Resources(count * pool.num_cpus_per_worker, 0, count * pool.cpu_memory_per_worker))
+    need = total_need([bundle for demand in demands_of(plan, layouts) for bundle in demand.bundles])
     try:
         use = connect(need)
     except ClusterError as error:

@@ -1,25 +1,46 @@
-"""What crosses between a driver and a replica. Rows and results cross as bytes, and errors as data."""
+"""What crosses between a holder of the shards, a replica's actor and its worker.
+
+Rows and results cross as bytes, and errors as data.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from shardgym.backends.base import Catalog
 from shardgym.cluster.protocol import ActorUnreachableError, ClusterError
 from shardgym.config.plan import Readiness
 from shardgym.errors import SetupKind
 from shardgym.outcome import Failure
-
-# These two are plain tuples because one is made for each row.
-# A row's id, its group (None if it is alone), route, timeout in seconds, and pickle.
-WireRow = tuple[int, object, str, float, bytes]
-# A row's id, its failure or None, the pickle of its result if it has one, and the seconds that it ran.
-WireResult = tuple[int, Failure | None, bytes | None, float]
+from shardgym.shipping import Batch, Imports, maker
 
 # What may only be slow, such as `check()` or a row's clean-up, gets this many times `health_timeout`.
 PATIENCE = 3
 # How long `close()` may take before the worker is killed.
 CLOSE_SECONDS = 5.0
+
+
+class SentRow(NamedTuple):
+    """`id` is the row's on this connection. `group` is equal for rows that go together, and None for a lone one."""
+
+    id: int
+    group: object
+    route: str
+    timeout: float
+    payload: bytes
+
+
+class RowResult(NamedTuple):
+    """`id` is as in `SentRow`, but a worker knows a row by its number. A failure may have a `payload` too."""
+
+    id: int
+    failure: Failure | None
+    payload: bytes | None
+    seconds: float
+
+
+make_sent_row = maker(SentRow)
+make_row_result = maker(RowResult)
 
 
 @dataclass(frozen=True)
@@ -32,7 +53,7 @@ class Assignment:
     ports: range
     log_dir: str | None
     cwd: str
-    import_paths: tuple[str, ...]
+    imports: Imports
     readiness: Readiness | None
     health_timeout: float
     env: Mapping[str, str] = field(repr=False)
@@ -83,3 +104,79 @@ class Report:
     served: int
     loads: Mapping[str, int]
     death: Death | None
+
+
+class Collected(NamedTuple):
+    """A client's results, and the replica's death if it has come."""
+
+    results: Batch[RowResult]
+    death: Death | None
+
+
+# From the actor to the worker.
+
+
+@dataclass(frozen=True)
+class Start:
+    assignment: Assignment
+    log_dir: str
+    node_address: str
+    cluster_address: str
+
+
+class RunRows(NamedTuple):
+    """A replica numbers the rows of all its clients from 1, and starts them in that order."""
+
+    first_number: int
+    rows: Batch[SentRow]
+
+
+class CancelRows(NamedTuple):
+    numbers: list[int]
+
+
+@dataclass(frozen=True)
+class Check:
+    """Asks for `Checked`, or else `Failed`."""
+
+
+ToWorker = Start | RunRows | CancelRows | Check
+
+
+# From the worker to the actor.
+
+
+@dataclass(frozen=True)
+class Progress:
+    phase: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Announced:
+    catalog: Catalog
+
+
+@dataclass(frozen=True)
+class Note:
+    line: str
+
+
+@dataclass(frozen=True)
+class Ready:
+    catalog: Catalog
+    serial: bool
+
+
+@dataclass(frozen=True)
+class Checked:
+    pass
+
+
+@dataclass(frozen=True)
+class Failed:
+    kind: SetupKind
+    reason: str
+
+
+FromWorker = RowResult | Progress | Announced | Note | Ready | Checked | Failed

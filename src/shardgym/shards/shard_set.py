@@ -19,7 +19,7 @@ from shardgym.shards.control.directory import Borrower, Lender
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaStatus, ReplicaTable
 from shardgym.shards.control.supervisor import ShardSupervisor
 from shardgym.shards.dispatch.dispatcher import Dispatcher
-from shardgym.shards.dispatch.rollouts import Options, Stream, check_rows
+from shardgym.shards.dispatch.rollouts import Options, Rollouts, check_rows
 from shardgym.shards.dispatch.shard_queue import QueueSettings
 
 
@@ -39,13 +39,12 @@ class ShardSet(abc.ABC):
     `shutdown` ends only its own rows.
     """
 
-    def __init__(self, blueprint: Blueprint, table: ReplicaTable) -> None:
+    def __init__(self, blueprint: Blueprint, dispatcher: Dispatcher) -> None:
         self.catalogs = blueprint.catalogs
         self._blueprint = blueprint
         self._loop_thread = blueprint.cluster.loop_thread
         self.router = Router(blueprint.catalogs)
-        self._dispatcher = Dispatcher(blueprint.cluster, blueprint.queues, table)
-        self._pid = os.getpid()
+        self._dispatcher = dispatcher
 
     @property
     def routes(self) -> dict[str, str]:
@@ -99,26 +98,22 @@ class ShardSet(abc.ABC):
         from shardgym.shards.vector import open_vector_env
 
         self._check_open()
-        return open_vector_env(self, self._dispatcher, self.catalogs, self.status(), shard, options)
+        self.status()  # A copy waits here until it knows the replicas.
+        return open_vector_env(self, self._dispatcher, self.catalogs, shard, options)
 
-    def _stream(self, rows: object, **options: Any) -> Stream:
+    def _stream(self, rows: object, **options: Any) -> Rollouts:
         self._check_open()
-        return Stream(self._dispatcher, self.router, Options.checked(**options), rows, holder=self)
-
-    def _check_process(self) -> None:
-        if os.getpid() != self._pid:
-            raise ClosedError(
-                "A ShardSet does not work in a forked process. Pass it to a Ray actor or task instead."
-            )
+        return Rollouts(self._dispatcher, self.router, Options.checked(**options), rows, holder=self)
 
     def _check_open(self) -> None:
-        self._check_process()
+        self._loop_thread.check_process()
         if self._dispatcher.closed:
             raise ClosedError("These shards have been shut down. Build new ones.")
 
     def status(self) -> list[ReplicaStatus]:
         """Each replica's state now. It asks no replica, so it answers however busy they are."""
-        self._check_process()
+        if self._loop_thread.is_current():
+            return self._dispatcher.statuses()
         return self._loop_thread.run(self._statuses())
 
     async def _statuses(self) -> list[ReplicaStatus]:
@@ -126,7 +121,8 @@ class ShardSet(abc.ABC):
 
     def metrics(self) -> dict[str, float]:
         """Flat numbers for W&B or TensorBoard, such as `math/rows`. Rows are those that this holder ran."""
-        return self._dispatcher.metrics.flat(self.status())
+        statuses = self.status()
+        return self._loop_thread.call(lambda: self._dispatcher.metrics.flat(statuses))
 
     @abc.abstractmethod
     def shutdown(self) -> None:
@@ -140,6 +136,10 @@ class ShardSet(abc.ABC):
 
     def __exit__(self, *exc_info: object) -> None:
         self.shutdown()
+
+    def _copy(self, directory: Any) -> tuple[Any, ...]:
+        statuses = (record.status for record in list(self._dispatcher.table.records.values()))
+        return BorrowedShardSet, (self._blueprint, directory, [(one.shard, one.replica) for one in statuses])
 
     def __repr__(self) -> str:
         # Not through the loop: a debugger or a log call may ask from anywhere.
@@ -156,18 +156,21 @@ class OwnedShardSet(ShardSet):
     def __init__(
         self, blueprint: Blueprint, supervisor: ShardSupervisor, release: Callable[[], None]
     ) -> None:
-        super().__init__(blueprint, supervisor.table)
+        dispatcher = Dispatcher(
+            blueprint.cluster, blueprint.queues, supervisor.table, supervisor.excuse, is_owner=True
+        )
+        super().__init__(blueprint, dispatcher)
         self._supervisor = supervisor
         self._release = release
         self._lender = Lender(blueprint.cluster, supervisor)
         self._lock = threading.RLock()
         self._stopped = False
-        self._loop_thread.post(self._dispatcher.attach, supervisor.excuse, True)
         exit_hooks.add(self.shutdown)
 
     def shutdown(self) -> None:
-        if os.getpid() != self._pid:
+        if os.getpid() != self._loop_thread.pid:
             return
+        self._loop_thread.check_may_wait()  # Before the lock, whose holder may be waiting for the loop.
         with self._lock:
             if not self._stopped:
                 self._loop_thread.run(self._stop())
@@ -184,21 +187,19 @@ class OwnedShardSet(ShardSet):
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._check_open()
-        return BorrowedShardSet, (self._blueprint, self._loop_thread.run(self._lender.directory()))
+        return self._copy(self._loop_thread.run(self._lender.directory()))
 
 
 class BorrowedShardSet(ShardSet):
-    def __init__(self, blueprint: Blueprint, directory: Any) -> None:
+    def __init__(self, blueprint: Blueprint, directory: Any, replicas: Iterable[tuple[str, int]]) -> None:
         # Nothing is sent until the directory has answered: the copy may have been made long ago.
-        table = ReplicaTable(
-            ReplicaRecord(ReplicaStatus(queue.shard, n))
-            for queue in blueprint.queues
-            for n in range(queue.replicas)
-        )
-        super().__init__(blueprint, table)
+        table = ReplicaTable(ReplicaRecord(ReplicaStatus(shard, replica)) for shard, replica in replicas)
         self._directory = directory
         self._borrower = Borrower(blueprint.cluster, directory, table)
-        self._loop_thread.post(self._dispatcher.attach, self._borrower.excuse, False)
+        dispatcher = Dispatcher(
+            blueprint.cluster, blueprint.queues, table, self._borrower.excuse, is_owner=False
+        )
+        super().__init__(blueprint, dispatcher)
         self._loop_thread.post(self._borrower.start)
         self._let_go = weakref.finalize(
             self, self._loop_thread.post, _let_go, self._dispatcher, self._borrower
@@ -214,7 +215,7 @@ class BorrowedShardSet(ShardSet):
         self._let_go()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BorrowedShardSet, (self._blueprint, self._directory)
+        return self._copy(self._directory)
 
 
 def _let_go(dispatcher: Dispatcher, borrower: Borrower) -> None:

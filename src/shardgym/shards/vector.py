@@ -1,14 +1,13 @@
 """Opening a vector env on a running `gymnasium` shard."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from shardgym.backends.base import Catalog
 from shardgym.backends.gymnasium.wire import Offer
 from shardgym.config.fields import did_you_mean
 from shardgym.errors import ClosedError, ShardConfigError
-from shardgym.shards.control.replica_table import ReplicaStatus
 from shardgym.shards.control.restart_policy import restart_wait_seconds
 from shardgym.shards.dispatch.dispatcher import Dispatcher
 from shardgym.vector.fleet import ReplicaView
@@ -26,8 +25,11 @@ class _RunningShard:
         self._holder = holder  # A borrowed ShardSet lets go when it is collected.
         self._dispatcher = dispatcher
 
+    def count_replicas(self) -> int:
+        return len(self._dispatcher.table.of(self.name))
+
     def replica(self, replica: int) -> ReplicaView:
-        record = self._dispatcher.table.records[f"{self.name}/{replica}"]
+        record = self._dispatcher.table.of(self.name)[replica]
         status = record.status
         if self._dispatcher.closed or status.state == "stopped":
             raise ClosedError("The shards of this vector env have been shut down. Build new ones.")
@@ -46,7 +48,6 @@ def open_vector_env(
     holder: object,
     dispatcher: Dispatcher,
     catalogs: Mapping[str, Catalog],
-    statuses: Sequence[ReplicaStatus],
     shard: str,
     options: dict[str, Any],
 ) -> "ShardVectorEnv":
@@ -69,7 +70,7 @@ def open_vector_env(
         ) from None
 
     offer: Offer = offers[shard]
-    start_seconds = max(status.start_seconds or 0 for status in statuses if status.shard == shard)
+    start_seconds = dispatcher.table.start_seconds(shard)
     restart_timeout = restart_wait_seconds(row_timeout=offer.rollout_timeout, start_seconds=start_seconds)
     checked = read_options(options, timeout=offer.rollout_timeout, restart_timeout=restart_timeout)
     return ShardVectorEnv(_RunningShard(holder, dispatcher, shard, offer), checked)

@@ -8,6 +8,7 @@ import socket
 import psutil
 
 from shardgym.errors import ShardGymError
+from shardgym.process.ports import claim, is_free
 
 LOOPBACK = "127.0.0.1"
 _BLOCK = 50
@@ -43,30 +44,12 @@ def own_address(peer: str, interface: str | None) -> str:
 
 
 def claim_ports(ports: range, wanted: int, until: contextlib.ExitStack) -> list[int]:
-    """Up to about `wanted` ports that are free, and that no other agent on this host will give out.
-
-    A block's lock is an abstract socket: it has the same scope as a port, and ends with its process.
-    """
+    """Up to about `wanted` ports that are free, and that no other agent on this host will give out."""
     claimed: list[int] = []
     for block, members in itertools.groupby(ports, lambda port: port // _BLOCK):
         if len(claimed) >= wanted:
             break
-        lock = socket.socket(socket.AF_UNIX)
-        try:
-            lock.bind(f"\0shardgym-ports-{block * _BLOCK}")
-        except OSError:
-            lock.close()
-            continue
-        until.enter_context(lock)
-        claimed += filter(_is_free, members)
+        if (lock := claim(f"ports-{block * _BLOCK}")) is not None:
+            until.enter_context(lock)
+            claimed += filter(is_free, members)
     return claimed
-
-
-def _is_free(port: int) -> bool:
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("", port))
-        except OSError:
-            return False
-    return True

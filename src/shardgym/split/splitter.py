@@ -13,7 +13,7 @@ from shardgym.backends.routing import Router
 from shardgym.checks.job import DataLike
 from shardgym.checks.row_tally import tally_rows
 from shardgym.config.block import find_block
-from shardgym.config.parsing import draft_plan
+from shardgym.config.parsing import draft_plan, missing_variables
 from shardgym.config.plan import ShardPlan, ShardSpec
 from shardgym.errors import ConfigProblem, ShardConfigError, ShardGymError
 from shardgym.split.assigning import Share, deal, furnish
@@ -83,7 +83,7 @@ def _unsharded_plan(recipe: Mapping[str, Any], count: int) -> ShardPlan:
             f"{plan.key('shards')} is set already. Split the recipe that it was made from."
         )
     # Variables are needed to run a job, not to split one, but they may be the cause of another problem.
-    if any("unset or empty" not in problem.message for problem in problems):
+    if problems != missing_variables(plan.required_env, plan.key("required_env")):
         raise ShardConfigError(problems)
     return plan
 

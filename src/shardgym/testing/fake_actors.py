@@ -6,6 +6,7 @@ from typing import Any
 
 from shardgym.cluster.protocol import ActorSpec, ClusterError, MethodError, MethodTimeoutError, Site
 from shardgym.shipping import dumps
+from shardgym.testing.fake_pool_worker import FakeParent
 from shardgym.testing.fake_worker import FakeWorker
 from shardgym.testing.virtual_time import Process
 
@@ -14,7 +15,7 @@ class FakeActor:
     def __init__(self, spec: ActorSpec) -> None:
         self.spec = spec
         self.node_id: str | None = None
-        self.worker: FakeWorker | None = None
+        self.worker: FakeWorker | FakeParent | None = None
         self.process = Process()
         self.frozen = False
         self.error: ClusterError | None = None

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from shardgym.cluster.embedded.local import node_options
 from shardgym.cluster.loop_thread import LoopThread
@@ -13,33 +13,24 @@ from shardgym.placement.resources import Resources
 from shardgym.testing.fake_actors import FakeActor
 from shardgym.testing.fake_world import FakeSession, World
 
-T = TypeVar("T")
-
 _DEFAULT_NODES = [{"CPU": 64}] * 8
 _DEFAULT_MEMORY_BYTES = 256 * 2**30
 
 
 class FakeCluster(FakeSession):
-    """Pass it as `build_sharded_gym_actors(cfg, cluster=...)`. `nodes` is as for `local_cluster`.
+    """Pass it as `cluster` to `build_sharded_gym_actors` or `WorkerPool`. `nodes` is as for `local_cluster`.
 
     The real start-up, supervision and dispatch run on it, and so do Python environments, in this process.
     `asyncio.sleep` takes virtual time, which passes only while the test waits for something.
+    Where a method takes a `shard`, the name of a pool's function or class stands for that pool.
     """
 
     def __init__(
         self, nodes: Sequence[Mapping[str, Any]] | None = None, *, autoscaling: bool = False
     ) -> None:
         super().__init__(World(autoscaling))
-        self._on_loop(lambda: [self.add_node(node) for node in (_DEFAULT_NODES if nodes is None else nodes)])
-
-    def _on_loop(self, function: Callable[[], T]) -> T:
-        async def call() -> T:
-            return function()
-
-        return (
-            function()
-            if asyncio._get_running_loop() is self.loop_thread.loop
-            else self.loop_thread.run(call())
+        self.loop_thread.call(
+            lambda: [self.add_node(node) for node in (_DEFAULT_NODES if nodes is None else nodes)]
         )
 
     @property
@@ -62,12 +53,12 @@ class FakeCluster(FakeSession):
 
     def after(self, seconds: float, action: Callable[[], object]) -> None:
         """Do something later in virtual time, such as a fault in the middle of a batch."""
-        self._on_loop(lambda: self.loop_thread.loop.call_later(seconds, action))
+        self.loop_thread.call(lambda: self.loop_thread.loop.call_later(seconds, action))
 
     def is_empty(self) -> bool:
         """Whether no actor and no placement group is left."""
         world = self._world
-        return self._on_loop(
+        return self.loop_thread.call(
             lambda: not world.scheduler.groups and all(a.error for a in world.actors.values())
         )
 
@@ -76,12 +67,12 @@ class FakeCluster(FakeSession):
         total = Resources(
             options["num_cpus"], options["num_gpus"], options["memory"] or _DEFAULT_MEMORY_BYTES
         )
-        return self._on_loop(lambda: self._world.scheduler.add_node(total, options["labels"]))
+        return self.loop_thread.call(lambda: self._world.scheduler.add_node(total, options["labels"]))
 
     def occupy(self, node_id: str, *, cpus: float, seconds: float = math.inf) -> None:
         """Have another job hold some of a node's CPUs."""
         scheduler = self._world.scheduler
-        self._on_loop(lambda: scheduler.take(node_id, Resources(cpus)))
+        self.loop_thread.call(lambda: scheduler.take(node_id, Resources(cpus)))
         if seconds < math.inf:
             self.after(seconds, lambda: scheduler.give_back(node_id, Resources(cpus)))
 
@@ -135,7 +126,7 @@ class FakeCluster(FakeSession):
         """As on Ray, open calls fail after 2 s, and the node is listed as alive for 14 s."""
         if node_id not in self.node_ids:
             raise ShardConfigError(f"There is no node {node_id!r}. Pick one of node_ids.")
-        self._on_loop(lambda: self._world.kill_node(node_id))
+        self.loop_thread.call(lambda: self._world.kill_node(node_id))
 
     def _strike(self, shard: str, replica: int, fault: Callable[[FakeActor], object]) -> None:
         def strike() -> None:
@@ -148,4 +139,4 @@ class FakeCluster(FakeSession):
                 if actor.node_id is not None and actor.process.alive:
                     fault(actor)
 
-        self._on_loop(strike)
+        self.loop_thread.call(strike)

@@ -12,19 +12,21 @@ from typing import Any, NoReturn
 
 from shardgym.backends.base import AGENT, Backend, BackendContext, Catalog
 from shardgym.backends.registry import create_backend
-from shardgym.config.plan import NEMO_GYM
+from shardgym.config.backend_specs import spec_of
 from shardgym.errors import ShardGymError
-from shardgym.process.child import describe_exit
+from shardgym.process.child import how_it_ended
+from shardgym.shards.messages import FromWorker, ToWorker
 from shardgym.shards.worker.runner import Runner
 from shardgym.shards.worker.shared_state import SIZE_BYTES
 from shardgym.testing.virtual_time import Process
 
-_WORKER: contextvars.ContextVar["FakeWorker"] = contextvars.ContextVar("worker")
+# Ends the worker that the running code is in, with an exit code.
+KILL_WORKER: contextvars.ContextVar[Callable[[int], None]] = contextvars.ContextVar("kill_worker")
 
 
 @dataclasses.dataclass
 class Script:
-    """What a test has arranged for one shard."""
+    """What a test has arranged for one shard, or one pool."""
 
     start_seconds: float = 0.0
     start_error: BaseException | None = None
@@ -35,13 +37,20 @@ class Script:
     agents: Sequence[str] | None = None
     servers: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
+    async def start(self) -> None:
+        """Take as long as was arranged, and then fail if that was."""
+        await asyncio.sleep(self.start_seconds)
+        if self.start_error is not None and self.start_errors_left > 0:
+            self.start_errors_left -= 1
+            raise self.start_error
+
 
 def crash(exit_code: int = -signal.SIGSEGV) -> NoReturn:
-    """Call this in an environment on a `FakeCluster` to kill its worker, as a segfault would."""
-    worker = _WORKER.get(None)
-    if worker is None:
+    """Call this in an environment or a pool's item on a `FakeCluster` to kill its worker, as a segfault would."""
+    kill = KILL_WORKER.get(None)
+    if kill is None:
         raise ShardGymError("crash() works only inside an environment that runs on a FakeCluster.")
-    worker.kill(exit_code)
+    kill(exit_code)
     raise asyncio.CancelledError
 
 
@@ -85,41 +94,38 @@ class FakeWorker:
         self._script = script
         self._on_messages = on_messages
         self._loop = asyncio.get_running_loop()
-        self._host_context = contextvars.copy_context()
+        self._actor_context = contextvars.copy_context()
         self._outbox: list[bytes] = []
         self._exit: asyncio.Future[int] = self._loop.create_future()
         self._runner = Runner(self._reply, self.shared, self._create)
-        self.process.context.run(_WORKER.set, self)
+        self.process.context.run(KILL_WORKER.set, self.kill)
 
     def _create(self, context: BackendContext) -> Backend:
         script = self._script
-        stand_in = context.shard.backend == NEMO_GYM or script.run is not None
+        stand_in = not spec_of(context.shard.backend).runs_on_fake or script.run is not None
         backend = _StandIn(context, script) if stand_in else create_backend(context)
         start = backend.start
 
         async def scripted_start() -> Catalog:
             context.progress("booting", "")
-            await asyncio.sleep(script.start_seconds)
-            if script.start_error is not None and script.start_errors_left > 0:
-                script.start_errors_left -= 1
-                raise script.start_error
+            await script.start()
             return await start()
 
         backend.start = scripted_start  # type: ignore[method-assign]
         return backend
 
-    def send(self, message: object) -> None:
+    def send(self, message: ToWorker) -> None:
         self._loop.call_soon(self._deliver, pickle.dumps(message), context=self.process.context)
 
     def _deliver(self, data: bytes) -> None:
         if self.process.alive:
-            self._runner.receive(pickle.loads(data))
+            self._runner.chores.call(self._runner.receive, pickle.loads(data))
 
-    def _reply(self, message: object) -> None:
+    def _reply(self, message: FromWorker) -> None:
         if self.process.alive:
-            if not self._outbox:
-                self._loop.call_soon(self._flush, context=self._host_context)
             self._outbox.append(pickle.dumps(message))
+            if len(self._outbox) == 1:
+                self._loop.call_soon(self._flush, context=self._actor_context)
 
     def _flush(self) -> None:
         messages, self._outbox = self._outbox, []
@@ -139,7 +145,7 @@ class FakeWorker:
 
     async def ended(self) -> tuple[str, bool]:
         code = await asyncio.shield(self._exit)
-        return f"The worker process {describe_exit(code)}.", -code not in (signal.SIGKILL, signal.SIGTERM)
+        return how_it_ended("The worker process", code), -code not in (signal.SIGKILL, signal.SIGTERM)
 
     async def stop(self, grace_seconds: float) -> None:
         if self.process.alive and self._runner.ready and grace_seconds:

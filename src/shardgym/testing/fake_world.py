@@ -14,14 +14,18 @@ from shardgym.cluster.protocol import (
     ActorSpec,
     ActorUnreachableError,
     Measurement,
+    Purpose,
     Request,
     RuntimeEnvError,
     Site,
 )
 from shardgym.config.plan import Service
 from shardgym.placement.resources import Node
+from shardgym.pools.processes import Recipe
+from shardgym.runtime.tasks import Tasks
 from shardgym.shards.messages import Assignment
 from shardgym.testing.fake_actors import FakeActor
+from shardgym.testing.fake_pool_worker import FakeParent
 from shardgym.testing.fake_scheduler import Scheduler
 from shardgym.testing.fake_worker import FakeWorker, Script
 from shardgym.testing.virtual_time import VirtualLoopThread
@@ -109,13 +113,23 @@ class World:
             self.loop_thread.loop.call_later(_DECLARED_DEAD_SECONDS, declare_dead)
 
     def launch(
-        self, site: Site, assignment: Assignment, on_messages: Callable[[list[Any]], None]
+        self, site: Site, assignment: Assignment, tasks: Tasks, on_messages: Callable[[list[Any]], None]
     ) -> FakeWorker:
         worker = FakeWorker(
-            next(self._pids), assignment.log_dir or "", self.scripts[assignment.shard], on_messages
+            next(self._pids),
+            assignment.log_dir or "",
+            self.scripts[assignment.shard],
+            tasks.guarded(on_messages),
         )
         self.actors[site.pid].worker = worker
         return worker
+
+    def warm_parent(self, site: Site, recipe: Recipe) -> FakeParent:
+        actor = self.actors[site.pid]
+        parent = actor.worker = FakeParent(
+            recipe, self.scripts[actor.spec.label.partition("/")[0]], self._pids
+        )
+        return parent
 
     async def fetch(self, service: Service) -> tuple[int, bytes]:
         if service.url not in self.services:
@@ -149,7 +163,7 @@ class FakeSession:
     async def autoscales(self) -> bool:
         return self._world.autoscaling
 
-    async def reserve(self, requests: Sequence[Request], strategy: str) -> int:
+    async def reserve(self, requests: Sequence[Request], strategy: str, purpose: Purpose = "shards") -> int:
         self._groups.add(group := self._world.scheduler.reserve(requests, strategy))
         return group
 

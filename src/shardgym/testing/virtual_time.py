@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import selectors
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -31,13 +32,14 @@ class _JumpingSelector(selectors.DefaultSelector):
     def __init__(self) -> None:
         super().__init__()
         self.now = 0.0
-        self.demands: list[Callable[[], bool]] = []
+        self.demands: deque[Callable[[], bool]] = deque()
         self.threads = 0
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         if (events := super().select(0)) or timeout == 0:
             return events
-        self.demands = [is_met for is_met in self.demands if not is_met()]
+        while self.demands and self.demands[0]():  # One that is not met is enough, however many callers wait.
+            self.demands.popleft()
         if timeout is None or not self.demands or self.threads:
             return super().select()
         self.now += timeout

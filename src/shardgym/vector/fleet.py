@@ -44,6 +44,8 @@ class Shard(Protocol):
     name: str
     offer: Offer
 
+    def count_replicas(self) -> int: ...
+
     def replica(self, replica: int) -> ReplicaView:
         """Raises `ClosedError` once the shards have been shut down."""
 
@@ -59,7 +61,7 @@ class Fleet:
     ) -> None:
         self.shard = shard
         self.connections = [
-            Connection(*own) for own in enumerate(spread(shard.offer.num_envs, shard.offer.replicas))
+            Connection(*own) for own in enumerate(spread(shard.offer.num_envs, shard.count_replicas()))
         ]
         self._autoreset_mode = autoreset_mode
         self._wrappers = wrappers

@@ -75,7 +75,7 @@ def test_embedded_ray_stays_on_loopback_and_out_of_home_and_dies_with_its_driver
 
 def test_a_ray_that_starts_its_api_server_in_another_way_is_refused():
     script = "from ray._private.node import Node; del Node.start_api_server;"
-    script += "import shardgym.cluster.embedded.node_process as n; n.preload()"
+    script += "from shardgym.cluster.ray import private; private.remove_api_server()"
     assert "will not run it embedded" in python("-c", script).stderr
 
 

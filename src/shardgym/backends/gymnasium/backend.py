@@ -58,9 +58,7 @@ class GymnasiumBackend(Backend):
             ) from None
         endpoint = await self._server.listen()
         self._listening = True
-        offer = Offer(
-            self._env_id, num_envs, shard.replicas, shard.rollout_timeout, shard.health_timeout, endpoint
-        )
+        offer = Offer(self._env_id, num_envs, shard.rollout_timeout, shard.health_timeout, endpoint)
         extra = {"gymnasium": offer, "example_files": {shard.routes[0]: str(_EXAMPLE_ROWS)}}
         return replace(self.own_routes(), extra=extra)
 

@@ -33,7 +33,6 @@ class Offer:
 
     env_id: str
     num_envs: int
-    replicas: int
     rollout_timeout: float
     health_timeout: float
     endpoint: Endpoint

@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from shardgym.backends.nemo_gym import patches
+
 OLDEST_GYM = (0, 7)
 OLDEST_PYTHON = (3, 13, 14)
 # What nearly every server imports. None of these reads the config, or starts a thread.
@@ -85,15 +87,7 @@ def serve_head(instances: Sequence[Mapping[str, Any]]) -> None:
 
 def serve(entrypoint: str) -> None:
     """Run a server's unmodified entrypoint, as `python app.py` in its folder would."""
-    import nemo_gym
-
     here = Path.cwd()
-    if nemo_gym.WORKING_DIR != nemo_gym.PARENT_DIR:
-        nemo_gym.WORKING_DIR, nemo_gym.CACHE_DIR, nemo_gym.RESULTS_DIR = (
-            here,
-            here / "cache",
-            here / "results",
-        )
     sys.path[:0] = [str((here / entrypoint).parent), *os.environ["PYTHONPATH"].split(os.pathsep)]
-    nemo_gym._augment_sys_path()
+    patches.settle_in(here)
     runpy.run_path(str(here / entrypoint), run_name="__main__")

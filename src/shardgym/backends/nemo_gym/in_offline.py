@@ -2,9 +2,7 @@
 
 import contextlib
 import difflib
-import functools
 import gc
-import importlib.metadata
 import io
 import logging
 import pickle
@@ -13,6 +11,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from shardgym.backends.nemo_gym import patches
 from shardgym.backends.nemo_gym.in_gym import missing_gym
 
 if TYPE_CHECKING:
@@ -22,23 +21,15 @@ if TYPE_CHECKING:
 def main() -> None:
     if problem := missing_gym():
         raise SystemExit(problem)
-    _hurry()
+    gc.set_threshold(500_000)
+    logging.disable(logging.WARNING)
+    patches.cache_reads()
     with open(int(sys.argv[1]), "r+b") as file:
         file.seek(0)
         configs, with_files = pickle.load(file)
         replies = {name: _resolve(config, with_files) for name, config in configs.items()}
         file.seek(0)
         pickle.dump(replies, file, 5)
-
-
-def _hurry() -> None:
-    """Gym reads each file for every shard, and its own version for every server."""
-    gc.set_threshold(500_000)
-    logging.disable(logging.WARNING)
-    from omegaconf import OmegaConf
-
-    importlib.metadata.version = functools.cache(importlib.metadata.version)
-    OmegaConf.load = staticmethod(functools.cache(OmegaConf.load))  # type: ignore[assignment,method-assign]
 
 
 def _resolve(config: dict[str, Any], with_files: bool) -> "Resolved":

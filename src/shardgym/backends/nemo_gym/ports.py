@@ -9,13 +9,13 @@ import psutil
 from shardgym.backends.base import StartError
 from shardgym.backends.nemo_gym.inventory import HEAD, Inventory
 from shardgym.process import tree
+from shardgym.process.ports import claim, is_free
 
 
 class PortBook:
     """Hands out the ports of one replica's slice.
 
-    A port is bound only seconds after it is chosen. Meanwhile an abstract socket named after it keeps
-    other jobs on this host from choosing it too.
+    A port is bound only seconds after it is chosen. Meanwhile a claim keeps other jobs on this host off it.
     """
 
     def __init__(self, ports: range) -> None:
@@ -49,16 +49,12 @@ class PortBook:
         return assigned
 
     def _claim(self, port: int) -> bool:
-        claim = socket.socket(socket.AF_UNIX)
-        try:
-            claim.bind(f"\0shardgym-port-{port}")
-            with socket.socket() as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                probe.bind(("", port))
-        except OSError:
-            claim.close()
+        if (lock := claim(f"port-{port}")) is None:
             return False
-        self._claims.append(claim)
+        if not is_free(port):
+            lock.close()
+            return False
+        self._claims.append(lock)
         return True
 
     def release(self) -> None:

@@ -17,6 +17,7 @@ from nemo_gym.config_types import ConfigError
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from shardgym.backends.nemo_gym import patches
 from shardgym.backends.nemo_gym.inventory import HEAD, Inventory, Reference, Server, port_mark
 
 _AGENT, _RESOURCES, _MODEL, _ENVIRONMENT = _TYPES = (
@@ -29,17 +30,6 @@ _RAY_ENABLED = re.compile(r"^\s+ray_enabled\b[^=\n]*=\s*(True|False)", re.MULTIL
 _UNASSIGNED_PORT = -1
 
 
-class _Parser(global_config.GlobalConfigDictParser):  # type: ignore[misc]
-    def validate_and_populate_defaults(self, server_instance_configs: list[Any], **options: Any) -> list[int]:
-        # Gym stops at the first dangling reference and misses those in lists; `Inventory` finds them all.
-        original = global_config.is_server_ref
-        global_config.is_server_ref = lambda value: None
-        try:
-            return list(super().validate_and_populate_defaults(server_instance_configs, **options))
-        finally:
-            global_config.is_server_ref = original
-
-
 def parse(config: Mapping[str, Any]) -> DictConfig:
     """Gym's merged config, with no port probed and no exporter started. Raises what Gym raises."""
     options = global_config.GlobalConfigDictParserConfig(
@@ -48,7 +38,7 @@ def parse(config: Mapping[str, Any]) -> DictConfig:
         skip_load_from_dotenv=True,
         offline=True,
     )
-    parsed: DictConfig = _Parser().parse(options)
+    parsed: DictConfig = patches.lenient_parser().parse(options)
     return parsed
 
 
@@ -56,7 +46,7 @@ def entry_names(config: Mapping[str, Any]) -> list[str]:
     """The top-level entries of a shard's files and overlays, even if the shard does not resolve."""
     names = [name for name, value in config.items() if isinstance(value, Mapping) and _defines(value)]
     try:
-        _, files = _Parser().load_extra_config_paths(list(config.get("config_paths", ())))
+        _, files = patches.lenient_parser().load_extra_config_paths(list(config.get("config_paths", ())))
     except Exception:  # That shard reports its own error.
         return names
     return names + [str(name) for file in files for name in file]

@@ -9,44 +9,24 @@ from shardgym.checks.nodes import NodeGroup, read_node_groups
 from shardgym.checks.registry import register_check
 from shardgym.checks.report import CannotCheckError, Finding, fatal, passed, skipped, warn
 from shardgym.checks.rules.config import counted, has_plan
+from shardgym.config.plan import ShardPlan
 from shardgym.errors import ShardConfigError
-from shardgym.placement.packing import pack, total_need
+from shardgym.placement.fit import Fit, Misfit, after, fit
+from shardgym.placement.packing import total_need
+from shardgym.placement.replicas import demands_of
 from shardgym.placement.resources import Bundle, Node, Resources
 from shardgym.placement.shortfall import explain
 
 _MOST_LINES = 12
-_MOST_WORKERS = 1_000_000
-
-
-@dataclass(frozen=True)
-class _Demand:
-    """One placement group."""
-
-    name: str
-    bundles: list[Bundle]
-    strategy: str
-    remedy: str
 
 
 @dataclass
-class _Fit:
-    nodes: list[Node]
+class _Verdict:
+    """`nodes` have what is free once the job is placed, and `guests` what each one holds."""
+
+    nodes: Sequence[Node]
     problems: list[Finding] = field(default_factory=list)
     guests: dict[str, list[str]] = field(default_factory=dict)
-
-
-def _demands(job: Job) -> list[_Demand]:
-    plan = job.need_plan()
-    remedy = "Add nodes, lower actor_cpus or replicas, or change placement_strategy."
-    demands = [_Demand("the shards", [one.bundle for one in job.layouts], plan.placement_strategy, remedy)]
-    for name, pool in plan.cpu_pools.items():
-        if pool.num_workers > _MOST_WORKERS:
-            raise ShardConfigError(f"Pool {name!r} has {pool.num_workers:,} workers. Check its num_workers.")
-        need = Resources(pool.num_cpus_per_worker, 0, pool.cpu_memory_per_worker)
-        bundles = [Bundle(f"{name}/{index}", need, "prefer_cpu") for index in range(pool.num_workers)]
-        remedy = f"Add nodes, or shrink {plan.key('cpu_pools')}.{name}."
-        demands.append(_Demand(f"the workers of pool {name!r}", bundles, pool.pg_pack_strategy, remedy))
-    return demands
 
 
 def _nodes(groups: Sequence[NodeGroup], plenty: Resources) -> list[Node]:
@@ -60,42 +40,43 @@ def _nodes(groups: Sequence[NodeGroup], plenty: Resources) -> list[Node]:
     return nodes
 
 
-def _fit(job: Job, groups: Sequence[NodeGroup]) -> _Fit:
-    demands = _demands(job)
+def _fit(job: Job, groups: Sequence[NodeGroup]) -> _Verdict:
+    plan = job.need_plan()
+    demands = demands_of(plan, job.layouts)
     if not any(group.memory for group in groups):
-        for demand in demands:
-            demand.bundles[:] = [replace(one, need=one.need._replace(memory=0)) for one in demand.bundles]
+        demands = [replace(demand, bundles=list(map(_without_memory, demand.bundles))) for demand in demands]
     nodes = _nodes(groups, total_need([bundle for demand in demands for bundle in demand.bundles]))
-    fit = _place(demands, nodes)
-    if fit.problems and len(demands) > 1:
-        # One group may have been spread over the only room that suits another.
-        largest_first = sorted(demands, key=lambda demand: -max(one.need.cpus for one in demand.bundles))
-        dense = [replace(d, strategy="PACK") if d.strategy == "SPREAD" else d for d in largest_first]
-        if not (other := _place(dense, nodes)).problems:
-            problem = "the shards and pools fit only if they are packed tightly, the largest first."
-            other.problems.append(warn(problem, "Use PACK in place of SPREAD, or add a node."))
-            return other
-    return fit
+    found = fit(demands, nodes)
+    if found.node_ids is None:
+        return _Verdict(
+            nodes, [_problem(plan, each, each.demand is demands[0], found) for each in found.misfits]
+        )
+    verdict = _Verdict(after(demands, found.node_ids, nodes))
+    for demand, node_ids in zip(demands, found.node_ids, strict=True):
+        for bundle, node_id in zip(demand.bundles, node_ids, strict=True):
+            verdict.guests.setdefault(node_id, []).append(bundle.name.rpartition("/")[0])
+    if found.misfits:
+        problem = "the shards and pools fit only if they are packed tightly, the largest first."
+        verdict.problems.append(warn(problem, "Use PACK in place of SPREAD, or add a node."))
+    return verdict
 
 
-def _place(demands: Sequence[_Demand], nodes: Sequence[Node]) -> _Fit:
-    fit = _Fit(list(nodes))
-    for demand in demands:
-        packing = pack(demand.bundles, fit.nodes, demand.strategy, now=True)
-        if packing.node_ids is None:
-            why = explain(demand.bundles, fit.nodes, demand.strategy, now=bool(fit.guests))
-            beside = " beside the rest of the job" if fit.guests else ""
-            if packing.proven:
-                fit.problems.append(fatal(f"{demand.name} do not fit{beside}. {why}\n{demand.remedy}"))
-            else:
-                fit.problems.append(warn(f"no way was found to fit {demand.name}{beside}.", demand.remedy))
-            continue
-        by_id = {node.id: node for node in fit.nodes}
-        for bundle, node_id in zip(demand.bundles, packing.node_ids, strict=True):
-            by_id[node_id] = replace(by_id[node_id], free=by_id[node_id].free.minus(bundle.need))
-            fit.guests.setdefault(node_id, []).append(bundle.name.rpartition("/")[0])
-        fit.nodes = list(by_id.values())
-    return fit
+def _without_memory(bundle: Bundle) -> Bundle:
+    return replace(bundle, need=bundle.need._replace(memory=0))
+
+
+def _problem(plan: ShardPlan, misfit: Misfit, is_shards: bool, found: Fit) -> Finding:
+    demand = misfit.demand
+    if is_shards:
+        who, beside = "the shards", ""
+        remedy = "Add nodes, lower actor_cpus or replicas, or change placement_strategy."
+    else:
+        who, beside = f"the workers of pool {demand.name!r}", " beside the rest of the job"
+        remedy = f"Add nodes, or shrink {plan.key('cpu_pools')}.{demand.name}."
+    if not found.proven:
+        return warn(f"no way was found to fit {who}{beside}.", remedy)
+    why = explain(demand.bundles, misfit.nodes, demand.strategy, now=not is_shards)
+    return fatal(f"{who} do not fit{beside}. {why}\n{remedy}")
 
 
 def _groups(job: Job) -> list[NodeGroup]:
@@ -108,17 +89,17 @@ def _groups(job: Job) -> list[NodeGroup]:
 @register_check("nodes", applies=lambda job: has_plan(job) or (job.readable and job.nodes is not None))
 def job_fits(job: Job) -> Iterator[Finding]:
     groups = _groups(job)
-    fit = _fit(job, groups)
-    yield from fit.problems
+    verdict = _fit(job, groups)
+    yield from verdict.problems
     if unknown := [group.name for group in groups if group.cpus is None]:
         yield skipped(f"all else fits, but the CPUs of {', '.join(unknown)} are not known. Give them.")
     lines = [
-        f"{node.name}: {_guests(fit.guests[node.id])}; {node.free.cpus:g} of {node.total.cpus:g} CPUs left"
-        for node in fit.nodes
-        if node.id in fit.guests
+        f"{node.name}: {_guests(verdict.guests[node.id])}; {node.free.cpus:g} of {node.total.cpus:g} CPUs left"
+        for node in verdict.nodes
+        if node.id in verdict.guests
     ]
     more = [f"and {len(lines) - _MOST_LINES} more"] * (len(lines) > _MOST_LINES)
-    used = f"the job fits on {len(lines)} of {counted(len(fit.nodes), 'node')}"
+    used = f"the job fits on {len(lines)} of {counted(len(verdict.nodes), 'node')}"
     yield passed("\n".join([used, *lines[:_MOST_LINES], *more]))
 
 
@@ -144,12 +125,12 @@ def verifiers_have_cpus(job: Job) -> Iterator[Finding]:
         groups = _groups(job)
     except (CannotCheckError, ShardConfigError):
         raise CannotCheckError(f"{who}; a valid --nodes shows whether any CPU is left for them.") from None
-    fit = _fit(job, groups)
-    if any(problem.level == "fatal" for problem in fit.problems):
+    verdict = _fit(job, groups)
+    if any(problem.level == "fatal" for problem in verdict.problems):
         yield skipped("the job does not fit on the nodes.")
     elif any(group.cpus is None for group in groups):
         yield skipped(f"{who}, and the nodes' CPUs are not known.")
-    elif spare := sum(int(node.free.cpus) for node in fit.nodes):
+    elif spare := sum(int(node.free.cpus) for node in verdict.nodes):
         yield passed(f"{counted(spare, 'CPU')} left outside the shards and pools, as {who}")
     else:
         yield fatal(

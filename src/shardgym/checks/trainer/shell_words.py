@@ -1,4 +1,7 @@
-"""Splitting a shell script into commands and words, and expanding them, without running anything."""
+"""Splitting a shell script into commands and words, and expanding them, without running anything.
+
+python-dotenv misreads `$A/x` and `if`. This is as much shell as run files need: add no more to it.
+"""
 
 import ast
 import operator

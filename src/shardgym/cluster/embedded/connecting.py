@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from shardgym.cluster import exit_hooks
 from shardgym.cluster.embedded.local import LocalCluster
 from shardgym.cluster.protocol import ClusterError
+from shardgym.cluster.ray import private
 from shardgym.placement.resources import Resources
 
 logger = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ def connect(need: Resources, address: str | None = None) -> ClusterUse:
             if address not in ("", "local"):
                 _join(address)
                 return ClusterUse(need, embedded=False)
-            node = _node_for(need, _gpus_here() if need.gpus else 0)
+            node = _node_for(need, private.gpus_here() if need.gpus else 0)
             _Embedded.cluster = LocalCluster([node.to_ray()])
             _Embedded.capacity = node
             logger.warning(
@@ -80,15 +81,6 @@ def _node_for(need: Resources, gpus: int) -> Resources:
     # Some verifiers submit Ray tasks of their own, and hang if every CPU is reserved.
     cpus = math.ceil(need.cpus) + (os.cpu_count() or 1)
     return Resources(cpus, gpus, max(need.memory, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")))
-
-
-def _gpus_here() -> int:
-    from ray._private.accelerators import get_accelerator_manager_for_resource
-
-    manager = get_accelerator_manager_for_resource("GPU")
-    visible = manager.get_current_process_visible_accelerator_ids()
-    found = int(manager.get_current_node_num_accelerators())
-    return found if visible is None else min(found, len(visible))
 
 
 def _join(address: str) -> None:

@@ -18,6 +18,7 @@ from typing import Any, Self
 
 from shardgym.cluster import exit_hooks
 from shardgym.cluster.protocol import ClusterError
+from shardgym.cluster.ray import private
 from shardgym.config.fields import Section, did_you_mean
 from shardgym.errors import ConfigProblem, ShardConfigError
 from shardgym.process.child import Child
@@ -75,16 +76,18 @@ class LocalCluster:
             "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
+            # With it, each `ray.init` leaves an exporter's thread for good. Metrics go by OpenCensus instead.
+            "RAY_enable_open_telemetry": os.environ.get("RAY_enable_open_telemetry", "0"),  # noqa: SIM112
         }
         env = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"} | settings
         env["RAY_TMPDIR"] = str(self._folder)
         self._parent = ForkServer(
-            "shardgym.cluster.embedded.node_process:preload", env=env, log=self._folder / "parent.log"
+            "shardgym.cluster.ray.private:remove_api_server", env=env, log=self._folder / "parent.log"
         )
         self._undo.callback(self._parent.process.wait, 10)
         self._undo.callback(self._parent.close)
         booting = self._boot({**head, "temp_dir": str(self._folder)})
-        self._undo.enter_context(_driver_settings(settings))
+        self._undo.enter_context(private.driver_settings(settings))
         import ray
 
         self._await_node(*booting)
@@ -189,32 +192,6 @@ def node_options(nodes: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     if problems:
         raise ShardConfigError(problems)
     return options
-
-
-@contextlib.contextmanager
-def _driver_settings(settings: Mapping[str, str]) -> Iterator[None]:
-    """Apply Ray's environment variables to this process, although Ray reads some only at import."""
-    from ray._private import ray_constants
-    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
-
-    def reload() -> None:
-        Config.initialize("")
-        AuthenticationTokenLoader.instance().reset_cache()
-
-    before = {name: os.environ.get(name) for name in settings}
-    was_enabled = ray_constants.ENABLE_RAY_CLUSTER
-    os.environ.update(settings)
-    ray_constants.ENABLE_RAY_CLUSTER = False
-    try:
-        reload()
-        yield
-    finally:
-        ray_constants.ENABLE_RAY_CLUSTER = was_enabled
-        for name, value in before.items():
-            os.environ.pop(name, None)
-            if value is not None:
-                os.environ[name] = value
-        reload()
 
 
 @contextlib.contextmanager

@@ -7,9 +7,8 @@ import json
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
-from shardgym.cluster.embedded.node_process import preload
+from shardgym.cluster.ray.private import NodeProcesses
 from shardgym.process.child import describe_exit
 
 GROUP_LABEL = "shardgym/group"
@@ -24,35 +23,26 @@ def main() -> None:
     The status lists the nodes that have joined, until there are `EXPECTED` of them.
     """
     folder, expected = Path(sys.argv[1]), int(sys.argv[2])
-    node = _start(json.loads((folder / "options.json").read_text()))
+    options = json.loads((folder / "options.json").read_text())
+    node = NodeProcesses({**options, "worker_port_list": ",".join(map(str, options["worker_port_list"]))})
     joined: list[tuple[str, str]] = []
     while True:
         if len(joined) < expected:
             joined = _joined(node)
             draft = folder / "status.draft"
-            draft.write_text(json.dumps({"address": node.gcs_address, "joined": joined}))
+            draft.write_text(json.dumps({"address": node.address, "joined": joined}))
             draft.replace(folder / "status.json")
-        for name, process in node.dead_processes():
+        for name, code in node.exit_codes().items():
             if name in _VITAL:
-                sys.exit(f"Ray's {name} {describe_exit(process.returncode)}.")
+                sys.exit(f"Ray's {name} {describe_exit(code)}.")
         time.sleep(_POLL_SECONDS)
 
 
-def _start(options: dict[str, Any]) -> Any:
-    preload()
-    from ray._private.node import Node
-    from ray._private.parameter import RayParams
-
-    options["worker_port_list"] = ",".join(map(str, options["worker_port_list"]))
-    params = RayParams(include_dashboard=False, no_monitor=True, **options)
-    return Node(params, head=options["gcs_address"] is None, shutdown_at_exit=False, spawn_reaper=False)
-
-
-def _joined(node: Any) -> list[tuple[str, str]]:
+def _joined(node: NodeProcesses) -> list[tuple[str, str]]:
     from ray.exceptions import RpcError
 
     try:
-        nodes = node.get_gcs_client().get_all_node_info(timeout=_REQUEST_TIMEOUT_SECONDS).values()
+        nodes = node.live_nodes(_REQUEST_TIMEOUT_SECONDS)
     except RpcError:  # Hundreds of nodes that join at once can keep the head from answering.
         return []
-    return [(info.labels.get(GROUP_LABEL, ""), info.node_name) for info in nodes if info.state == info.ALIVE]
+    return [(labels.get(GROUP_LABEL, ""), name) for name, labels in nodes]

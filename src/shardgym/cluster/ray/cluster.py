@@ -14,11 +14,13 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from shardgym.cluster.loop_thread import LoopThread
-from shardgym.cluster.protocol import ActorSpec, DisconnectedError, Measurement, Request, Site
+from shardgym.cluster.protocol import ActorSpec, DisconnectedError, Measurement, Purpose, Request, Site
 from shardgym.cluster.ray import groups as ray_groups
 from shardgym.cluster.ray import metrics as ray_metrics
+from shardgym.cluster.ray import private
 from shardgym.cluster.ray import state as ray_state
 from shardgym.cluster.ray.errors import translate
+from shardgym.cluster.silence import answer_within
 from shardgym.placement.resources import Node
 
 T = TypeVar("T")
@@ -85,7 +87,7 @@ class RayCluster:
     def __init__(self) -> None:
         self.loop_thread = LoopThread.shared()
         self._control = _ControlThread.shared()
-        self._connection = ray_state.connection()
+        self._connection = private.connection()
         # Changed on the control thread only, so `close` sees what a cancelled call made.
         self._groups: set[Any] = set()
         self._actors: set[Any] = set()
@@ -99,7 +101,7 @@ class RayCluster:
 
     def _check_connected(self) -> None:
         # With no Ray connected, most of Ray's calls would start a cluster of their own.
-        if self._connection is None or ray_state.connection() != self._connection:
+        if self._connection is None or private.connection() != self._connection:
             raise DisconnectedError("this process is no longer connected to the Ray cluster of these shards")
 
     async def _blocking(self, function: Callable[[], T]) -> T:
@@ -109,12 +111,11 @@ class RayCluster:
 
         future: concurrent.futures.Future[T] = concurrent.futures.Future()
         self._control.jobs.put((checked, future))
-        try:
-            return await asyncio.wait_for(asyncio.wrap_future(future), _CONTROL_TIMEOUT_SECONDS)
-        except TimeoutError:
-            raise DisconnectedError(
-                f"Ray's head has not answered for {_CONTROL_TIMEOUT_SECONDS:g} s"
-            ) from None
+        return await answer_within(
+            _CONTROL_TIMEOUT_SECONDS,
+            asyncio.wrap_future(future),
+            lambda: DisconnectedError(f"Ray's head has not answered for {_CONTROL_TIMEOUT_SECONDS:g} s"),
+        )
 
     async def nodes(self) -> list[Node]:
         if not self._swept:  # A trainer that was killed and started again needs its old room.
@@ -125,12 +126,12 @@ class RayCluster:
     async def autoscales(self) -> bool:
         return await self._blocking(ray_state.autoscales)
 
-    async def reserve(self, requests: Sequence[Request], strategy: str) -> Any:
+    async def reserve(self, requests: Sequence[Request], strategy: str, purpose: Purpose = "shards") -> Any:
         def create() -> Any:
             group = ray.util.placement_group(
                 [request.need.to_ray() for request in requests],
                 strategy=strategy,
-                name=ray_groups.new_name(ray_groups.SHARD_GROUP_PREFIX, private=True),
+                name=ray_groups.new_name(purpose),
                 bundle_label_selector=[dict(request.selector) for request in requests],
             )
             self._groups.add(group)

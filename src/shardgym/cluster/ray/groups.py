@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray._private import state
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from shardgym.cluster.loop_thread import SIGNAL_POLL_SECONDS
+from shardgym.cluster.protocol import Purpose
+from shardgym.cluster.ray import private
 from shardgym.cluster.ray.errors import translate
 from shardgym.placement.resources import Resources
 
@@ -65,18 +66,12 @@ def live_bundles(group: Any) -> list[dict[str, float]] | None:
     return [dict(row["bundles"][index]) for index in sorted(row["bundles"])]
 
 
-def new_name(prefix: str, private: bool) -> str:
-    """A `private` group of an actor or a task has that process in its name, for `remove_orphans`."""
-    name = f"{prefix}{secrets.token_hex(8)}"
-    context = ray.get_runtime_context()
-    if private and context.worker.mode == ray.WORKER_MODE:
-        name += f"{_OWNER_MARK}{context.get_worker_id()}"
+def new_name(purpose: Purpose) -> str:
+    """A group that only this actor or task can use has its process in the name, for `remove_orphans`."""
+    name = f"{SHARD_GROUP_PREFIX if purpose == 'shards' else _POOL_GROUP_PREFIX}{secrets.token_hex(8)}"
+    if purpose != "caller" and private.is_actor_or_task():
+        name += f"{_OWNER_MARK}{ray.get_runtime_context().get_worker_id()}"
     return name
-
-
-def create(bundles: Sequence[Resources], strategy: str, private: bool = False) -> Any:
-    name = new_name(_POOL_GROUP_PREFIX, private)
-    return ray.util.placement_group([bundle.to_ray() for bundle in bundles], strategy=strategy, name=name)
 
 
 def remove_orphans() -> None:
@@ -86,19 +81,10 @@ def remove_orphans() -> None:
         for key, group in live_groups().items()
         if group.name.startswith((_POOL_GROUP_PREFIX, SHARD_GROUP_PREFIX)) and _OWNER_MARK in group.name
     }
-    alive = state.workers() if owners else {}
+    alive = private.live_worker_ids() if owners else ()
     for key, owner in owners.items():
         if owner not in alive:
             remove(PlacementGroup(ray.PlacementGroupID.from_hex(key)))
-
-
-def wait_until_placed(group: Any, seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    # In short waits, as Ctrl-C does not reach into one.
-    while not group.wait(max(min(deadline - time.monotonic(), 1.0), 0.05)):
-        if time.monotonic() >= deadline:
-            return False
-    return True
 
 
 def remove(group: Any) -> None:
@@ -117,7 +103,7 @@ def actor_class(plain: type) -> Any:
 
 def declared_resources(remote_class: Any) -> dict[str, float]:
     """What the class asks for in its `ray.remote(...)`."""
-    options = remote_class._default_options
+    options = private.declared_options(remote_class)
     named = {"CPU": options.get("num_cpus"), "GPU": options.get("num_gpus"), "memory": options.get("memory")}
     asked = {**named, **(options.get("resources") or {})}
     return {name: amount for name, amount in asked.items() if amount is not None}
@@ -139,7 +125,7 @@ def start_actor(
 
 def wait_until_built(actors: Sequence[Any], seconds: float) -> list[int]:
     """The positions of the actors that are still starting. Raises `ClusterError` once one has failed."""
-    pending = {actor.__ray_ready__.remote(): position for position, actor in enumerate(actors)}
+    pending = {private.built(actor): position for position, actor in enumerate(actors)}
     deadline = time.monotonic() + seconds
     while pending and (left := deadline - time.monotonic()) > 0:
         done, _ = ray.wait(list(pending), num_returns=len(pending), timeout=min(left, SIGNAL_POLL_SECONDS))
@@ -154,7 +140,7 @@ def wait_until_built(actors: Sequence[Any], seconds: float) -> list[int]:
 
 def actor_id(value: Any) -> str | None:
     """None for anything that is no actor handle."""
-    return str(value._actor_id.hex()) if isinstance(value, ray.actor.ActorHandle) else None
+    return private.actor_id(value) if isinstance(value, ray.actor.ActorHandle) else None
 
 
 def kill(actors: Sequence[Any]) -> None:

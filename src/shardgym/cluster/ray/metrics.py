@@ -7,7 +7,7 @@ from typing import Any
 from ray.util import metrics
 
 from shardgym.cluster.protocol import Measurement
-from shardgym.cluster.ray import state as ray_state
+from shardgym.cluster.ray import private
 
 _BOUNDARIES_SECONDS = [0.01, 0.05, 0.25, 1, 5, 15, 60, 300, 900, 3600]
 
@@ -24,7 +24,7 @@ def _instrument(connection: object, name: str, kind: str, tag_keys: tuple[str, .
 
 
 def record(measurements: Sequence[Measurement]) -> None:
-    connection = ray_state.connection()
+    connection = private.connection()
     for measurement in measurements:
         take = _instrument(connection, measurement.name, measurement.kind, tuple(measurement.tags))
         for value in measurement.values:

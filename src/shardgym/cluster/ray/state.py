@@ -1,29 +1,21 @@
-"""Blocking questions to the connected Ray. Its private interfaces are pinned by the contract tests."""
+"""Blocking questions to the connected Ray."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 import ray
-from ray._private import ray_constants, state
-from ray.experimental.internal_kv import _internal_kv_get
 from ray.runtime_env import RuntimeEnv
 
 from shardgym.cluster.protocol import RuntimeEnvError
+from shardgym.cluster.ray import private
 from shardgym.placement.resources import Node, Resources
 
 # Ray sets this label on nodes that an autoscaler or KubeRay started.
 _NODE_GROUP_LABEL = "ray.io/node-group"
 
 
-def connection() -> object:
-    """A value that differs for each `ray.init`; None while no Ray is connected."""
-    worker = ray._private.worker.global_worker
-    return worker.worker_id if worker.connected else None
-
-
 def live_nodes() -> list[Node]:
-    free = state.available_resources_per_node()
+    free = private.free_by_node()
     return [
         Node(
             id=node["NodeID"],
@@ -45,14 +37,12 @@ def bundle_nodes(group: Any) -> list[str | None]:
 
 
 def autoscales() -> bool:
-    if state.state.get_cluster_config() is not None:
+    if private.has_cluster_config():
         return True
     if any(_NODE_GROUP_LABEL in node.get("Labels", {}) for node in ray.nodes()):
         return True
     # The first autoscaler reports on every cluster, but calls the nodes of a fixed one `node_<id>`.
-    status = json.loads(_internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")
-    node_types = (status.get("autoscaler_report") or {}).get("active_nodes") or {}
-    return any(not name.startswith("node_") for name in node_types)
+    return any(not name.startswith("node_") for name in private.autoscaler_node_types())
 
 
 def checked_runtime_env(runtime_env: Mapping[str, Any]) -> dict[str, Any]:

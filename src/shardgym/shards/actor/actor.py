@@ -3,28 +3,40 @@
 import asyncio
 import contextlib
 import pickle
-from collections.abc import Collection, Coroutine
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 from shardgym.backends.base import Catalog, StartError
 from shardgym.cluster.protocol import Site
+from shardgym.cluster.silence import BEATS
 from shardgym.outcome import Failure
 from shardgym.redaction import redact
-from shardgym.runtime.calls import BEATS
+from shardgym.runtime.tasks import Tasks
 from shardgym.shards.actor.readiness import fetch_over_http, pass_gate
 from shardgym.shards.actor.row_deadlines import RowDeadlines
 from shardgym.shards.actor.worker_handle import ProcessWorker, Worker
 from shardgym.shards.messages import (
     CLOSE_SECONDS,
     PATIENCE,
+    Announced,
     Assignment,
+    Check,
+    Checked,
+    Collected,
     Death,
+    Failed,
+    FromWorker,
+    Note,
+    Progress,
+    Ready,
     Report,
-    WireResult,
-    WireRow,
+    RowResult,
+    SentRow,
+    Start,
 )
 from shardgym.shards.worker.shared_state import EXECUTING, HELD_UNTIL
+from shardgym.shipping import Batch
 
 # Above this, Ray passes a result through shared memory, and the driver's loop never copies it.
 _LARGE_RESULT_BYTES = 100_000
@@ -49,7 +61,7 @@ class ReplicaActor:
         self._checked = True
         self._ending: asyncio.Task[None] | None = None
         self._death: Death | None = None
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks = Tasks(lambda failure: self._end(Death(failure.message), 0))
 
     async def hello(self) -> str:
         """The node's id, once the actor runs."""
@@ -61,25 +73,24 @@ class ReplicaActor:
         simulation = self._site.simulation
         try:
             launch = ProcessWorker if simulation is None else simulation.launch
-            self._worker = launch(self._site, assignment, self._receive)
+            self._worker = launch(self._site, assignment, self._tasks, self._receive)
         except OSError as error:
             self._death = Death(f"Cannot start the worker: {error}. Check nemo_gym_log_dir.", "error")
             return self._report()
         self._launched = True
         self._deadlines = RowDeadlines(
             self._worker,
+            self._tasks,
             assignment.health_timeout,
             self._clean,
             lambda why: self._end(Death(why, deliberate=True), 0),
         )
         site = self._site
-        self._worker.send(
-            ("start", assignment, self._worker.log_dir, site.node_address, site.cluster_address)
-        )
-        self._background(self._watch_worker())
+        self._worker.send(Start(assignment, self._worker.log_dir, site.node_address, site.cluster_address))
+        self._tasks.spawn(self._watch_worker())
         if assignment.readiness is not None:
             self._gate_complaints = "not asked yet"
-            self._background(self._pass_gate())
+            self._tasks.spawn(self._pass_gate())
         return self._report()
 
     async def report(self, seen_version: int, wait_seconds: float) -> Report:
@@ -91,7 +102,7 @@ class ReplicaActor:
                     await self._changed.wait()
         return self._report()
 
-    async def submit(self, client: str, rows: list[WireRow], cancelled: Collection[int]) -> None:
+    async def submit(self, client: str, rows: Batch[SentRow], cancelled: Collection[int]) -> None:
         if self._ending is None:
             self._deadlines.submit(client, rows, cancelled)
         else:
@@ -101,15 +112,14 @@ class ReplicaActor:
         """The client has got the news of the death. A kill before that could overtake the news."""
         self._deadlines.forget(client)
 
-    async def collect(
-        self, client: str, wait_seconds: float, rows: list[WireRow]
-    ) -> tuple[list[WireResult], Death | None]:
+    async def collect(self, client: str, wait_seconds: float, rows: Batch[SentRow]) -> Collected:
         await self.submit(client, rows, ())
-        results, death = await self._deadlines.collect(client, wait_seconds)
-        for position, (row_id, failure, data, seconds) in enumerate(results):
-            if data is not None and len(data) > _LARGE_RESULT_BYTES:
-                results[position] = (row_id, failure, pickle.PickleBuffer(data), seconds)  # type: ignore[assignment]
-        return results, death
+        collected = await self._deadlines.collect(client, wait_seconds)
+        for position, result in enumerate(collected.results):
+            if result.payload is not None and len(result.payload) > _LARGE_RESULT_BYTES:
+                buffer: Any = pickle.PickleBuffer(result.payload)
+                collected.results[position] = result._replace(payload=buffer)
+        return collected
 
     async def stop(self) -> None:
         """Close the backend and end every process, in a bounded time."""
@@ -155,9 +165,6 @@ class ReplicaActor:
         self._version += 1
         self._changed.set()
 
-    def _background(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        self._tasks.append(asyncio.create_task(coroutine))
-
     def _redact(self, text: str) -> str:
         return redact(text, self._assignment.secrets)
 
@@ -165,8 +172,8 @@ class ReplicaActor:
         trace = failure.traceback and self._redact(failure.traceback)
         return replace(failure, message=self._redact(failure.message), traceback=trace)
 
-    def _receive(self, messages: list[Any]) -> None:
-        results = [message for message in messages if type(message[0]) is int]
+    def _receive(self, messages: list[FromWorker]) -> None:
+        results = [message for message in messages if type(message) is RowResult]
         # Once the rows are being dropped, the errors that this causes are not their outcomes.
         if results and self._ending is None:
             self._deadlines.finish(results)
@@ -174,25 +181,25 @@ class ReplicaActor:
             for message in messages:
                 self._take_news(message)
 
-    def _take_news(self, message: tuple[Any, ...]) -> None:
+    def _take_news(self, message: FromWorker) -> None:
         match message:
-            case ("checked",):
+            case Checked():
                 self._checked = True
                 return
-            case ("progress", _, detail) if self._backend_ready:
+            case Progress(detail=detail) if self._backend_ready:
                 self._deadlines.hint = detail
                 return
-            case ("progress", phase, detail):
+            case Progress(phase, detail):
                 self._phase = (phase, detail)
-            case ("catalog", catalog):
+            case Announced(catalog):
                 self._catalog = catalog
-            case ("note", line):
+            case Note(line):
                 self._notes.append(self._redact(line))
-            case ("ready", catalog, serial):
+            case Ready(catalog, serial):
                 self._catalog, self._deadlines.serial, self._backend_ready = catalog, serial, True
                 self._phase = ("serving", "")
-                self._background(self._keep_checking())
-            case ("failed", kind, reason):
+                self._tasks.spawn(self._keep_checking())
+            case Failed(kind, reason):
                 self._end(Death(reason, kind), CLOSE_SECONDS)
             case _:
                 return
@@ -231,7 +238,7 @@ class ReplicaActor:
                 return
             if self._checked:
                 self._checked, idle_beats = False, 0
-                self._worker.send(("check",))
+                self._worker.send(Check())
             elif (
                 not held and not self._worker.shared[EXECUTING]
             ):  # Busy is not dead, and has its own deadline.
@@ -248,9 +255,12 @@ class ReplicaActor:
             self._touch()
 
     async def _wind_down(self, death: Death, grace_seconds: float) -> None:
-        for task in self._tasks:
-            task.cancel()
-        if grace_seconds:
-            self._deadlines.abort_all()
-        await self._worker.stop(grace_seconds)
-        self._deadlines.close(death)
+        self._tasks.cancel()
+        try:
+            try:
+                if grace_seconds:
+                    self._deadlines.abort_all()
+            finally:
+                await self._worker.stop(grace_seconds)
+        finally:
+            self._deadlines.close(death)

@@ -3,12 +3,24 @@
 import asyncio
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from shardgym.outcome import Failure
+from shardgym.runtime.tasks import Tasks
 from shardgym.shards.actor.stragglers import STUCK_SECONDS, Stragglers
 from shardgym.shards.actor.worker_handle import Worker
-from shardgym.shards.messages import PATIENCE, Death, WireResult, WireRow
+from shardgym.shards.messages import (
+    PATIENCE,
+    CancelRows,
+    Collected,
+    Death,
+    RowResult,
+    RunRows,
+    SentRow,
+    make_row_result,
+)
 from shardgym.shards.worker.shared_state import EXECUTING, INTERRUPT, STARTED
+from shardgym.shipping import Batch, maker
 
 # A row's clock starts when a tick sees that it has begun, so a quick row never costs a timer.
 _TICK_SECONDS = 0.05
@@ -18,18 +30,29 @@ _GATHER_SECONDS = 0.15
 
 @dataclass
 class _Mailbox:
-    """What one client holds here, and what waits for it."""
+    """One client's rows, as their numbers here by their ids there, and the results that wait for it."""
 
-    load: int = 0
+    numbers: dict[int, int] = field(default_factory=dict)
+    turned_away: bool = False
     seen_at: float = 0.0
-    results: list[WireResult] = field(default_factory=list)
+    results: Batch[RowResult] = field(default_factory=Batch)
     news: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class _Held(NamedTuple):
+    mailbox: _Mailbox
+    id: int
+    timeout: float
+
+
+_make_held = maker(_Held)
 
 
 class RowDeadlines:
     def __init__(
         self,
         worker: Worker,
+        tasks: Tasks,
         health_timeout: float,
         clean: Callable[[Failure], Failure],
         on_stuck: Callable[[str], None],
@@ -38,12 +61,12 @@ class RowDeadlines:
         self.hint = ""
         self.serial = False
         self._worker = worker
+        self._tasks = tasks
         self._clean = clean
         self._health_timeout = health_timeout
         self._loop = asyncio.get_running_loop()
         self._mailboxes: dict[str, _Mailbox] = {}
-        # By the row's number on this replica: its client's mailbox, its id there, and its timeout.
-        self._rows: dict[int, tuple[_Mailbox, int, float]] = {}
+        self._rows: dict[int, _Held] = {}  # By number.
         self._timers: dict[int, asyncio.TimerHandle] = {}
         self._stragglers = Stragglers(worker, health_timeout, on_stuck)
         self._last_number = 0
@@ -54,7 +77,7 @@ class RowDeadlines:
 
     @property
     def loads(self) -> dict[str, int]:
-        return {client: mailbox.load for client, mailbox in self._mailboxes.items() if mailbox.load}
+        return {client: len(box.numbers) for client, box in self._mailboxes.items() if box.numbers}
 
     def _mailbox(self, client: str) -> _Mailbox:
         if client not in self._mailboxes:
@@ -62,63 +85,64 @@ class RowDeadlines:
         self._mailboxes[client].seen_at = self._loop.time()
         return self._mailboxes[client]
 
-    def _ids_of(self, mailbox: _Mailbox) -> dict[int, int]:
-        """The id that a client has for each of its rows, by the row's number."""
-        return {number: row[1] for number, row in self._rows.items() if row[0] is mailbox}
-
-    def submit(self, client: str, rows: list[WireRow], cancelled: Collection[int]) -> None:
+    def submit(self, client: str, rows: Batch[SentRow], cancelled: Collection[int]) -> None:
         mailbox = self._mailbox(client)
+        numbers, held = mailbox.numbers, self._rows
         if rows:
             first = self._last_number + 1
             self._last_number += len(rows)
-            mailbox.load += len(rows)
-            self._rows.update({number: (mailbox, row[0], row[3]) for number, row in enumerate(rows, first)})
-            self._worker.send(("rows", first, rows))
+            for number, row in enumerate(rows, first):
+                numbers[row.id] = number
+                held[number] = _make_held((mailbox, row.id, row.timeout))
+            self._worker.send(RunRows(first, rows))
             self._keep_ticking()
         if cancelled:
-            self._abort([n for n, row_id in self._ids_of(mailbox).items() if row_id in cancelled])
+            self._abort([numbers[row_id] for row_id in cancelled if row_id in numbers])
 
-    def turn_away(self, client: str, rows: list[WireRow]) -> None:
+    def turn_away(self, client: str, rows: Batch[SentRow]) -> None:
         """Rows that come while the replica ends. Their client has to learn that they never began."""
-        self._mailbox(client).load += len(rows)
+        self._mailbox(client).turned_away |= bool(rows)
 
     def forget(self, client: str) -> None:
         self._mailboxes.pop(client, None)
 
-    def finish(self, results: list[WireResult]) -> None:
+    def finish(self, results: list[RowResult]) -> None:
         """Take results from the worker, which names rows by their number."""
-        for number, failure, data, seconds in results:
-            row = self._rows.pop(number, None)
+        for number, failure, payload, seconds in results:
+            row = self._rows.get(number)
             if row is None:
                 self._stragglers.discard(number)
                 continue
+            mailbox, row_id, timeout = row
             if self._timers and (timer := self._timers.pop(number, None)):
                 timer.cancel()
-            if seconds > row[2]:  # It ended between its deadline and our next look.
-                failure, data = self._timeout(row[2]), None
-            mailbox = row[0]
-            mailbox.load -= 1
-            mailbox.results.append((row[1], failure and self._clean(failure), data, seconds))
-            if len(mailbox.results) == 1 or len(mailbox.results) >= mailbox.load:
+            if seconds > timeout:  # It ended between its deadline and our next look.
+                failure, payload = self._timeout(timeout), None
+            mailbox.results.append(
+                make_row_result((row_id, failure and self._clean(failure), payload, seconds))
+            )
+            # Only now: a row that is neither held nor answered would read as one that never began.
+            del self._rows[number], mailbox.numbers[row_id]
+            if (count := len(mailbox.results)) == 1 or count >= len(mailbox.numbers):
                 mailbox.news.set()
             self.served += 1
 
-    async def collect(self, client: str, wait_seconds: float) -> tuple[list[WireResult], Death | None]:
-        """The client's results, and the replica's death if it has come. A lone result never waits."""
+    async def collect(self, client: str, wait_seconds: float) -> Collected:
+        """A lone result never waits."""
         mailbox = self._mailbox(client)
         if not mailbox.results and self._death is None:
             await self._await_news(mailbox, wait_seconds)
-        if self.serial and 0 < len(mailbox.results) < mailbox.load and self._death is None:
+        if self.serial and 0 < len(mailbox.results) < len(mailbox.numbers) and self._death is None:
             await self._await_news(mailbox, min(_GATHER_SECONDS, wait_seconds))
-        results, mailbox.results = mailbox.results, []
-        if not mailbox.load:
+        results, mailbox.results = mailbox.results, Batch()
+        if not mailbox.numbers and not mailbox.turned_away:
             self.forget(client)
         if self._death is None:
-            return results, None
+            return Collected(results, None)
         executing, last = self._shared_at_death
-        own = self._ids_of(mailbox)
-        started = frozenset(row_id for number, row_id in own.items() if number <= last)
-        return results, replace(self._death, started=started, culprit=own.get(executing))
+        started = frozenset(row_id for row_id, number in mailbox.numbers.items() if number <= last)
+        culprit = next((row_id for row_id, number in mailbox.numbers.items() if number == executing), None)
+        return Collected(results, replace(self._death, started=started, culprit=culprit))
 
     async def _await_news(self, mailbox: _Mailbox, seconds: float) -> None:
         mailbox.news.clear()
@@ -129,7 +153,7 @@ class RowDeadlines:
     def abort_all(self) -> None:
         """Have the worker drop every row, so that it is free to close."""
         shared = self._worker.shared
-        self._worker.send(("cancel", list(self._rows)))
+        self._worker.send(CancelRows(list(self._rows)))
         if shared[EXECUTING]:
             shared[INTERRUPT] = shared[EXECUTING]
             self._worker.interrupt()
@@ -145,7 +169,7 @@ class RowDeadlines:
             mailbox.news.set()
 
     def is_collected(self) -> bool:
-        return not any(mailbox.load or mailbox.results for mailbox in self._mailboxes.values())
+        return not any(box.numbers or box.turned_away or box.results for box in self._mailboxes.values())
 
     def _timeout(self, seconds: float) -> Failure:
         hint = f" Meanwhile: {self.hint}." if self.hint else ""
@@ -160,33 +184,35 @@ class RowDeadlines:
         hog_is_due = hog in self._timers and self._timers[hog].when() <= self._loop.time() + _TICK_SECONDS
         if patient and hog != number and (hog in self._stragglers or hog_is_due):
             # Another row holds the thread. If the worker has to be killed for that, this row has crashed.
-            self._timers[number] = self._loop.call_later(STUCK_SECONDS + 0.5, self._expire, number, False)
+            self._timers[number] = self._tasks.call_later(STUCK_SECONDS + 0.5, self._expire, number, False)
             return
-        mailbox.results.append((row_id, self._clean(self._timeout(seconds)), None, seconds))
+        mailbox.results.append(RowResult(row_id, self._clean(self._timeout(seconds)), None, seconds))
         self._abort([number])
 
     def _abort(self, numbers: list[int]) -> None:
         for number in numbers:
-            mailbox, _, seconds_left = self._rows.pop(number)
-            mailbox.load -= 1
+            mailbox, row_id, seconds_left = self._rows.pop(number)
+            del mailbox.numbers[row_id]
             mailbox.news.set()
             if timer := self._timers.pop(number, None):
                 timer.cancel()
                 seconds_left = timer.when() - self._loop.time()
             self._stragglers.add(number, seconds_left)
-        self._worker.send(("cancel", numbers))
+        self._worker.send(CancelRows(numbers))
         self._keep_ticking()
 
     def _keep_ticking(self) -> None:
         if self._ticker is None:
-            self._ticker = self._loop.call_later(_TICK_SECONDS, self._tick)
+            self._ticker = self._tasks.call_later(_TICK_SECONDS, self._tick)
 
     def _tick(self) -> None:
         self._ticker = None
         started = self._worker.shared[STARTED]
         for number in range(self._last_timed + 1, started + 1):
             if number in self._rows:
-                self._timers[number] = self._loop.call_later(self._rows[number][2], self._expire, number)
+                self._timers[number] = self._tasks.call_later(
+                    self._rows[number].timeout, self._expire, number
+                )
         self._last_timed = max(self._last_timed, started)
         if self._stragglers:
             self._stragglers.tick(_TICK_SECONDS, self._rows)
@@ -200,10 +226,9 @@ class RowDeadlines:
         """A client that has died cannot cancel its rows, and others wait for their slots."""
         limit = PATIENCE * self._health_timeout
         for mailbox in self._mailboxes.values():
-            if mailbox.load and self._loop.time() - mailbox.seen_at > limit:
+            if mailbox.numbers and self._loop.time() - mailbox.seen_at > limit:
                 failure = Failure(
                     "crashed", f"The caller was silent for {limit:g} s, so others got its slots."
                 )
-                own = self._ids_of(mailbox)
-                mailbox.results += [(row_id, failure, None, 0.0) for row_id in own.values()]
-                self._abort(list(own))
+                mailbox.results += [RowResult(row_id, failure, None, 0.0) for row_id in mailbox.numbers]
+                self._abort(list(mailbox.numbers.values()))

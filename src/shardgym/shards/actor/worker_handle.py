@@ -9,12 +9,13 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from shardgym.cluster.protocol import Site
 from shardgym.process.child import module_command, spawn
 from shardgym.process.tree import send_signal
-from shardgym.shards.messages import Assignment
+from shardgym.runtime.tasks import Tasks
+from shardgym.shards.messages import Assignment, FromWorker, ToWorker
 from shardgym.shards.worker.frames import FrameReader, frame
 from shardgym.shards.worker.main import INTERRUPT_SIGNAL
 from shardgym.shards.worker.shared_state import SIZE_BYTES, open_shared_state
@@ -32,7 +33,7 @@ class Worker(Protocol):
     @property
     def pid(self) -> int | None: ...
 
-    def send(self, message: object) -> None: ...
+    def send(self, message: ToWorker) -> None: ...
 
     def interrupt(self) -> None:
         """Raise in the row that the shared state names, if its code is running."""
@@ -47,8 +48,15 @@ class Worker(Protocol):
 class ProcessWorker:
     """Raises `OSError` if the log folder cannot be made."""
 
-    def __init__(self, site: Site, assignment: Assignment, on_messages: Callable[[list[Any]], None]) -> None:
+    def __init__(
+        self,
+        site: Site,
+        assignment: Assignment,
+        tasks: Tasks,
+        on_messages: Callable[[list[FromWorker]], None],
+    ) -> None:
         self._loop = asyncio.get_running_loop()
+        self._tasks = tasks
         self._on_messages = on_messages
         self._reader = FrameReader()
         self._scratch = memoryview(bytearray(_READ_BYTES))
@@ -65,7 +73,7 @@ class ProcessWorker:
             env.update(
                 SHARDGYM_PORT_LOW=str(assignment.ports[0]), SHARDGYM_PORT_HIGH=str(assignment.ports[-1])
             )
-        paths = [*filter(None, sys.path), *assignment.import_paths]
+        paths = filter(None, sys.path)
 
         self._channel, theirs = socket.socketpair()
         theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
@@ -76,7 +84,7 @@ class ProcessWorker:
             command = module_command(sys.executable, "shardgym.shards.worker.main", *fds, *paths)
             self._child = spawn(command, env=env, cwd=cwd, log=Path(self.log_dir, "worker.log"), pass_fds=fds)
         self._channel.setblocking(False)
-        self._loop.add_reader(self._channel, self._read)
+        self._loop.add_reader(self._channel, tasks.call, self._read)
 
     @property
     def pid(self) -> int | None:
@@ -95,7 +103,7 @@ class ProcessWorker:
             self._on_messages(messages)
         return count > 0
 
-    def send(self, message: object) -> None:
+    def send(self, message: ToWorker) -> None:
         self._unsent += frame(message)
         self._write()
 
@@ -106,7 +114,7 @@ class ProcessWorker:
         except OSError:  # The worker is dead, which `ended` reports.
             self._unsent.clear()
         if self._unsent:
-            self._loop.add_writer(self._channel, self._write)
+            self._loop.add_writer(self._channel, self._tasks.call, self._write)
         else:
             self._loop.remove_writer(self._channel)
 

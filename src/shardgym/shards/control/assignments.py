@@ -4,17 +4,17 @@ import dataclasses
 import os
 import pkgutil
 import secrets
-import sys
 import time
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
-from shardgym.config.plan import NEMO_GYM, ShardPlan, ShardSpec
+from shardgym.config.backend_specs import spec_of
+from shardgym.config.plan import ShardPlan, ShardSpec
 from shardgym.errors import ConfigProblem, ShardConfigError
 from shardgym.placement.replicas import ReplicaLayout
 from shardgym.redaction import find_secrets
 from shardgym.shards.messages import Assignment
-from shardgym.shipping import dumps
+from shardgym.shipping import Imports, dumps_code
 
 
 def assign(
@@ -23,19 +23,15 @@ def assign(
     """One assignment for each layout. Raises `ShardConfigError` for what cannot be shipped."""
     job_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
     env = {name: os.environ[name] for name in plan.required_env}
-    gyms = {shard.name: shard.config for shard in plan.shards if shard.backend == NEMO_GYM}
     shipments = {}
     for shard in plan.shards:
-        peers = (
-            {name: config for name, config in gyms.items() if name != shard.name}
-            if shard.name in gyms
-            else {}
-        )
+        alike = plan.shards if spec_of(shard.backend).sees_peers else ()
+        peers = {one.name: one.config for one in alike if one.backend == shard.backend and one is not shard}
         shard = _with_main_class(shard)
         shipments[shard.name] = _pickled((shard, peers), shard.path)
     shipped = None if postprocess is None else _pickled(postprocess, "postprocess")
     hidden = find_secrets([_secret_holders(shard) for shard in plan.shards] + [env])
-    cwd, import_paths = os.getcwd(), _own_import_paths()
+    cwd, imports = os.getcwd(), Imports.of_this_process(with_installed=False)
     return [
         Assignment(
             shard=layout.shard.name,
@@ -44,7 +40,7 @@ def assign(
             ports=layout.ports,
             log_dir=layout.shard.log_dir(layout.replica),
             cwd=cwd,
-            import_paths=import_paths,
+            imports=imports,
             readiness=layout.shard.readiness,
             health_timeout=layout.shard.health_timeout,
             env={name: value for name, value in env.items() if name not in _own_variables(layout.shard)},
@@ -75,7 +71,7 @@ def _with_main_class(shard: ShardSpec) -> ShardSpec:
 
 def _pickled(value: object, path: str) -> bytes:
     try:
-        return dumps(value)
+        return dumps_code(value)
     except Exception as error:
         message = (
             f"cannot be pickled, so it cannot reach the replicas: {error}. Create that object there instead."
@@ -88,13 +84,7 @@ def _secret_holders(shard: ShardSpec) -> list[object]:
     return [
         shard.config,
         shard.options,
+        shard.settings,
         shard.runtime_env,
         [{"url": s.url, "headers": s.headers} for s in services],
     ]
-
-
-def _own_import_paths() -> tuple[str, ...]:
-    """Where the driver finds its own modules. Its installed packages are left out: a replica has its own."""
-    paths = (os.path.abspath(path) for path in [*sys.path, ""])
-    stdlib = os.path.dirname(os.path.dirname(os.__file__))
-    return tuple(dict.fromkeys(p for p in paths if not p.startswith(stdlib) and "-packages" not in p))

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardgym.cluster.protocol import ActorSpec, ActorUnreachableError, Cluster, ClusterError
+from shardgym.placement.fit import Demand
 from shardgym.placement.packing import total_need
 from shardgym.placement.replicas import ReplicaLayout
 from shardgym.placement.resources import Node
-from shardgym.runtime.reserving import place
+from shardgym.runtime.reserving import reserve
 from shardgym.shards.actor.actor import ReplicaActor
 
 # A suspect node gets this long to prove itself before another is looked for too.
@@ -43,11 +44,10 @@ class Bundles:
         self._suspects: set[str] = set()
         self._moving = asyncio.Lock()
 
-    async def place_all(self) -> None:
-        """Raises `NoRoomError`."""
-        bundles = [layout.bundle for layout in self._layouts]
-        placed = await place(self._cluster, bundles, self._strategy, self._timeout_seconds)
-        for index, (bundle, node_id) in enumerate(zip(bundles, placed.node_ids, strict=True)):
+    async def place_all(self, shards: Demand, pools: Sequence[Demand]) -> None:
+        """Leaves room for the pools if it can. Raises `NoRoomError`."""
+        placed = await reserve(self._cluster, shards, self._timeout_seconds, beside=pools)
+        for index, (bundle, node_id) in enumerate(zip(shards.bundles, placed.node_ids, strict=True)):
             self._held[bundle.name] = _Held(placed.reservation, index, node_id, spare=False)
 
     def node_id(self, layout: ReplicaLayout) -> str:
@@ -123,10 +123,9 @@ class Bundles:
         self._suspects.add(old.node_id)
         # Under a strict strategy each move narrows the choice of the next.
         async with self._moving if self._strategy.startswith("STRICT") else contextlib.nullcontext():
-            placed = await place(
+            placed = await reserve(
                 self._cluster,
-                [layout.bundle],
-                "PACK",
+                Demand(layout.name, [layout.bundle], "PACK"),
                 self._timeout_seconds,
                 usable=lambda node: self._is_usable(layout, node),
                 wait_for_nodes=True,

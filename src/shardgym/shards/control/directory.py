@@ -8,6 +8,7 @@ from typing import Any
 
 from shardgym.cluster.protocol import ActorSpec, ActorUnreachableError, Cluster, ClusterError, Site
 from shardgym.runtime.calls import ask
+from shardgym.runtime.tasks import Tasks
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaTable
 from shardgym.shards.control.supervisor import ShardSupervisor
 
@@ -66,7 +67,7 @@ class Lender:
         self._opening: asyncio.Task[Any] | None = None
         self._unpublished: dict[str, ReplicaRecord] = {}
         self._news = asyncio.Event()
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks = Tasks(lambda failure: None)  # They carry no rows, and begin again.
 
     async def directory(self) -> Any:
         if self._opening is None:
@@ -76,7 +77,8 @@ class Lender:
     async def _open(self) -> Any:
         self._supervisor.table.listeners.append(self._note)
         actor = await self._cluster.spawn(ActorSpec(Directory, (), revived=True))
-        self._tasks = [asyncio.create_task(self._publish(actor)), asyncio.create_task(self._listen(actor))]
+        self._tasks.keep_running(lambda: self._publish(actor))
+        self._tasks.keep_running(lambda: self._listen(actor))
         return actor
 
     def _note(self, record: ReplicaRecord) -> None:
@@ -90,9 +92,11 @@ class Lender:
             records, self._unpublished = self._unpublished, {}
             try:
                 await ask(self._cluster, actor, _SILENCE_SECONDS, "publish", list(records.values()))
-            except ClusterError:
+            except BaseException as error:
                 self._unpublished = records | self._unpublished
                 self._news.set()
+                if not isinstance(error, ClusterError):
+                    raise
                 await asyncio.sleep(1)
 
     async def _listen(self, actor: Any) -> None:
@@ -110,8 +114,7 @@ class Lender:
                 self._supervisor.excuse(*excuse)
 
     def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+        self._tasks.cancel()
 
 
 class Borrower:
@@ -122,10 +125,10 @@ class Borrower:
         self._cluster = cluster
         self._directory = directory
         self._table = table
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks(lambda failure: self._give_up(failure.message))
 
     def start(self) -> None:
-        self._tasks.add(asyncio.create_task(self._follow()))
+        self._tasks.spawn(self._follow())
 
     async def _follow(self) -> None:
         seen = misses = 0
@@ -144,26 +147,20 @@ class Borrower:
             for record in records:
                 self._table.update(record)
             self.synced.set()
+        self._give_up("Their owner has shut them down, or is gone.")
+
+    def _give_up(self, detail: str) -> None:
+        self.close()
         for record in list(self._table.records.values()):
-            self._table.update(
-                ReplicaRecord(
-                    replace(
-                        record.status, state="stopped", detail="Their owner has shut them down, or is gone."
-                    )
-                )
-            )
-        self.synced.set()
+            self._table.update(ReplicaRecord(replace(record.status, state="stopped", detail=detail)))
 
     def excuse(self, name: str, generation: int) -> None:
         async def tell() -> None:
             with contextlib.suppress(ClusterError):
                 await ask(self._cluster, self._directory, _SILENCE_SECONDS, "excuse", name, generation)
 
-        task = asyncio.create_task(tell())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks.spawn(tell())
 
     def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+        self._tasks.cancel()
         self.synced.set()

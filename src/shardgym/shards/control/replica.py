@@ -16,10 +16,11 @@ from shardgym.cluster.protocol import (
     MethodTimeoutError,
     RuntimeEnvError,
 )
+from shardgym.cluster.silence import BEATS
 from shardgym.config.plan import ShardPlan
 from shardgym.placement.replicas import ReplicaLayout
 from shardgym.redaction import redact
-from shardgym.runtime.calls import BEATS, ask
+from shardgym.runtime.calls import ask
 from shardgym.runtime.reserving import NoRoomError
 from shardgym.shards.control.bundles import Bundles
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaStatus, ReplicaTable
@@ -213,8 +214,8 @@ class Replica:
             self._actor = None
 
     async def _call_briefly(self, method: str) -> None:
-        with contextlib.suppress(ClusterError, TimeoutError):
-            await asyncio.wait_for(self._cluster.call(self._actor, method), _STOP_SECONDS)
+        with contextlib.suppress(ClusterError):
+            await ask(self._cluster, self._actor, _STOP_SECONDS, method)
 
     async def _restart(self, last: Death) -> Death | None:
         began = self._loop.time()

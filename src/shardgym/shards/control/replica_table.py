@@ -1,5 +1,6 @@
 """Who serves now. The owner of the shards writes it; every dispatcher, here or elsewhere, reads it."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -48,15 +49,34 @@ class ReplicaRecord:
 
 
 class ReplicaTable:
-    """Changed on the loop only."""
+    """The only source of which replicas there are. Changed on the loop only; any thread may look one up."""
 
     def __init__(self, records: Iterable[ReplicaRecord]) -> None:
-        self.records = {record.status.name: record for record in records}
+        self.records: dict[str, ReplicaRecord] = {}
         self.listeners: list[Callable[[ReplicaRecord], None]] = []
         # Rows in flight by replica and client, as of the replica's last report. Only the owner has them.
         self.loads: dict[str, Mapping[str, int]] = {}
+        self._shards: dict[str, dict[int, ReplicaRecord]] = {}
+        self._states: Counter[tuple[str, State]] = Counter()
+        for record in records:
+            self.update(record)
+
+    def of(self, shard: str) -> Mapping[int, ReplicaRecord]:
+        """The shard's replicas, by number."""
+        return self._shards[shard]
+
+    def all_are(self, shard: str, *states: State) -> bool:
+        return sum(self._states[shard, state] for state in states) == len(self.of(shard))
+
+    def start_seconds(self, shard: str) -> float:
+        """How long the slowest of the shard's replicas took for its last start."""
+        return max(record.status.start_seconds or 0 for record in list(self.of(shard).values()))
 
     def update(self, record: ReplicaRecord) -> None:
-        self.records[record.status.name] = record
+        status = record.status
+        if (before := self.records.get(status.name)) is not None:
+            self._states[status.shard, before.status.state] -= 1
+        self._states[status.shard, status.state] += 1
+        self.records[status.name] = self._shards.setdefault(status.shard, {})[status.replica] = record
         for listener in self.listeners:
             listener(record)

@@ -66,8 +66,6 @@ def replicas_failed(dead: Sequence[tuple[ReplicaStatus, Death]], total: int) -> 
         )
         failures.append(_failure(status, death.kind, f"{lead}: {death.reason}"))
     remedy = " ".join(dict.fromkeys(_REMEDIES[f.kind] for f in failures if f.kind in _REMEDIES))
-    if any("SIGKILL" in failure.message for failure in failures):
-        remedy += " SIGKILL often means that the node ran out of memory."
     return _report(
         f"{len(failures)} of {total} replicas failed to start.", failures, remedy, dead[0][0].log_dir
     )

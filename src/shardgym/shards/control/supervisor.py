@@ -12,7 +12,7 @@ from shardgym.cluster.protocol import Cluster, ClusterError
 from shardgym.config.plan import ShardPlan
 from shardgym.errors import SetupFailure, ShardSetupError
 from shardgym.placement.packing import total_need
-from shardgym.placement.replicas import ReplicaLayout
+from shardgym.placement.replicas import ReplicaLayout, demands_of
 from shardgym.runtime.reserving import NoRoomError
 from shardgym.shards.control import setup_errors
 from shardgym.shards.control.bundles import Bundles
@@ -61,15 +61,16 @@ class ShardSupervisor:
 
     async def place(self) -> None:
         """Raises `ShardSetupError`. The caller calls `stop` after any failure."""
+        shards, *pools = demands_of(self._plan, self._layouts)
         try:
-            await self._bundles.place_all()
+            await self._bundles.place_all(shards, pools)
         except (NoRoomError, ClusterError) as error:
             raise setup_errors.not_placed(self._plan, self._layouts, error) from None
 
     async def start(self) -> None:
         """Start every replica. Raises `ShardSetupError` at the first failure, or when the budget ends."""
         loop = asyncio.get_running_loop()
-        total = len(self._replicas)
+        total = len(self.table.records)
         try:
             async with asyncio.timeout(self._plan.spinup_timeout):
                 self._tasks = [
@@ -103,7 +104,7 @@ class ShardSupervisor:
         self._started += 1
         # At once: others may take half an hour more to start, and this one may die meanwhile.
         await replica.supervise()
-        if self._started < len(self._replicas) and replica.record.death is not None:
+        if self._started < len(self.table.records) and replica.record.death is not None:
             self._dead.append((replica.status, replica.record.death))
             self._news.set()
 

@@ -7,13 +7,17 @@ grow with the load, and a lone row never waits for company.
 
 import asyncio
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from shardgym.cluster.protocol import Cluster, ClusterError
-from shardgym.runtime.calls import BEATS, ask
+from shardgym.cluster.silence import BEATS
+from shardgym.outcome import Failure
+from shardgym.runtime.calls import ask
+from shardgym.runtime.tasks import Tasks
 from shardgym.shards.control.replica_table import ReplicaRecord
-from shardgym.shards.dispatch.records import Group
-from shardgym.shards.messages import Death, WireResult, WireRow, death_of_actor
+from shardgym.shards.dispatch.records import Group, ShardRow
+from shardgym.shards.messages import Death, RowResult, SentRow, death_of_actor, make_sent_row
+from shardgym.shipping import Batch
 
 # A replica that runs rows in turn is given about this much work ahead. The rest stays free to go elsewhere.
 _LEAD_SECONDS = 0.02
@@ -32,13 +36,13 @@ class Connection:
         record: ReplicaRecord,
         most_rows: int,
         silence_seconds: float,
-        on_results: Callable[["Connection", list[WireResult]], None],
+        on_results: Callable[["Connection", list[RowResult]], None],
         on_death: Callable[["Connection", Death], None],
     ) -> None:
         self.record = record
         self.client = uuid.uuid4().hex
-        # By row id: the row's group, index and route.
-        self.rows: dict[int, tuple[Group, int, str]] = {}
+        self.replica = record.status.replica
+        self.rows: dict[int, ShardRow] = {}  # By id.
         self.last_turn = 0
         self._limit = self._long_limit = 1 if record.serial else most_rows
         self._cluster = cluster
@@ -46,8 +50,9 @@ class Connection:
         self._silence_seconds = silence_seconds
         self._on_results = on_results
         self._on_death = on_death
-        self._next_id = 0
-        self._unsent: list[WireRow] = []
+        self._tasks = Tasks(self._break)
+        self._last_id = 0
+        self._unsent: dict[int, SentRow] = {}
         self._cancelled: set[int] = set()
         self._row_seconds = 0.0
         self._sender: asyncio.Task[None] | None = None
@@ -61,26 +66,27 @@ class Connection:
         return not load or (wanted and load + count <= self._most_rows)
 
     def add(self, group: Group, timeout: float) -> None:
-        key = (self.client, self._next_id) if len(group.rows) > 1 else None
-        for index, route, data in group.rows:
-            row_id = self._next_id = self._next_id + 1
-            self.rows[row_id] = (group, index, route)
-            self._unsent.append((row_id, key, route, timeout, data))
+        key = (self.client, self._last_id) if len(group.rows) > 1 else None
+        group.connection = self
+        for row in group.rows:
+            row.id = row_id = self._last_id = self._last_id + 1
+            row.replica, row.attempts = self.replica, group.attempts
+            self.rows[row_id] = row
+            self._unsent[row_id] = make_sent_row((row_id, key, row.route, timeout, row.payload))
         if self._collector is None:
-            self._collector = asyncio.create_task(self._collect())
+            self._collector = self._tasks.spawn(self._collect())
         if self._sender is None:
-            self._sender = asyncio.create_task(self._send())
+            self._sender = self._tasks.spawn(self._send())
 
-    def cancel(self, row_ids: list[int]) -> None:
-        for row_id in row_ids:
-            del self.rows[row_id]
-        self._unsent = [row for row in self._unsent if row[0] in self.rows]
-        self._call_off(row_ids)
+    def cancel(self, row_ids: Iterable[int]) -> None:
+        """Forget these rows, and have the replica drop those that it has."""
+        held = [row_id for row_id in row_ids if self.rows.pop(row_id, None) is not None]
+        self._call_off([row_id for row_id in held if self._unsent.pop(row_id, None) is None])
 
     def _call_off(self, row_ids: list[int]) -> None:
         self._cancelled.update(row_ids)
         if row_ids and self._sender is None:
-            self._sender = asyncio.create_task(self._send())
+            self._sender = self._tasks.spawn(self._send())
 
     def die(self, death: Death) -> None:
         """Stop all traffic, and have the rows that are left settled. Only the first call counts."""
@@ -91,16 +97,27 @@ class Connection:
             if task is not None and task is not asyncio.current_task():
                 task.cancel()
         if death.started is None:  # The replica cannot tell us, so whatever was sent may have begun.
-            started = frozenset(self.rows.keys() - {row[0] for row in self._unsent})
+            started = frozenset(self.rows.keys() - self._unsent.keys())
             death = Death(death.reason, reachable=death.reachable, started=started)
         self._on_death(self, death)
+
+    def _break(self, failure: Failure) -> None:
+        """Rows that were not sent fail too: a fault that comes with each try would send them round for ever."""
+        self.die(Death(failure.message, deliberate=True, started=frozenset(self.rows)))
+
+    def _take_unsent(self) -> Batch[SentRow]:
+        rows = Batch(self._unsent.values())
+        self._unsent.clear()
+        return rows
 
     async def _send(self) -> None:
         try:
             while self._unsent or self._cancelled:
-                batch, self._unsent, self._cancelled = (self._unsent, self._cancelled), [], set()
+                cancelled, self._cancelled = self._cancelled, set()
                 # No deadline of its own: a large batch takes long, and the collector notices silence.
-                await self._cluster.call(self.record.actor, "submit", self.client, *batch)
+                await self._cluster.call(
+                    self.record.actor, "submit", self.client, self._take_unsent(), cancelled
+                )
         except ClusterError as error:
             self.die(death_of_actor(error, self.record.status.node_id))
         finally:
@@ -110,9 +127,8 @@ class Connection:
         silence = self._silence_seconds
         try:
             while self.rows and not self._closed:
-                carried: list[WireRow] = []
-                if sum(len(row[4]) for row in self._unsent) <= _MOST_CARRIED_BYTES:
-                    carried, self._unsent = self._unsent, []
+                small = sum([len(row.payload) for row in self._unsent.values()]) <= _MOST_CARRIED_BYTES
+                carried = self._take_unsent() if small else Batch()
                 results, death = await ask(
                     self._cluster,
                     self.record.actor,
@@ -123,7 +139,7 @@ class Connection:
                     carried,
                 )
                 # Their cancellation may have overtaken them.
-                self._call_off([row[0] for row in carried if row[0] not in self.rows])
+                self._call_off([row.id for row in carried if row.id not in self.rows])
                 if results:
                     self._adapt(results)
                     self._on_results(self, results)
@@ -135,9 +151,9 @@ class Connection:
         finally:
             self._collector = None
 
-    def _adapt(self, results: list[WireResult]) -> None:
+    def _adapt(self, results: list[RowResult]) -> None:
         if self.record.serial:
-            mean = sum(result[3] for result in results) / len(results)
+            mean = sum([result.seconds for result in results]) / len(results)
             self._row_seconds = (self._row_seconds + mean) / 2 if self._row_seconds else mean
             self._limit = min(self._rows_for(_LEAD_SECONDS), 4 * self._limit)
             self._long_limit = min(self._rows_for(_LONG_LEAD_SECONDS), 4 * self._long_limit)

@@ -2,15 +2,18 @@
 
 import asyncio
 import contextlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from shardgym.cluster.loop_thread import Wakeup
 from shardgym.cluster.protocol import Cluster, ClusterError
-from shardgym.outcome import Failure
+from shardgym.outcome import Failure, Outcome
+from shardgym.runtime.ledger import Call, Ledger
+from shardgym.runtime.tasks import Tasks
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaStatus, ReplicaTable
 from shardgym.shards.dispatch.metrics import Metrics
-from shardgym.shards.dispatch.records import Call, Group
+from shardgym.shards.dispatch.records import Group, ShardRow
 from shardgym.shards.dispatch.shard_queue import QueueSettings, ShardQueue
 
 _REPORT_SECONDS = 2.0
@@ -19,63 +22,87 @@ _MOST_READ_AHEAD = 256
 
 
 class Dispatcher:
-    """`submit`, `cancel` and `note_activity` are for any thread; the rest runs on the loop."""
+    """`submit`, `cancel` and `count` are for any thread; the rest runs on the loop."""
 
-    def __init__(self, cluster: Cluster, settings: Sequence[QueueSettings], table: ReplicaTable) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        settings: Sequence[QueueSettings],
+        table: ReplicaTable,
+        excuse: Callable[[str, int], None],
+        is_owner: bool,
+    ) -> None:
         self.loop_thread = cluster.loop_thread
-        self.metrics = Metrics(queue.shard for queue in settings)
+        self.ledger = Ledger()
+        self.table = table
+        self.metrics = Metrics(each.shard for each in settings)
         self.closed = False
-        capacity = sum(queue.replicas * queue.max_in_flight for queue in settings)
-        self.window = capacity + min(capacity, _MOST_READ_AHEAD)
         self.shard_count = len(settings)
         self._cluster = cluster
         self._settings = settings
-        self._queues: dict[str, ShardQueue] = {}
-        self.table = table
-        self._is_owner = False
-        self._inbox: deque[Group] = deque()
-        self._drain_due = False
-        self._report_due = False
-        self._reporter: asyncio.Task[None] | None = None
-
-    def attach(self, excuse: Callable[[str, int], None], is_owner: bool) -> None:
-        """Must run on the loop before anything that is submitted does."""
         self._is_owner = is_owner
-        self._queues = {queue.shard: ShardQueue(self._cluster, queue, excuse) for queue in self._settings}
-        self.table.listeners.append(self._follow)
+        self._queues = {
+            each.shard: ShardQueue(cluster, each, table, self.ledger, excuse) for each in settings
+        }
+        self._tasks = Tasks(self._start_over)
+        self._inbox: deque[Group] = deque()
+        self._wake = Wakeup(self.loop_thread, self._tasks.guarded(self._drain))
+        self._reporting = Tasks(lambda failure: None)  # It carries no rows.
+        self._report_due = False
+        self.loop_thread.post(self._tasks.call, self._attach)
+
+    @property
+    def window(self) -> int:
+        """How many rows one caller may have under way."""
+        capacity = sum(len(self.table.of(each.shard)) * each.max_in_flight for each in self._settings)
+        return capacity + min(capacity, _MOST_READ_AHEAD)
+
+    def _attach(self) -> None:
+        self.table.listeners.append(self._tasks.guarded(self._follow))
         for record in self.table.records.values():
             self._follow(record)
 
     def _follow(self, record: ReplicaRecord) -> None:
-        self.closed = self.closed or record.status.state == "stopped"
+        if record.status.state == "stopped":
+            self.closed = self.closed or all(self.table.all_are(shard, "stopped") for shard in self._queues)
         self._queues[record.status.shard].follow(record)
-        self.note_activity()
+        self._plan_report()
 
     def submit(self, group: Group) -> None:
         self._inbox.append(group)
-        if not self._drain_due:
-            self._drain_due = True
-            self.loop_thread.post(self._drain)
+        self._wake()
 
     def _drain(self) -> None:
-        self._drain_due = False
-        shards = set()
+        by_shard: defaultdict[str, list[Group]] = defaultdict(list)
         for _ in range(len(self._inbox)):
             group = self._inbox.popleft()
-            if not group.call.cancelled:
-                self._queues[group.shard].enqueue(group)
-                shards.add(group.shard)
-        for shard in shards:
-            self._queues[shard].pump()
-        self.note_activity()
+            if not (first := group.rows[0]).call.cancelled:
+                by_shard[first.shard].append(group)
+        for shard, groups in by_shard.items():
+            self._queues[shard].enqueue(groups)
+        self.metrics.catch_up()
+        self._plan_report()
 
     def cancel(self, call: Call) -> None:
-        call.cancelled = True
-        self.loop_thread.post(self._cancel, call)
+        self.loop_thread.post(self._tasks.call, self._cancel, call)
 
     def _cancel(self, call: Call) -> None:
+        by_shard: defaultdict[str, list[ShardRow]] = defaultdict(list)
+        for row in call.open_rows.values():
+            if isinstance(row, ShardRow) and row.group is not None:
+                by_shard[row.shard].append(row)
+        call.open_rows.clear()
+        for shard, rows in by_shard.items():
+            self._queues[shard].cancel(rows)
+
+    def count(self, outcomes: Sequence[Outcome]) -> None:
+        self.metrics.count(outcomes)
+        if not self._report_due:
+            self.loop_thread.post(self._plan_report)
+
+    def _start_over(self, failure: Failure) -> None:
         for queue in self._queues.values():
-            queue.cancel(call)
+            queue.start_over(failure)
 
     def close(self, reason: str) -> None:
         self.closed = True
@@ -92,20 +119,17 @@ class Dispatcher:
             statuses.append(replace(status, in_flight=own + others if status.state == "ready" else 0))
         return statuses
 
-    def note_activity(self) -> None:
+    def _plan_report(self) -> None:
         """Have Ray's metrics brought up to date soon."""
         if not self._report_due:
             self._report_due = True
-            self.loop_thread.post(self._plan_report)
-
-    def _plan_report(self) -> None:
-        self._reporter = asyncio.create_task(self.report(_REPORT_SECONDS))
+            self._reporting.spawn(self.report(_REPORT_SECONDS))
 
     async def report(self, delay_seconds: float = 0) -> None:
         await asyncio.sleep(delay_seconds)
         self._report_due = False
         statuses = self.statuses() if self._is_owner else []
         if any(status.in_flight for status in statuses):
-            self.note_activity()
+            self._plan_report()
         with contextlib.suppress(ClusterError):
             await self._cluster.record(self.metrics.since_last_report(statuses))

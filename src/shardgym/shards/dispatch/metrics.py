@@ -1,12 +1,11 @@
 """Counting outcomes, for `metrics()` and for Ray's own metrics."""
 
-import threading
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from shardgym.cluster.protocol import Measurement
-from shardgym.outcome import FAILURE_KINDS, Outcome
+from shardgym.outcome import FAILURE_KINDS, FailureKind, Outcome
 from shardgym.shards.control.replica_table import ReplicaStatus
 
 # Quantiles are over this many of the latest rows.
@@ -24,44 +23,52 @@ class _Tally:
 
 
 class Metrics:
-    """Safe from any thread. A row that has no shard is counted under None."""
+    """`count` is for callers' threads, and takes no lock that Ctrl-C could leave locked. The rest is the loop's.
+
+    A row that has no shard is counted under None.
+    """
 
     def __init__(self, shards: Iterable[str]) -> None:
-        self._lock = threading.Lock()
+        self._uncounted: deque[list[tuple[str | None, float, FailureKind | None]]] = deque()
         self._tallies: dict[str | None, _Tally] = {shard: _Tally() for shard in (*shards, None)}
         self._reported: Counter[tuple[str | None, str]] = Counter()
 
     def count(self, outcomes: Sequence[Outcome]) -> None:
-        with self._lock:
-            for outcome in outcomes:
-                tally = self._tallies[outcome.shard]
+        self._uncounted.append(
+            [(out.shard, out.seconds, out.failure.kind if out.failure else None) for out in outcomes]
+        )
+
+    def catch_up(self) -> None:
+        while self._uncounted:
+            for shard, seconds, kind in self._uncounted.popleft():
+                tally = self._tallies[shard]
                 tally.rows += 1
-                if outcome.seconds:
-                    tally.seconds.append(outcome.seconds)
-                if outcome.failure is not None:
-                    tally.failures[outcome.failure.kind] += 1
+                if seconds:
+                    tally.seconds.append(seconds)
+                if kind:
+                    tally.failures[kind] += 1
 
     def flat(self, statuses: Sequence[ReplicaStatus]) -> dict[str, float]:
         flat: dict[str, float] = {}
         gauges = _gauges(statuses)
-        with self._lock:
-            for shard, tally in self._tallies.items():
-                if shard is None:
-                    flat["unroutable_rows"] = tally.rows
-                    continue
-                values: dict[str, float] = {
-                    "rows": tally.rows,
-                    "failures": tally.failures.total(),
-                    **gauges[shard],
-                }
-                values |= {
-                    f"failures/{kind}": tally.failures[kind] for kind in FAILURE_KINDS if kind != "unroutable"
-                }
-                if ordered := sorted(tally.seconds):
-                    values["latency_mean_seconds"] = sum(ordered) / len(ordered)
-                    for name, share in _QUANTILES.items():
-                        values[f"latency_{name}_seconds"] = ordered[round(share * (len(ordered) - 1))]
-                flat |= {f"{shard}/{name}": value for name, value in values.items()}
+        self.catch_up()
+        for shard, tally in self._tallies.items():
+            if shard is None:
+                flat["unroutable_rows"] = tally.rows
+                continue
+            values: dict[str, float] = {
+                "rows": tally.rows,
+                "failures": tally.failures.total(),
+                **gauges[shard],
+            }
+            values |= {
+                f"failures/{kind}": tally.failures[kind] for kind in FAILURE_KINDS if kind != "unroutable"
+            }
+            if ordered := sorted(tally.seconds):
+                values["latency_mean_seconds"] = sum(ordered) / len(ordered)
+                for name, share in _QUANTILES.items():
+                    values[f"latency_{name}_seconds"] = ordered[round(share * (len(ordered) - 1))]
+            flat |= {f"{shard}/{name}": value for name, value in values.items()}
         return flat
 
     def since_last_report(self, statuses: Sequence[ReplicaStatus]) -> list[Measurement]:
@@ -71,22 +78,20 @@ class Metrics:
             for shard, values in _gauges(statuses).items()
             for name, value in values.items()
         ]
-        with self._lock:
-            for shard, tally in self._tallies.items():
-                tags = {"shard": shard or "none"}
-                for kind, total in {"": tally.rows, **tally.failures}.items():
-                    new, self._reported[shard, kind] = total - self._reported[shard, kind], total
-                    if new and kind:
-                        measurements.append(
-                            Measurement("shardgym_failures", "counter", {**tags, "kind": kind}, [new])
-                        )
-                    elif new:
-                        latest = list(tally.seconds)[-new:]
-                        samples = latest[:: len(latest) // _MOST_SAMPLES + 1]
-                        measurements.append(Measurement("shardgym_rows", "counter", tags, [new]))
-                        measurements.append(
-                            Measurement("shardgym_latency_seconds", "histogram", tags, samples)
-                        )
+        self.catch_up()
+        for shard, tally in self._tallies.items():
+            tags = {"shard": shard or "none"}
+            for kind, total in {"": tally.rows, **tally.failures}.items():
+                new, self._reported[shard, kind] = total - self._reported[shard, kind], total
+                if new and kind:
+                    measurements.append(
+                        Measurement("shardgym_failures", "counter", {**tags, "kind": kind}, [new])
+                    )
+                elif new:
+                    latest = list(tally.seconds)[-new:]
+                    samples = latest[:: len(latest) // _MOST_SAMPLES + 1]
+                    measurements.append(Measurement("shardgym_rows", "counter", tags, [new]))
+                    measurements.append(Measurement("shardgym_latency_seconds", "histogram", tags, samples))
         return measurements
 
 

@@ -1,52 +1,37 @@
-"""The unit of dispatch: rows that go to one replica together, and are retried together."""
+"""What a dispatcher keeps of each row, and of each group."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from shardgym.outcome import Failure
+from shardgym.runtime.ledger import Row
+from shardgym.shards.dispatch.crash_blame import Blame
 
-# A row's index, route and pickle.
-Row = tuple[int, str, bytes]
-# A row's index, route, shard, replica, failure, pickled result, seconds and attempts.
-Settled = tuple[int, str | None, str | None, int | None, Failure | None, bytes | None, float, int]
+if TYPE_CHECKING:
+    from shardgym.shards.dispatch.connection import Connection
 
 
-@dataclass(eq=False)
-class Call:
-    """One `run_rollouts`. `deliver` is called on the loop, with each batch of settled rows."""
+class ShardRow(Row):
+    """`id` is the row's on its group's connection. A settled row has no `group`, so that both are freed."""
 
-    timeout: float | None
-    retries: int
-    deliver: Callable[[list[Settled]], None]
-    cancelled: bool = False
+    shard: str
+    route: str
+    group: "Group | None" = None
+    id = 0
 
 
 class Group:
-    """`held` keeps outcomes back while a retry is still possible. `strikes` are the deaths, each a replica's
-    name and generation, in which the group was a suspect; `cohort` is how many suspects the last one had, and
-    `proven` whether the group's own code caused it."""
+    """Rows that go to one replica together, and are retried together.
 
-    __slots__ = (
-        "attempts",
-        "call",
-        "cohort",
-        "held",
-        "poison",
-        "proven",
-        "queued_at",
-        "rows",
-        "shard",
-        "strikes",
-    )
+    While a retry is still possible the outcomes are held back, and `awaited` counts the rows that lack one.
+    """
 
-    def __init__(self, call: Call, shard: str, rows: list[Row]) -> None:
-        self.call = call
-        self.shard = shard
+    attempts = 0
+    queued_at = 0.0
+    awaited: int | None = None
+    connection: "Connection | None" = None
+    blame = Blame()
+
+    def __init__(self, rows: list[ShardRow], retries: int) -> None:
         self.rows = rows
-        self.attempts = 0
-        self.queued_at = 0.0
-        self.held: list[Settled] | None = None
-        self.strikes: tuple[tuple[str, int], ...] = ()
-        self.cohort = 0
-        self.proven = False
-        self.poison = False
+        self.retries = retries
+        for row in rows:
+            row.group = self

@@ -1,24 +1,20 @@
-"""The caller's side of one `run_rollouts`. Reading, routing and pickling happen on the caller's thread, so
-that a slow iterable or a large result never holds up supervision."""
+"""The caller's side of one `run_rollouts`: routing its rows, and forming their groups."""
 
-import asyncio
-import contextlib
-import pickle
-import queue
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Sized
-from dataclasses import dataclass, replace
+import functools
+from collections.abc import AsyncIterable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from shardgym.backends.routing import NoRouteError, Router
-from shardgym.cluster.loop_thread import SIGNAL_POLL_SECONDS
 from shardgym.config.fields import Section
-from shardgym.errors import ClosedError, ConfigProblem, ShardConfigError
+from shardgym.errors import ConfigProblem, ShardConfigError
 from shardgym.outcome import Failure, Outcome
+from shardgym.runtime.ledger import Row, fail
+from shardgym.runtime.streams import Stream
 from shardgym.shards.dispatch.dispatcher import Dispatcher
-from shardgym.shards.dispatch.records import Call, Group, Row, Settled
-from shardgym.shipping import dumps
+from shardgym.shards.dispatch.records import Group, ShardRow
+from shardgym.shipping import dumps, failure_of
 
-_END = object()
 # A list is in memory anyway. Reading far ahead in it keeps one shard's backlog from idling the others.
 _LIST_WINDOW = 65_536
 
@@ -45,170 +41,58 @@ class Options:
         return options
 
 
-class Stream:
-    """Use one of the two generators, once."""
+class Rollouts(Stream):
+    CLOSED = "The shards were shut down"
+    UNLOADABLE = "The result cannot cross between processes"
 
     def __init__(
         self, dispatcher: Dispatcher, router: Router, options: Options, rows: Any, holder: object
     ) -> None:
-        self._holder = holder  # A borrowed ShardSet lets go when it is collected.
+        super().__init__(dispatcher, rows, options.timeout, holder)
+        self.group_size = options.group_size
         self._dispatcher = dispatcher
         self._router = router
         self._options = options
-        self._rows = rows
         far = isinstance(rows, list | tuple) and dispatcher.shard_count > 1
-        self._window = max(dispatcher.window, options.group_size, _LIST_WINDOW if far else 0)
-        self._settled: queue.SimpleQueue[list[Settled]] = queue.SimpleQueue()
-        self._wake: Callable[[], object] = lambda: None
-        self._call = Call(options.timeout, options.retries, self._deliver)
-        self._forming: dict[str, list[Row]] = {}
-        self._read = 0
-        self._yielded = 0
-        self._topped_up_at = 0
-        self._deliveries = 0
-        self._reading = True
-        self._error: Exception | None = None
+        self._least_window = max(options.group_size, _LIST_WINDOW if far else 0)
+        self._forming: dict[str, list[ShardRow]] = {}
 
-    def outcomes(self) -> Generator[Outcome, None, None]:
-        rows = iter(self._rows)
-        try:
-            while self._reading or self._yielded < self._read:
-                while self._wants_rows():
-                    try:
-                        self._add(next(rows, _END))
-                    except Exception as error:
-                        self._stop_reading(error)
-                if self._yielded < self._read:
-                    yield from self._decode(self._wait())
-        finally:
-            self._leave()
-        if self._error is not None:
-            raise self._error
+    def window(self) -> int:
+        return max(self._dispatcher.window, self._least_window)
 
-    async def async_outcomes(self) -> AsyncGenerator[Outcome, None]:
-        loop = asyncio.get_running_loop()
-        news = asyncio.Event()
-        self._wake = lambda: loop.call_soon_threadsafe(news.set)
-        rows: Any = aiter(self._rows) if isinstance(self._rows, AsyncIterable) else iter(self._rows)
-        # An async source may itself wait for outcomes, so it is read beside them.
-        reading: asyncio.Future[Any] | None = None
-        try:
-            while self._reading or self._yielded < self._read:
-                news.clear()
-                while self._wants_rows() and (reading is None or reading.done()):
-                    try:
-                        if not isinstance(self._rows, AsyncIterable):
-                            self._add(next(rows, _END))
-                        elif reading is None:
-                            reading = asyncio.ensure_future(anext(rows, _END))
-                            reading.add_done_callback(lambda _: news.set())
-                        else:
-                            done, reading = reading, None
-                            self._add(done.result())
-                    except Exception as error:
-                        self._stop_reading(error)
-                if not self._settled.empty():
-                    for outcome in self._decode(self._settled.get()):
-                        yield outcome
-                    await asyncio.sleep(0)
-                elif self._reading or self._yielded < self._read:
-                    if self._yielded < self._read:
-                        self._demand_news()
-                    await news.wait()
-        finally:
-            if reading is not None:
-                reading.cancel()
-            self._leave()
-        if self._error is not None:
-            raise self._error
-
-    def _deliver(self, settled: list[Settled]) -> None:
-        self._settled.put(settled)
-        self._deliveries += 1
-        with contextlib.suppress(RuntimeError):  # The caller's loop is closed.
-            self._wake()
-
-    def _demand_news(self) -> None:
-        seen = self._deliveries
-        if self._settled.empty():
-            self._dispatcher.loop_thread.demand_time(lambda: self._deliveries > seen or self._call.cancelled)
-
-    def _wait(self) -> list[Settled]:
-        self._demand_news()
-        while True:
-            with contextlib.suppress(queue.Empty):
-                return self._settled.get(timeout=SIGNAL_POLL_SECONDS)
-
-    def _leave(self) -> None:
-        if self._yielded < self._read:
-            self._dispatcher.cancel(self._call)
-        self._call.cancelled = True
-
-    def _wants_rows(self) -> bool:
-        """A group that has been begun is always finished. While outcomes wait, only those just given are replaced."""
-        if not self._reading:
-            return False
-        if self._read % self._options.group_size:
-            return True
-        pending = self._read - self._yielded
-        return pending < self._window and (self._settled.empty() or self._read < self._topped_up_at)
-
-    def _add(self, row: Any) -> None:
-        if row is _END:
-            self._stop_reading(None)
-            return
-        if self._dispatcher.closed and not isinstance(self._rows, Sized):
-            raise ClosedError(f"The shards were shut down after {self._read} rows, with more still to come.")
-        index = self._read
-        self._read += 1
+    def send(self, index: int, value: Any) -> None:
         shard = route = None
         try:
-            shard, route = self._router.find(row, self._options.route)
-            self._forming.setdefault(shard, []).append((index, route, dumps(row)))
-        except Exception as error:
-            failure = (
-                Failure("unroutable", str(error))
-                if isinstance(error, NoRouteError)
-                else _unpicklable("row", error)
-            )
-            self._settled.put([(index, route, shard, None, failure, None, 0.0, 0)])
-        if not self._read % self._options.group_size:
-            self._send_group()
+            shard, route = self._router.find(value, self._options.route)
+            payload = dumps(value)
+        except BaseException as error:
+            failure = self._failure(error, value)
+            refused = Row(self, index, b"")
+            refused.shard, refused.route = shard, route
+            fail([refused], failure)
+        else:
+            row = ShardRow(self, index, payload)
+            row.shard, row.route = shard, route
+            if self.group_size == 1:
+                self._dispatcher.submit(Group([row], self._options.retries))
+                return
+            self._forming.setdefault(shard, []).append(row)
+        if not (index + 1) % self.group_size:
+            self.flush()
 
-    def _send_group(self) -> None:
-        for shard, rows in self._forming.items():
-            if rows:
-                self._dispatcher.submit(Group(self._call, shard, rows))
-        self._forming.clear()
+    def flush(self) -> None:
+        while self._forming:
+            rows = self._forming.pop(next(iter(self._forming)))
+            self._dispatcher.submit(Group(rows, self._options.retries))
 
-    def _stop_reading(self, error: Exception | None) -> None:
-        """The rows already read get their outcomes first; only then is the source's error raised."""
-        self._reading = False
-        self._error = error
-        self._send_group()
+    def count(self, rows: list[Row], outcomes: list[Outcome]) -> None:
+        self._dispatcher.count(outcomes)
 
-    def _decode(self, batch: list[Settled]) -> list[Outcome]:
-        outcomes = []
-        for index, route, shard, replica, failure, data, seconds, attempts in batch:
-            value = None
-            if data is not None:
-                try:
-                    value = pickle.loads(data)
-                except Exception as error:
-                    failure = failure or _unpicklable("result", error)
-            if failure is not None:
-                failure, value = replace(failure, shard=shard, replica=replica, result=value), None
-            outcomes.append(Outcome(index, value, failure, shard, replica, route, seconds, attempts))
-        self._yielded += len(outcomes)
-        self._topped_up_at = self._read + len(outcomes)
-        self._dispatcher.metrics.count(outcomes)
-        self._dispatcher.note_activity()
-        return outcomes
-
-
-def _unpicklable(what: str, error: Exception) -> Failure:
-    failure = Failure.from_exception(error)
-    return replace(failure, message=f"The {what} cannot cross between processes: {failure.message}")
+    @staticmethod
+    def _failure(error: BaseException, value: Any) -> Failure:
+        if isinstance(error, NoRouteError):
+            return Failure("unroutable", str(error))
+        return failure_of(error, "The row cannot cross between processes", functools.partial(dumps, value))
 
 
 def check_rows(rows: object, *, allow_async: bool = False) -> None:

@@ -1,19 +1,23 @@
-"""One shard's queue: it gives each group to the least-loaded replica, and decides what a crash means."""
+"""One shard's queue: it gives each group to the least-loaded replica, and takes back those of one that dies."""
 
 import asyncio
 import heapq
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from shardgym.cluster.protocol import Cluster, ClusterError
 from shardgym.outcome import Failure
 from shardgym.runtime.calls import ask
-from shardgym.shards.control import restart_policy
-from shardgym.shards.control.replica_table import ReplicaRecord
+from shardgym.runtime.ledger import Ledger, fail, settle
+from shardgym.runtime.tasks import Tasks
+from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaTable
+from shardgym.shards.control.restart_policy import restart_wait_seconds
 from shardgym.shards.dispatch.connection import Connection
-from shardgym.shards.dispatch.records import Call, Group, Settled
-from shardgym.shards.messages import CLOSE_SECONDS, Death, WireResult
+from shardgym.shards.dispatch.crash_blame import Caught, Generation, judge
+from shardgym.shards.dispatch.records import Group, ShardRow
+from shardgym.shards.messages import CLOSE_SECONDS, Death, RowResult
+from shardgym.shipping import Batch
 
 # A dying replica says which rows had begun once its processes are gone. We wait this long for that.
 _LAST_WORDS_SECONDS = CLOSE_SECONDS + 1
@@ -23,90 +27,79 @@ _RECONNECT_SECONDS = 1.0
 @dataclass(frozen=True)
 class QueueSettings:
     shard: str
-    replicas: int
     rollout_timeout: float
     max_in_flight: int
     health_timeout: float
 
 
 class ShardQueue:
-    """Used on the loop only."""
+    """Used on the loop only. Each event ends in `_pump`, and if it raises, in `start_over`."""
 
-    def __init__(self, cluster: Cluster, settings: QueueSettings, excuse: Callable[[str, int], None]) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        settings: QueueSettings,
+        table: ReplicaTable,
+        ledger: Ledger,
+        excuse: Callable[[str, int], None],
+    ) -> None:
         self._cluster = cluster
         self._settings = settings
+        self._shard = settings.shard
+        self._table = table
+        self._ledger = ledger
         self._excuse = excuse
-        self._loop = asyncio.get_running_loop()
-        self._records: dict[int, ReplicaRecord] = {}
+        self._clock = cluster.loop_thread.loop.time
+        self._tasks = Tasks(self.start_over)
         self._open: dict[int, Connection] = {}
         self._connections: set[Connection] = set()
-        self._queue: deque[Group] = deque()
-        self._suspects: deque[Group] = deque()
+        # Ordered sets, so that a group that is cancelled leaves in one step.
+        self._queue: OrderedDict[Group, None] = OrderedDict()
+        self._suspects: OrderedDict[Group, None] = OrderedDict()
         self._quarantine: Connection | None = None
-        self._ready: dict[Call, list[Settled]] = {}
+        self._settled: list[ShardRow] = []
         self._turn = 0
         self._outage_began = 0.0
-        self._alarm: asyncio.TimerHandle | None = None
+        self._alarms: dict[Group, asyncio.TimerHandle] = {}
         self._refusal: Failure | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
 
     def loads(self) -> dict[int, tuple[str, int]]:
         """For each connected replica, our client id there and our rows in flight."""
-        return {
-            replica: (connection.client, len(connection.rows)) for replica, connection in self._open.items()
-        }
+        return {replica: (each.client, len(each.rows)) for replica, each in self._open.items()}
 
-    def enqueue(self, group: Group) -> None:
-        """Call `pump` afterwards."""
-        group.queued_at = self._loop.time()
-        self._queue.append(group)
+    def enqueue(self, groups: list[Group]) -> None:
+        now = self._clock()
+        for group in groups:
+            group.queued_at = now
+            self._queue[group] = None
+        self._set_alarms(groups)
+        self._pump()
 
     def follow(self, record: ReplicaRecord) -> None:
-        """Take note of a change in the table."""
+        """Take note of a change in the replica table."""
         status = record.status
-        self._records[status.replica] = record
-        connection = self._open.get(status.replica)
-        if status.state == "stopped":
+        if self._table.all_are(self._shard, "stopped"):
             self.close(Failure("cancelled", "The shards were shut down."))
-        elif connection is not None and (
-            status.state != "ready" or connection.record.generation != record.generation
-        ):
+            return
+        connection = self._open.get(status.replica)
+        if connection and (status.state != "ready" or connection.record.generation != record.generation):
             self._disconnect(connection)
             death = record.death or Death("The replica was restarted.", reachable=False)
-            self._loop.call_later(
-                _LAST_WORDS_SECONDS if death.reachable and connection.rows else 0, connection.die, death
-            )
-        if status.state == "ready" and status.replica not in self._open and self._refusal is None:
-            self._connect(record)
-        if status.state == "failed":
-            failed = sum(known.status.state == "failed" for known in self._records.values())
-            if failed == self._settings.replicas:
-                self._refusal = Failure(
-                    "crashed", f"Shard {status.shard!r} has no replica left. {status.detail}"
-                )
-        self.pump()
+            seconds = _LAST_WORDS_SECONDS if death.reachable and connection.rows else 0
+            self._tasks.call_later(seconds, connection.die, death)
+        self._connect(record)
+        if status.state == "failed" and self._table.all_are(self._shard, "failed", "stopped"):
+            self._refusal = Failure("crashed", f"Shard {self._shard!r} has no replica left. {status.detail}")
+        self._pump()
 
-    def _connect(self, record: ReplicaRecord) -> None:
-        settings = self._settings
-        connection = Connection(
-            self._cluster, record, settings.max_in_flight, settings.health_timeout, self._take, self._lose
-        )
-        self._open[record.status.replica] = connection
-        self._connections.add(connection)
-
-    def _disconnect(self, connection: Connection) -> None:
-        if self._open.get(connection.record.status.replica) is connection:
-            del self._open[connection.record.status.replica]
-            self._outage_began = self._loop.time()
-        if self._quarantine is connection:
-            self._quarantine = None
-
-    def cancel(self, call: Call) -> None:
-        self._queue = deque(group for group in self._queue if group.call is not call)
-        self._suspects = deque(group for group in self._suspects if group.call is not call)
-        for connection in self._connections:
-            connection.cancel([row_id for row_id, row in connection.rows.items() if row[0].call is call])
-        self.pump()
+    def cancel(self, rows: list[ShardRow]) -> None:
+        for row in rows:
+            if (group := row.group) is not None:
+                self._withdraw(group)
+                if group.connection is not None:
+                    group.connection.cancel([row.id])
+                row.group = None
+        self._pump()
 
     def close(self, failure: Failure) -> None:
         """Fail every row, now and from now on."""
@@ -114,149 +107,171 @@ class ShardQueue:
             return
         self._refusal = failure
         self._open.clear()
-        for task in self._tasks:
-            task.cancel()
+        self._tasks.cancel()
         for connection in self._connections:
             rows = list(connection.rows.values())
             connection.cancel(list(connection.rows))
-            for group, index, route in rows:
-                self._settle(group, connection, index, route, failure, None, 0.0)
-        self.pump()
+            self._fail(rows, failure)
+        self._pump()
 
-    def pump(self) -> None:
-        """Send what can be sent, fail what has waited too long, and deliver what has settled."""
+    def start_over(self, failure: Failure) -> None:
+        """After a failure of our own code, nothing here can be trusted. Fail every row, and forget them all."""
+        fail([row for row in self._ledger.open_rows() if row.shard == self._shard], failure)
+        for group in (*self._queue, *self._suspects):
+            self._withdraw(group)
+        self._settled, self._quarantine = [], None
+        self._open.clear()
+        while self._connections:
+            connection = self._connections.pop()
+            connection.cancel(list(connection.rows))
+        for record in self._table.of(self._shard).values():
+            self._connect(record)
+
+    def _connect(self, record: ReplicaRecord) -> None:
+        if record.status.state != "ready" or record.status.replica in self._open or self._refusal is not None:
+            return
+        most, silence = self._settings.max_in_flight, self._settings.health_timeout
+        take, lose = self._tasks.guarded(self._take), self._tasks.guarded(self._lose)
+        connection = self._open[record.status.replica] = Connection(
+            self._cluster, record, most, silence, take, lose
+        )
+        self._connections.add(connection)
+        while self._alarms:
+            self._alarms.popitem()[1].cancel()
+
+    def _disconnect(self, connection: Connection) -> None:
+        if self._open.get(connection.replica) is connection:
+            del self._open[connection.replica]
+            self._outage_began = self._clock()
+            if not self._open:
+                self._set_alarms([*self._suspects, *self._queue])
+        if self._quarantine is connection:
+            self._quarantine = None
+
+    def _pump(self) -> None:
+        """Send what can be sent, and deliver what has settled."""
         if self._refusal is not None:
-            self._fail_waiting(lambda group: True, self._refusal)
-        elif not self._open:
-            self._sit_out_outage()
-        else:
+            self._fail_waiting([*self._suspects, *self._queue], self._refusal)
+        elif self._open:
             if self._suspects or self._quarantine is not None:
                 self._send_suspects()
             if self._queue:
                 self._send_queue()
-        ready, self._ready = self._ready, {}
-        for call, settled in ready.items():
-            call.deliver(settled)
+        settled, self._settled = self._settled, []
+        for row in settled:
+            row.group = None
+        settle(settled)
 
     def _send(self, connection: Connection, group: Group) -> None:
         connection.last_turn = self._turn = self._turn + 1
         group.attempts += 1
-        group.held = [] if group.attempts <= group.call.retries else None
-        connection.add(group, group.call.timeout or self._settings.rollout_timeout)
+        group.awaited = len(group.rows) if group.attempts <= group.retries else None
+        connection.add(group, group.rows[0].call.timeout or self._settings.rollout_timeout)
 
     def _send_queue(self) -> None:
         queue = self._queue
-        heap = [(len(k.rows), k.last_turn, n, k) for n, k in self._open.items() if k is not self._quarantine]
+        heap = [(len(c.rows), c.last_turn, n, c) for n, c in self._open.items() if c is not self._quarantine]
         heapq.heapify(heap)
         parts = 2 * len(heap)
         while queue and heap:
             _, _, replica, connection = heap[0]
-            if connection.has_room(len(queue[0].rows), len(queue) // parts):
-                self._send(connection, queue.popleft())
-                heapq.heapreplace(heap, (len(connection.rows), connection.last_turn, replica, connection))
+            if connection.has_room(len((group := next(iter(queue))).rows), len(queue) // parts):
+                del queue[group]
+                self._send(connection, group)
+                if len(heap) > 1:
+                    heapq.heapreplace(heap, (len(connection.rows), connection.last_turn, replica, connection))
             else:
                 heapq.heappop(heap)
 
     def _send_suspects(self) -> None:
         """Suspects get one replica to themselves, so that the next death shows which of them kills."""
         connection = self._quarantine = self._quarantine or min(
-            self._open.values(), key=lambda k: len(k.rows)
+            self._open.values(), key=lambda c: len(c.rows)
         )
-        inside = {row[0] for row in connection.rows.values()}
+        inside = {row.group for row in connection.rows.values() if row.group}
         while self._suspects:
-            company = [self._company_allowed(group) or 0 for group in (*inside, self._suspects[0])]
-            if len(inside) >= min(company) or not connection.has_room(len(self._suspects[0].rows)):
+            group = next(iter(self._suspects))
+            company = min(each.blame.company_allowed or 0 for each in (*inside, group))
+            if len(inside) >= company or not connection.has_room(len(group.rows)):
                 return
-            inside.add(self._suspects[0])
-            self._send(connection, self._suspects.popleft())
-        if not any(map(self._company_allowed, inside)):
+            inside.add(group)
+            del self._suspects[group]
+            self._send(connection, group)
+        if not any(group.blame.company_allowed for group in inside):
             self._quarantine = None
 
-    @staticmethod
-    def _company_allowed(group: Group) -> int | None:
-        return restart_policy.company_allowed(
-            strikes=len(group.strikes), cohort=group.cohort, proven=group.proven
-        )
+    def _set_alarms(self, groups: Iterable[Group]) -> None:
+        """While no replica is up, each group waits for a bounded time."""
+        if not self._open and self._refusal is None:
+            start_seconds = self._table.start_seconds(self._shard)
+            for group in groups:
+                seconds = self._seconds_left(group, start_seconds)
+                self._alarms[group] = self._tasks.call_later(seconds, self._ring, group)
 
-    def _sit_out_outage(self) -> None:
-        if not self._queue and not self._suspects:
+    def _seconds_left(self, group: Group, start_seconds: float) -> float:
+        timeout = group.rows[0].call.timeout or self._settings.rollout_timeout
+        wait = restart_wait_seconds(row_timeout=timeout, start_seconds=start_seconds)
+        return max(group.queued_at, self._outage_began) + wait - self._clock()
+
+    def _ring(self, group: Group) -> None:
+        if self._seconds_left(group, self._table.start_seconds(self._shard)) > 1e-3:
+            self._set_alarms([group])  # A copy of the ShardSet learns only later how long a start takes.
             return
-        statuses = [record.status for record in self._records.values()]
-        start_seconds = max((status.start_seconds or 0 for status in statuses), default=0)
+        cause = next((each.death.reason for each in self._table.of(self._shard).values() if each.death), "")
+        message = f"No replica of shard {self._shard!r} came back while the row waited. {cause}"
+        self._fail_waiting([group], Failure("crashed", message))
+        self._pump()
 
-        def deadline(group: Group) -> float:
-            timeout = group.call.timeout or self._settings.rollout_timeout
-            wait = restart_policy.restart_wait_seconds(row_timeout=timeout, start_seconds=start_seconds)
-            return max(group.queued_at, self._outage_began) + wait
+    def _withdraw(self, group: Group) -> None:
+        self._queue.pop(group, None)
+        self._suspects.pop(group, None)
+        if alarm := self._alarms.pop(group, None):
+            alarm.cancel()
 
-        now = self._loop.time()
-        cause = next((record.death.reason for record in self._records.values() if record.death), "")
-        message = f"No replica of shard {self._settings.shard!r} came back while the row waited. {cause}"
-        self._fail_waiting(lambda group: deadline(group) <= now + 1e-3, Failure("crashed", message))
-        if self._alarm is not None:
-            self._alarm.cancel()
-        if deadlines := [deadline(group) for group in (*self._queue, *self._suspects)]:
-            self._alarm = self._loop.call_at(min(deadlines), self.pump)
-
-    def _fail_waiting(self, chosen: Callable[[Group], bool], failure: Failure) -> None:
-        for queue in (self._suspects, self._queue):
-            for _ in range(len(queue)):
-                group = queue.popleft()
-                if not chosen(group):
-                    queue.append(group)
-                    continue
-                self._ready.setdefault(group.call, []).extend(
-                    (index, route, group.shard, None, failure, None, 0.0, group.attempts)
-                    for index, route, _ in group.rows
-                )
-
-    def _take(self, connection: Connection, results: list[WireResult]) -> None:
-        for row_id, failure, data, seconds in results:
-            row = connection.rows.pop(row_id, None)
-            if row is not None:
-                self._settle(row[0], connection, row[1], row[2], failure, data, seconds)
-        self.pump()
-
-    def _settle(
-        self,
-        group: Group,
-        connection: Connection,
-        index: int,
-        route: str,
-        failure: Failure | None,
-        data: bytes | None,
-        seconds: float,
-    ) -> None:
-        settled = (
-            index,
-            route,
-            group.shard,
-            connection.record.status.replica,
-            failure,
-            data,
-            seconds,
-            group.attempts,
-        )
-        held = group.held
-        if held is None:
-            self._ready.setdefault(group.call, []).append(settled)
-            return
-        held.append(settled)
-        if len(held) < len(group.rows):
-            return
-        crashed = any(row[4] is not None and row[4].kind == "crashed" for row in held)
-        if crashed and not group.poison and self._refusal is None:
-            self._requeue([group])
-        else:
-            self._ready.setdefault(group.call, []).extend(held)
-
-    def _requeue(self, groups: Iterable[Group]) -> None:
+    def _fail_waiting(self, groups: list[Group], failure: Failure) -> None:
         for group in groups:
-            group.queued_at = self._loop.time()
-            if self._company_allowed(group):
-                self._suspects.append(group)
-            else:
-                self._queue.appendleft(group)
+            self._withdraw(group)
+            for row in group.rows:
+                row.failure, row.result, row.seconds = failure, None, 0.0
+                row.replica, row.attempts = None, group.attempts
+            self._settled += group.rows
+
+    def _take(self, connection: Connection, results: list[RowResult]) -> None:
+        take = connection.rows.pop
+        for row_id, failure, payload, seconds in results:
+            if (row := take(row_id, None)) is not None:
+                row.failure, row.result, row.seconds = failure, payload, seconds
+                self._finish(row)
+        self._pump()
+
+    def _fail(self, rows: Iterable[ShardRow], failure: Failure) -> None:
+        for row in rows:
+            row.failure, row.result, row.seconds = failure, None, 0.0
+            self._finish(row)
+
+    def _finish(self, row: ShardRow) -> None:
+        """The row has its result. Its group may yet be run again."""
+        group = row.group
+        if group is None or group.awaited is None:
+            self._settled.append(row)
+            return
+        group.awaited -= 1
+        if group.awaited:
+            return
+        crashed = any(each.failure and each.failure.kind == "crashed" for each in group.rows)
+        if crashed and not group.blame.is_poison and self._refusal is None:
+            self._requeue(group)
+        else:
+            self._settled += group.rows
+
+    def _requeue(self, group: Group) -> None:
+        group.queued_at = self._clock()
+        if group.blame.company_allowed:
+            self._suspects[group] = None
+        else:
+            self._queue[group] = None
+            self._queue.move_to_end(group, last=False)
+        self._set_alarms([group])
 
     def _lose(self, connection: Connection, death: Death) -> None:
         """Settle the rows of a replica that has died."""
@@ -265,60 +280,39 @@ class ShardQueue:
         rows, connection.rows = connection.rows, {}
         left: dict[Group, list[int]] = {}
         for row_id, row in rows.items():
-            left.setdefault(row[0], []).append(row_id)
-        started = death.started or frozenset()
-        untouched = [g for g, ids in left.items() if len(ids) == len(g.rows) and started.isdisjoint(ids)]
-        for group in untouched:  # Nothing of it ran, so sending it elsewhere is no retry.
-            group.attempts -= 1
-            del left[group]
-        self._requeue(reversed(untouched))
-        if not death.deliberate:
-            known = death.culprit is not None or death.by_row
-            self._accuse(
-                [g for g, ids in left.items() if not known or death.culprit in ids], connection, death
-            )
-        for group, ids in reversed(left.items()):
-            verdict = (
-                f"This row, or its group, has killed {len(group.strikes)} replicas, and is not retried. "
-            )
-            failure = Failure("crashed", verdict * group.poison + death.reason)
-            for row_id in ids:
-                self._settle(group, connection, *rows[row_id][1:], failure, None, 0.0)
+            if row.group is not None:
+                left.setdefault(row.group, []).append(row_id)
+        caught = [
+            Caught(frozenset(ids), len(g.rows), g.blame, g.awaited is not None) for g, ids in left.items()
+        ]
+        generation = Generation(connection.record.status.name, connection.record.generation)
+        # From the last to the first, as each goes to the front of the queue.
+        for group, verdict in reversed(list(zip(left, judge(death, generation, caught), strict=True))):
+            group.blame = verdict.blame
+            for excused in verdict.excused:
+                self._excuse(*excused)
+            if verdict.begun:
+                self._fail([rows[row_id] for row_id in left[group]], group.blame.failure(death))
+            else:
+                group.attempts -= 1
+                self._requeue(group)
         if self._refusal is None:
-            task = asyncio.create_task(self._reconnect(connection, list(rows)))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
-        self.pump()
+            self._tasks.spawn(self._reconnect(connection, set(rows)))
+        self._pump()
 
-    def _accuse(self, suspects: list[Group], connection: Connection, death: Death) -> None:
-        strike = (connection.record.status.name, connection.record.generation)
-        for group in suspects:
-            group.strikes += (strike,)
-            group.cohort, group.proven = len(suspects), death.by_row
-            group.poison = restart_policy.is_poison(
-                strikes=len(group.strikes), cohort=group.cohort, proven=death.by_row
-            )
-            if len(group.strikes) > 1:
-                last_try = group.poison or group.held is None
-                for name, generation in group.strikes if last_try else [strike]:
-                    self._excuse(name, generation)
-
-    async def _reconnect(self, lost: Connection, row_ids: list[int]) -> None:
+    async def _reconnect(self, lost: Connection, row_ids: set[int]) -> None:
         """If the owner still finds the replica well, only our connection to it failed."""
-        replica, silence = lost.record.status.replica, self._settings.health_timeout
+        records, silence = self._table.of(self._shard), self._settings.health_timeout
         while True:
             await asyncio.sleep(_RECONNECT_SECONDS)
-            record = self._records[replica]
-            if (
-                record.status.state != "ready"
-                or record.generation != lost.record.generation
-                or replica in self._open
-            ):
+            record = records[lost.replica]
+            same = (record.status.state, record.generation) == ("ready", lost.record.generation)
+            if not same or lost.replica in self._open:
                 return
             try:
-                await ask(self._cluster, record.actor, silence, "submit", lost.client, [], set(row_ids))
+                await ask(self._cluster, record.actor, silence, "submit", lost.client, Batch(), row_ids)
             except ClusterError:
                 continue
-            if self._records[replica] is record and replica not in self._open:
+            if records[lost.replica] is record:
                 self._connect(record)
-                self.pump()
+                self._pump()

@@ -3,11 +3,14 @@
 import pickle
 from typing import Any
 
+from shardgym.shards.messages import RowResult, make_row_result
+
 _HEADER_BYTES = 8
 
 
 def frame(message: object) -> bytes:
-    body = pickle.dumps(message, 5)
+    # There is a result for each row, and a plain tuple is pickled several times as fast.
+    body = pickle.dumps(tuple(message) if type(message) is RowResult else message, 5)
     return len(body).to_bytes(_HEADER_BYTES, "little") + body
 
 
@@ -26,7 +29,8 @@ class FrameReader:
                 end = body + int.from_bytes(view[start:body], "little")
                 if end > size:
                     break
-                messages.append(pickle.loads(view[body:end]))
+                message = pickle.loads(view[body:end])
+                messages.append(make_row_result(message) if type(message) is tuple else message)
                 start = end
         del self._buffer[:start]
         return messages

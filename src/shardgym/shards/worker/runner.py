@@ -6,16 +6,33 @@ import inspect
 import pickle
 import types
 from collections import Counter, deque
-from collections.abc import Callable, Coroutine, Generator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Coroutine, Generator
 from pathlib import Path
 from typing import Any
 
-from shardgym.backends.base import Backend, BackendContext, RowFailedError, StartCrashError, StartError
+from shardgym.backends.base import Backend, BackendContext
 from shardgym.backends.blocking import outside_loop
-from shardgym.errors import SetupKind
-from shardgym.outcome import Failure
-from shardgym.shards.messages import Assignment, WireRow
+from shardgym.backends.masking import mask_of
+from shardgym.outcome import Failure, text_of
+from shardgym.runtime.tasks import Tasks
+from shardgym.shards.messages import (
+    Announced,
+    CancelRows,
+    Check,
+    Checked,
+    Failed,
+    FromWorker,
+    Note,
+    Progress,
+    Ready,
+    RowResult,
+    RunRows,
+    SentRow,
+    Start,
+    ToWorker,
+    make_row_result,
+)
+from shardgym.shards.worker.failures import row_failure, start_failure
 from shardgym.shards.worker.row_loop import ROW, RowLoop
 from shardgym.shards.worker.shared_state import EXECUTING, HELD_UNTIL, INTERRUPT, STARTED
 from shardgym.shipping import dumps
@@ -23,7 +40,6 @@ from shardgym.shipping import dumps
 # Rows that block run back to back for this long, before cancellations and checks get a turn.
 _TURN_SECONDS = 0.005
 _PLAIN_RESULTS = (dict, float, int, str, list, type(None))
-_MOST_TRACEBACK_LINES = 24
 _DROPPED = Failure("cancelled", "The row was cancelled before it began.")
 
 
@@ -33,43 +49,46 @@ class RowInterrupted(BaseException):
 
 class Runner:
     def __init__(
-        self, send: Callable[[Any], None], shared: memoryview, create: Callable[[BackendContext], Backend]
+        self,
+        send: Callable[[FromWorker], None],
+        shared: memoryview,
+        create: Callable[[BackendContext], Backend],
     ) -> None:
         self.ready = False
+        self.chores = Tasks(lambda failure: self._fail(failure.message))
         self._send = send
         self._shared = shared
         self._create = create
         self._loop = asyncio.get_running_loop()
         self._backend: Any = None
         self._postprocess: Callable[[Any, Any], Any] | None = None
-        self._queue: deque[tuple[int, WireRow]] = deque()
+        self._queue: deque[tuple[int, SentRow]] = deque()
         self._skipped: set[int] = set()
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._groups: Counter[object] = Counter()
-        self._chores: set[asyncio.Task[None]] = set()
         self._most_rows = 0
         self._turn_due = False
-        self._progress = ("", "")
+        self._progress = Progress("", "")
         self._abandoned = False
         if isinstance(self._loop, RowLoop):
             self._loop.running_rows = self._tasks
 
-    def receive(self, message: tuple[Any, ...]) -> None:
+    def receive(self, message: ToWorker) -> None:
         match message:
-            case ("rows", first, rows) if not self._abandoned:
-                self._queue.extend(enumerate(rows, first))
+            case RunRows(first_number, rows) if not self._abandoned:
+                self._queue.extend(enumerate(rows, first_number))
                 self._plan_turn()
-            case ("cancel", numbers):
+            case CancelRows(numbers):
                 for number in numbers:
                     if number in self._tasks:
                         self._tasks[number].cancel()
                     elif number > self._shared[STARTED]:
                         self._skipped.add(number)
                 self._plan_turn()
-            case ("check",):
-                self._chore(self._check())
-            case ("start", *arguments):
-                self._chore(self._start(*arguments))
+            case Check():
+                self.chores.spawn(self._check())
+            case Start():
+                self.chores.spawn(self._start(message))
 
     def interrupt(self) -> None:
         """The handler of the interrupt signal. It strikes only the row that it is meant for."""
@@ -82,8 +101,9 @@ class Runner:
         self._abandoned = True
         self._send = lambda message: None
         self._queue.clear()
-        for task in (*self._tasks.values(), *self._chores):
+        for task in self._tasks.values():
             task.cancel()
+        self.chores.cancel()
 
     async def close(self) -> None:
         self.abandon()
@@ -92,22 +112,20 @@ class Runner:
         if self._backend is not None:
             await self._backend.close()
 
-    def _chore(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        task = self._loop.create_task(coroutine)
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
+    def _fail(self, reason: object) -> None:
+        """Have the actor end this worker, and so settle all its rows."""
+        self._send(Failed("crashed", text_of(reason)))
 
     def _hold(self, seconds: float) -> None:
         self._shared[HELD_UNTIL] = int(min(self._loop.time() + seconds, 1e15) * 1000) if seconds else 0
 
     def _report_progress(self, phase: str, detail: str) -> None:
-        if self._progress != (phase, detail):
-            self._progress = (phase, detail)
-            self._send(("progress", phase, detail))
+        if (progress := Progress(text_of(phase), text_of(detail))) != self._progress:
+            self._progress = progress
+            self._send(progress)
 
-    async def _start(
-        self, assignment: Assignment, log_dir: str, node_address: str, cluster_address: str
-    ) -> None:
+    async def _start(self, start: Start) -> None:
+        assignment = start.assignment
         try:
             shard, peers = pickle.loads(assignment.shipment)
             self._most_rows = shard.max_in_flight
@@ -121,24 +139,23 @@ class Runner:
                 config=shard.replica_config(assignment.replica, assignment.ports),
                 peers=peers,
                 job_id=assignment.job_id,
-                log_dir=Path(log_dir),
-                node_address=node_address,
-                cluster_address=cluster_address,
+                log_dir=Path(start.log_dir),
+                node_address=start.node_address,
+                cluster_address=start.cluster_address,
                 progress=self._report_progress,
-                announce=lambda catalog: self._send(("catalog", catalog)),
-                note=lambda line: self._send(("note", line)),
-                fail=lambda reason: self._send(("failed", "crashed", reason)),
+                announce=lambda catalog: self._send(Announced(catalog)),
+                note=lambda line: self._send(Note(text_of(line))),
+                fail=self._fail,
                 hold=self._hold,
             )
             self._backend = self._create(context)
             catalog = await self._backend.start()
+            self.ready = True
+            self._send(Ready(catalog, bool(self._backend.serial)))
         except BaseException as error:
             if _is_own_cancellation(error):
                 raise
-            self._send(("failed", *_start_failure(error)))
-        else:
-            self.ready = True
-            self._send(("ready", catalog, self._backend.serial))
+            self._send(start_failure(error))
 
     async def _check(self) -> None:
         try:
@@ -147,14 +164,14 @@ class Runner:
             if _is_own_cancellation(error):
                 raise
             failure = Failure.from_exception(error)
-            self._send(("failed", "crashed", f"check() failed: {failure.type_name}: {failure.message}"))
+            self._fail(f"check() failed: {failure.type_name}: {failure.message}")
         else:
-            self._send(("checked",))
+            self._send(Checked())
 
     def _plan_turn(self) -> None:
         if self._queue and not self._turn_due:
             self._turn_due = True
-            self._loop.call_soon(self._take_turn)
+            self._loop.call_soon(self.chores.call, self._take_turn)
 
     def _take_turn(self) -> None:
         self._turn_due = False
@@ -163,21 +180,21 @@ class Runner:
         serial = self._backend.serial
         with outside_loop() if serial else contextlib.nullcontext():
             while queue:
-                number, (_, group, route, _, data) = queue[0]
+                number, row = queue[0]
                 # The rest of a group is let in above the limit: its first rows may be waiting for it.
-                if len(self._tasks) >= self._most_rows and group not in self._groups:
+                if len(self._tasks) >= self._most_rows and row.group not in self._groups:
                     return
                 queue.popleft()
                 if number in self._skipped:
                     self._skipped.remove(number)
-                    self._send((number, _DROPPED, None, 0.0))
+                    self._send(RowResult(number, _DROPPED, None, 0.0))
                 elif not serial:
-                    self._begin_task(number, group, self._run_async(number, route, data))
-                elif self._run_blocking(number, group, route, data) > until:
+                    self._begin_task(number, row.group, self._run_async(number, row))
+                elif self._run_blocking(number, row) > until:
                     break
         self._plan_turn()
 
-    def _run_blocking(self, number: int, group: object, route: str, data: bytes) -> float:
+    def _run_blocking(self, number: int, sent: SentRow) -> float:
         """Run one row, and return the time."""
         shared = self._shared
         began = self._loop.time()
@@ -186,10 +203,10 @@ class Runner:
         try:
             try:
                 shared[EXECUTING] = number
-                row = pickle.loads(data)
-                result = self._backend.run(row, route)
+                row = pickle.loads(sent.payload)
+                result = self._backend.run(row, sent.route)
                 if self._postprocess is None and type(result) in _PLAIN_RESULTS:
-                    ending = self._masked(result) or (None, dumps(result))
+                    ending = mask_of(result), dumps(result)
                 else:
                     rest = self._finish(row, result)
                     try:
@@ -197,14 +214,14 @@ class Runner:
                     except StopIteration as stop:
                         ending = stop.value
                     else:  # Something has to be awaited after all, so a task takes over.
-                        self._begin_task(number, group, self._settle(number, began, rest))
+                        self._begin_task(number, sent.group, self._settle(number, began, rest))
                         return began
             finally:
                 shared[EXECUTING] = 0
         except BaseException as error:
-            ending = _row_failure(error)
+            ending = row_failure(error)
         ended = self._loop.time()
-        self._send((number, *ending, ended - began))
+        self._send(make_row_result((number, *ending, ended - began)))
         return ended
 
     def _begin_task(self, number: int, group: object, coroutine: Coroutine[Any, Any, None]) -> None:
@@ -215,18 +232,20 @@ class Runner:
                 if not self._groups[group]:
                     del self._groups[group]
             if task.cancelled():  # Before its first step, so it has said nothing.
-                self._send((number, _DROPPED, None, 0.0))
+                self._send(RowResult(number, _DROPPED, None, 0.0))
+            else:
+                task.result()  # Raises only what our own code has.
             self._plan_turn()
 
         self._tasks[number] = self._loop.create_task(coroutine)
-        self._tasks[number].add_done_callback(forget)
+        self._tasks[number].add_done_callback(self.chores.guarded(forget))
         if group is not None:
             self._groups[group] += 1
 
-    async def _run_async(self, number: int, route: str, data: bytes) -> None:
+    async def _run_async(self, number: int, sent: SentRow) -> None:
         async def run() -> tuple[Failure | None, bytes | None]:
-            row = pickle.loads(data)
-            return await self._finish(row, self._backend.run(row, route))
+            row = pickle.loads(sent.payload)
+            return await self._finish(row, self._backend.run(row, sent.route))
 
         self._shared[STARTED] = number
         await self._settle(number, self._loop.time(), run())
@@ -238,10 +257,10 @@ class Runner:
         except BaseException as error:
             if _is_own_cancellation(error) and self._has_threads(number):
                 ROW.reset(token)
-                self._chore(self._outwait_threads(number, _row_failure(error)))
+                self.chores.spawn(self._outwait_threads(number, row_failure(error)))
                 return
-            ending = _row_failure(error)
-        self._send((number, *ending, self._loop.time() - began))
+            ending = row_failure(error)
+        self._send(make_row_result((number, *ending, self._loop.time() - began)))
 
     def _has_threads(self, number: int) -> bool:
         return isinstance(self._loop, RowLoop) and self._loop.has_threads(number)
@@ -250,13 +269,13 @@ class Runner:
         """The row's slot is free, but the actor is to kill the worker if its threads never end."""
         while self._has_threads(number):
             await asyncio.sleep(0.1)
-        self._send((number, *ending, 0.0))
+        self._send(RowResult(number, *ending, 0.0))
 
     async def _finish(self, row: Any, result: Any) -> tuple[Failure | None, bytes | None]:
         if inspect.isawaitable(result):
             result = await self._on_loop(result)
-        if masked := self._masked(result):
-            return masked
+        if mask := mask_of(result):
+            return mask, dumps(result)
         if self._postprocess is not None:
             result = self._postprocess(row, result)
             if inspect.isawaitable(result):
@@ -267,18 +286,6 @@ class Runner:
         if self._backend.serial:
             await asyncio.sleep(0)  # Lets `_run_blocking` hand the row to a task.
         return await awaitable
-
-    @staticmethod
-    def _masked(result: Any) -> tuple[Failure, bytes] | None:
-        if type(result) is not dict and not isinstance(result, Mapping):
-            return None
-        older = result.get("instance_config")
-        flagged = result.get("mask_sample") or (isinstance(older, dict) and older.get("mask_sample"))
-        if not flagged and not result.get("_ng_failure_class"):
-            return None
-        kind = result.get("failure_kind") or result.get("_ng_failure_class")
-        reason = result.get("failure_reason") or "the environment set mask_sample"
-        return Failure("masked", str(reason), kind and str(kind)), dumps(result)
 
 
 @types.coroutine
@@ -303,21 +310,3 @@ def _traced(work: Coroutine[Any, Any, Any], shared: memoryview, number: int) -> 
 def _is_own_cancellation(error: BaseException) -> bool:
     task = asyncio.current_task()
     return isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling() > 0
-
-
-def _row_failure(error: BaseException) -> tuple[Failure, bytes | None]:
-    if not isinstance(error, RowFailedError):
-        return Failure.from_exception(error), None
-    kept = error.failure.result
-    return replace(error.failure, result=None), None if kept is None else dumps(kept)
-
-
-def _start_failure(error: BaseException) -> tuple[SetupKind, str]:
-    if isinstance(error, StartError):
-        return "crashed" if isinstance(error, StartCrashError) else "error", str(error)
-    failure = Failure.from_exception(error)
-    trace = "\n".join(
-        f"    {line}" for line in (failure.traceback or "").splitlines()[-_MOST_TRACEBACK_LINES:]
-    )
-    text = f"{failure.type_name}: {failure.message}\n{trace}"
-    return ("timeout", text) if isinstance(error, TimeoutError) else ("error", text)

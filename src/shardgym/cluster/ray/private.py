@@ -1,0 +1,159 @@
+"""Every use of Ray's private interfaces. `tests/cluster/ray/test_private.py` holds each to what we rely on.
+
+Ray is imported inside the functions, as some run in a process that must set it up first.
+"""
+
+import contextlib
+import json
+import os
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+# Ray's connection in this process.
+
+
+def connection() -> object:
+    """A value that differs for each `ray.init`; None while no Ray is connected."""
+    from ray._private.worker import global_worker
+
+    return global_worker.worker_id if global_worker.connected else None
+
+
+def is_actor_or_task() -> bool:
+    from ray._private.worker import WORKER_MODE, global_worker
+
+    return bool(global_worker.mode == WORKER_MODE)
+
+
+@contextlib.contextmanager
+def driver_settings(settings: Mapping[str, str]) -> Iterator[None]:
+    """Apply Ray's environment variables to this process, although Ray reads some only at import."""
+    from ray._private import ray_constants
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
+
+    def reload() -> None:
+        Config.initialize("")
+        AuthenticationTokenLoader.instance().reset_cache()
+
+    before = {name: os.environ.get(name) for name in settings}
+    was_enabled = ray_constants.ENABLE_RAY_CLUSTER
+    os.environ.update(settings)
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    try:
+        reload()
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = was_enabled
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value
+        reload()
+
+
+def gpus_here() -> int:
+    """As many as `ray.init` would find."""
+    from ray._private.accelerators import get_accelerator_manager_for_resource
+
+    manager = get_accelerator_manager_for_resource("GPU")
+    visible = manager.get_current_process_visible_accelerator_ids()
+    found = int(manager.get_current_node_num_accelerators())
+    return found if visible is None else min(found, len(visible))
+
+
+# The state of the connected cluster. Ray's public state API needs its API server.
+
+
+def free_by_node() -> Mapping[str, Mapping[str, float]]:
+    from ray._private import state
+
+    return dict(state.available_resources_per_node())
+
+
+def live_worker_ids() -> Collection[str]:
+    from ray._private import state
+
+    return set(state.workers())
+
+
+def has_cluster_config() -> bool:
+    """Only a cluster with the second autoscaler has one."""
+    from ray._private import state
+
+    return state.state.get_cluster_config() is not None
+
+
+def autoscaler_node_types() -> Collection[str]:
+    """Those in the first autoscaler's report."""
+    from ray._private import ray_constants
+    from ray.experimental.internal_kv import _internal_kv_get
+
+    status = json.loads(_internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")
+    return list((status.get("autoscaler_report") or {}).get("active_nodes") or {})
+
+
+# Actors.
+
+
+def declared_options(remote_class: Any) -> Mapping[str, Any]:
+    """The arguments of the class's `ray.remote(...)`."""
+    return dict(remote_class._default_options)
+
+
+def actor_id(actor: Any) -> str:
+    return str(actor._actor_id.hex())
+
+
+def built(actor: Any) -> Any:
+    """A reference that is ready once the actor's constructor has returned."""
+    return actor.__ray_ready__.remote()
+
+
+# Starting a node.
+
+
+def remove_api_server() -> None:
+    """Take out Ray's API server, which asks cloud metadata addresses where it runs. Raises `RuntimeError`."""
+    from ray._private import node, services
+
+    def refuse(*args: object, **kwargs: object) -> None:
+        raise RuntimeError("This Ray starts its API server in a new way. shardgym will not run it embedded.")
+
+    if not hasattr(node.Node, "start_api_server") or not hasattr(services, "start_api_server"):
+        refuse()
+    node.Node.start_api_server = lambda *args, **kwargs: None
+    services.start_api_server = refuse
+
+
+class NodeProcesses:
+    """A node's processes, started by this one. It is the head unless `options` has a `gcs_address`."""
+
+    def __init__(self, options: Mapping[str, Any], system_config: Mapping[str, Any] | None = None) -> None:
+        from ray._private.node import Node
+        from ray._private.parameter import RayParams
+
+        remove_api_server()
+        head = options.get("gcs_address") is None
+        params = RayParams(
+            include_dashboard=False,
+            no_monitor=True,
+            _system_config=system_config if head else None,
+            **options,
+        )
+        self._node = Node(params, head=head, shutdown_at_exit=False, spawn_reaper=False)
+        self.address = str(self._node.gcs_address)
+        self.node_id = str(self._node.node_id)
+
+    def wait_until_joined(self, seconds: int) -> None:
+        from ray._private import services
+
+        services.wait_for_node(self.address, self._node.plasma_store_socket_name, seconds)
+
+    def exit_codes(self) -> dict[str, int]:
+        """Of its processes that have ended, by Ray's name for each."""
+        return {name: process.returncode for name, process in self._node.dead_processes()}
+
+    def live_nodes(self, seconds: int) -> list[tuple[str, Mapping[str, str]]]:
+        """The name and the labels of each node of the cluster. Raises Ray's `RpcError`."""
+        nodes = self._node.get_gcs_client().get_all_node_info(timeout=seconds).values()
+        return [(info.node_name, dict(info.labels)) for info in nodes if info.state == info.ALIVE]

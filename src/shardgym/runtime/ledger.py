@@ -1,0 +1,72 @@
+"""The rows that still lack an outcome. Each gets one, and only one, whatever becomes of those who carry it."""
+
+import abc
+import itertools
+import operator
+from collections.abc import Iterable
+
+from shardgym.outcome import Failure
+
+
+class Row:
+    """One input, from when it is read until it is an `Outcome`. `payload` and `result` are pickles.
+
+    One is made for each input, so a field costs nothing until it is set.
+    """
+
+    shard: str | None = None
+    route: str | None = None
+    replica: int | None = None
+    attempts = 0
+    failure: Failure | None = None
+    result: bytes | None = None
+    seconds = 0.0
+
+    def __init__(self, call: "Call", index: int, payload: bytes) -> None:
+        self.call = call
+        self.index = index
+        self.payload = payload
+        call.open_rows[index] = self
+
+
+class Call(abc.ABC):
+    """One caller's wait for some rows. The caller's thread opens them, and the loop settles them.
+
+    Both touch `open_rows` in single steps, which the GIL keeps whole.
+    """
+
+    def __init__(self, timeout: float | None) -> None:
+        self.timeout = timeout
+        self.cancelled = False
+        self.open_rows: dict[int, Row] = {}
+
+    def is_wanted(self) -> bool:
+        """Asked as a row leaves its queue. If not, the row is dropped."""
+        return not self.cancelled
+
+    @abc.abstractmethod
+    def deliver(self, rows: list[Row]) -> None:
+        """Hand settled rows to the caller, without blocking."""
+
+
+def settle(rows: Iterable[Row]) -> None:
+    """Hand rows to their callers as they stand. One that was settled or cancelled before is passed over."""
+    for call, theirs in itertools.groupby(rows, operator.attrgetter("call")):
+        close = call.open_rows.pop
+        if fresh := [row for row in theirs if close(row.index, None) is not None]:
+            call.deliver(fresh)
+
+
+def fail(rows: Iterable[Row], failure: Failure) -> None:
+    rows = [row for row in rows if row.index in row.call.open_rows]
+    for row in rows:
+        row.failure, row.result = failure, None
+    settle(rows)
+
+
+class Ledger(set[Call]):
+    """The calls that are under way on some shards, or on a pool. Any thread may add and discard."""
+
+    def open_rows(self) -> list[Row]:
+        """Wherever they are: this is what is left to go by when a task of ours has failed."""
+        return [row for call in list(self) for row in list(call.open_rows.values())]

@@ -1,0 +1,214 @@
+"""The caller's side of one stream of outcomes, from shards or from a pool.
+
+Reading, pickling and unpickling happen on the caller's thread, so that a slow source or a large result never
+holds up supervision.
+"""
+
+import abc
+import asyncio
+import contextlib
+import os
+import queue
+import time
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Sized
+from dataclasses import replace
+from typing import Any, Protocol
+
+from shardgym.cluster.loop_thread import SIGNAL_POLL_SECONDS, LoopThread
+from shardgym.errors import ClosedError
+from shardgym.outcome import Outcome
+from shardgym.runtime.ledger import Call, Ledger, Row
+from shardgym.shipping import load
+
+_END = object()
+# While outcomes wait, the source is left after this long, once the rows just given out are replaced.
+_FEED_SECONDS = 0.01
+
+
+class Engine(Protocol):
+    """What a stream needs of the shards or the pool behind it."""
+
+    loop_thread: LoopThread
+    ledger: Ledger
+    closed: bool
+
+    def cancel(self, call: Call) -> None:
+        """Drop the call's open rows. Safe from any thread, and does not block."""
+
+
+class Stream(Call):
+    """Use one of the two generators, once. `holder` is kept alive meanwhile, as it lets go when collected."""
+
+    #: The words for what has been shut down, and for a result that does not load.
+    CLOSED: str
+    UNLOADABLE: str
+    #: A group of this many rows that has been begun is read to its end.
+    group_size = 1
+
+    def __init__(self, engine: Engine, source: Any, timeout: float | None, holder: object) -> None:
+        super().__init__(timeout)
+        self._engine = engine
+        self._source = source
+        self._holder = holder
+        self._settled: queue.SimpleQueue[list[Row]] = queue.SimpleQueue()
+        self._wake: Callable[[], object] = lambda: None
+        self._deliveries = 0
+        self._window = 0
+        self._read = 0
+        self._yielded = 0
+        self._top_up_to = 0
+        self._leave_at = 0.0
+        self._reading = True
+        self._error: Exception | None = None
+
+    @abc.abstractmethod
+    def window(self) -> int:
+        """How many rows may have been read and not yet yielded."""
+
+    @abc.abstractmethod
+    def send(self, index: int, value: Any) -> None:
+        """Make a `Row`, and give it to the engine or else `fail` it."""
+
+    @abc.abstractmethod
+    def count(self, rows: list[Row], outcomes: list[Outcome]) -> None:
+        """Take note of outcomes that are about to be yielded."""
+
+    def flush(self) -> None:
+        """The source has ended: send what is held back."""
+
+    def outcomes(self) -> Generator[Outcome, None, None]:
+        loop_thread = self._engine.loop_thread
+        loop_thread.check_may_wait()
+        source = iter(self._source)
+        try:
+            self._engine.ledger.add(self)
+            while self._reading or self._yielded < self._read:
+                self._begin_round()
+                try:
+                    while self._wants_row():
+                        self._add(next(source, _END))
+                except Exception as error:
+                    self._stop_reading(error)
+                if self._yielded < self._read:
+                    for outcome in self._decode(self._wait()):
+                        yield outcome
+                        if os.getpid() != loop_thread.pid:
+                            loop_thread.check_process()
+        finally:
+            self._leave()
+        if self._error is not None:
+            raise self._error
+
+    async def async_outcomes(self) -> AsyncGenerator[Outcome, None]:
+        loop_thread = self._engine.loop_thread
+        loop_thread.check_process()
+        loop = asyncio.get_running_loop()
+        news = asyncio.Event()
+        self._wake = lambda: loop.call_soon_threadsafe(news.set)
+        is_async = isinstance(self._source, AsyncIterable)
+        source: Any = aiter(self._source) if is_async else iter(self._source)
+        # An async source may itself wait for outcomes, so it is read beside them.
+        reading: asyncio.Future[Any] | None = None
+        try:
+            self._engine.ledger.add(self)
+            while self._reading or self._yielded < self._read:
+                news.clear()
+                self._begin_round()
+                try:
+                    while self._wants_row() and (reading is None or reading.done()):
+                        if not is_async:
+                            self._add(next(source, _END))
+                        elif reading is None:
+                            reading = asyncio.ensure_future(anext(source, _END))
+                            reading.add_done_callback(lambda _: news.set())
+                        else:
+                            done, reading = reading, None
+                            self._add(done.result())
+                except Exception as error:
+                    self._stop_reading(error)
+                if not self._settled.empty():
+                    for outcome in self._decode(self._settled.get()):
+                        yield outcome
+                        loop_thread.check_process()
+                    await asyncio.sleep(0)
+                elif self._reading or self._yielded < self._read:
+                    if self._yielded < self._read:
+                        self._demand_news()
+                    await news.wait()
+        finally:
+            if reading is not None:
+                reading.cancel()
+            self._leave()
+        if self._error is not None:
+            raise self._error
+
+    def deliver(self, rows: list[Row]) -> None:
+        self._settled.put(rows)
+        self._deliveries += 1
+        with contextlib.suppress(RuntimeError):  # The caller's loop is closed.
+            self._wake()
+
+    def _demand_news(self) -> None:
+        seen = self._deliveries
+        if self._settled.empty():
+            self._engine.loop_thread.demand_time(lambda: self._deliveries > seen or self.cancelled)
+
+    def _wait(self) -> list[Row]:
+        self._demand_news()
+        while True:
+            self._engine.loop_thread.check_may_wait()
+            with contextlib.suppress(queue.Empty):
+                return self._settled.get(timeout=SIGNAL_POLL_SECONDS)
+
+    def _leave(self) -> None:
+        self.cancelled = True
+        self._engine.ledger.discard(self)
+        if self.open_rows:
+            self._engine.cancel(self)
+
+    def _begin_round(self) -> None:
+        self._window = self.window()
+        self._leave_at = time.monotonic() + _FEED_SECONDS
+
+    def _wants_row(self) -> bool:
+        read = self._read
+        if read - self._yielded < self._window and (
+            read < self._top_up_to or self._settled.empty() or time.monotonic() < self._leave_at
+        ):
+            return self._reading
+        return self._reading and read % self.group_size != 0
+
+    def _add(self, value: Any) -> None:
+        if value is _END:
+            self._stop_reading(None)
+        # After a shutdown each row of a list reads as cancelled. A generator may never end.
+        elif self._engine.closed and not isinstance(self._source, Sized):
+            raise ClosedError(f"{self.CLOSED} after {self._read} rows, with more still to come.")
+        else:
+            self.send(self._read, value)
+            self._read += 1
+
+    def _stop_reading(self, error: Exception | None) -> None:
+        """The rows already read get their outcomes first; only then is the source's error raised."""
+        self._reading = False
+        self._error = error
+        self.flush()
+
+    def _decode(self, rows: list[Row]) -> list[Outcome]:
+        outcomes = [outcome_of(row, self.UNLOADABLE) for row in rows]
+        self._yielded += len(rows)
+        self._top_up_to = self._read + len(rows)
+        self.count(rows, outcomes)
+        return outcomes
+
+
+def outcome_of(row: Row, unloadable: str) -> Outcome:
+    """A settled row's outcome. `unloadable` are the words for a result that cannot be unpickled."""
+    result: Any = row.result
+    if row.failure is None:
+        value, failure = load(result, unloadable)
+    else:
+        value, failure = result and load(result, unloadable)[0], row.failure
+    if failure is not None:
+        failure, value = replace(failure, shard=row.shard, replica=row.replica, result=value), None
+    return Outcome(row.index, value, failure, row.shard, row.replica, row.route, row.seconds, row.attempts)

@@ -1,0 +1,30 @@
+"""What a backend has raised, as plain data. Whatever it holds, its row gets an outcome."""
+
+from shardgym.backends.base import RowFailedError, StartCrashError, StartError
+from shardgym.outcome import Failure, plain_failure
+from shardgym.shards.messages import Failed
+from shardgym.shipping import dumps
+
+_MOST_TRACEBACK_LINES = 24
+
+
+def row_failure(error: BaseException) -> tuple[Failure, bytes | None]:
+    """The failure, and the pickle of the result that it keeps, if there is one and it can be pickled."""
+    if not isinstance(error, RowFailedError) or not hasattr(error, "failure"):
+        return Failure.from_exception(error), None
+    kept = getattr(error.failure, "result", None)
+    try:
+        return plain_failure(error.failure), None if kept is None else dumps(kept)
+    except BaseException:
+        return plain_failure(error.failure), None
+
+
+def start_failure(error: BaseException) -> Failed:
+    failure = Failure.from_exception(error)
+    if isinstance(error, StartError):
+        return Failed("crashed" if isinstance(error, StartCrashError) else "error", failure.message)
+    trace = "\n".join(
+        f"    {line}" for line in (failure.traceback or "").splitlines()[-_MOST_TRACEBACK_LINES:]
+    )
+    text = f"{failure.type_name}: {failure.message}\n{trace}"
+    return Failed("timeout" if isinstance(error, TimeoutError) else "error", text)
