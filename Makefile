@@ -3,7 +3,7 @@ UV := .tools/uv/bin/uv
 BIN := .venv-test/bin
 INPUTS := pyproject.toml constraints.txt
 
-.PHONY: smoke test lint example bench constraints clean
+.PHONY: smoke test test-oldest lint example bench constraints clean
 
 smoke: .venv/.ready
 	.venv/bin/python -m shardgym.smoke
@@ -17,6 +17,11 @@ else
 	$(BIN)/python -m pytest -m "ray or slurm"
 endif
 
+# The oldest Python and Ray that pyproject.toml admits.
+test-oldest: .venv-oldest/.ready
+	.venv-oldest/bin/python -m pytest tests/cluster/test_contract.py tests/cluster/ray
+	.venv-oldest/bin/python -m shardgym.smoke
+
 lint: .venv-test/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -29,11 +34,12 @@ example: .venv-test/.ready
 bench: .venv-test/.ready
 	$(BIN)/python -m benchmarks $(ARGS)
 
-constraints: .venv-test/.ready
+constraints: .venv-test/.ready .venv-oldest/.ready
+	$(UV) pip freeze --python .venv-oldest --exclude-editable >constraints-oldest.txt
 	$(UV) pip freeze --python $(BIN)/python --exclude-editable >constraints.txt
 
 clean:
-	rm -rf .venv .venv-test .tools
+	rm -rf .venv .venv-test .venv-oldest .tools
 
 $(UV):
 	$(PYTHON) -m venv .tools/uv
@@ -44,6 +50,12 @@ $(UV):
 	$(UV) pip install --quiet --python .venv --compile-bytecode --constraint constraints.txt --editable .
 	touch $@
 
-.venv-test/.ready: $(INPUTS) scripts/make-test-venv | $(UV)
+.venv-oldest/.ready: pyproject.toml constraints-oldest.txt scripts/find-python | $(UV)
+	python=$$(scripts/find-python $(UV) '>=3.11,<3.12') && $(UV) venv --quiet --clear --python "$$python" .venv-oldest
+	$(UV) pip install --quiet --python .venv-oldest --compile-bytecode --constraint constraints-oldest.txt \
+		--editable . hypothesis pytest pytest-timeout
+	touch $@
+
+.venv-test/.ready: $(INPUTS) scripts/make-test-venv scripts/find-python | $(UV)
 	scripts/make-test-venv $(UV)
 	touch $@

@@ -9,18 +9,19 @@ from hypothesis import settings
 import shardgym as sg
 from shardgym.cli.app import main
 from shardgym.testing import FakeCluster
-from tests.support import HAS_GYM, ROOT, eventually, family, live_groups, need
+from tests.support import HAS_GYM, ROOT, SHARED_NODES, eventually, family, live_groups, need
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
-# A shell's background jobs ignore SIGINT, and pass that on. Tests of Ctrl-C need it, here and in children.
-signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.pop("RAY_ADDRESS", None)
 # Actors and workers import test modules by name.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
-SHARED_NODES = [{"CPU": 4}, {"CPU": 4, "labels": {"zone": "b"}}, {"CPU": 4, "GPU": 2}]
+
+def pytest_configure():
+    # A shell's background jobs ignore SIGINT, and pass that on. Tests of Ctrl-C need it, here and in children.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
@@ -38,8 +39,10 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def shared_cluster():
-    with sg.local_cluster(SHARED_NODES) as cluster:
-        yield cluster
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_enable_open_telemetry", "1")  # As on a real cluster, for the test of metrics.
+        with sg.local_cluster(SHARED_NODES) as cluster:
+            yield cluster
 
 
 @pytest.fixture

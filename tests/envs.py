@@ -35,9 +35,23 @@ class KeywordError(Exception):
         self.status_code = status_code
 
 
+def throw(error):
+    raise error
+
+
+class Raises:
+    """Raises the error as it is pickled, or as it loads."""
+
+    def __init__(self, error, as_it):
+        self.error, self.as_it = error, as_it
+
+    def __reduce__(self):
+        return (throw, (self.error,)) if self.as_it == "loads" else throw(self.error)
+
+
 LISTENER = """
-import socket, sys, time
-listener = socket.create_server(("127.0.0.1", 0))
+import os, socket, time
+listener = socket.create_server(("127.0.0.1", int(os.environ["SHARDGYM_PORT_LOW"])))
 print(listener.getsockname()[1], flush=True)
 time.sleep(600)
 """
@@ -92,6 +106,8 @@ class SyncEnv:
                 crash(row.get("code", -signal.SIGSEGV))
             case "unpicklable":
                 return threading.Lock()
+            case "exits as it loads":
+                return Raises(row["error"], as_it="loads")
             case "mask":
                 return {"reward": 0.0, "mask_sample": True, "failure_reason": "the judge failed"}
             case "environ":
@@ -134,6 +150,8 @@ class AsyncEnv(SyncEnv):
                 self.peers[row["prompt"]].append(row)
                 while len(self.peers[row["prompt"]]) % row["peers"]:
                     await asyncio.sleep(0.01)
+            while "until" in row and not (self.folder / row["until"]).exists():
+                await asyncio.sleep(0.02)
             await self.misbehave(row.get("do"))
             await asyncio.sleep(row.get("sleep", 0))
         except asyncio.CancelledError:

@@ -13,6 +13,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 HAS_GYM = importlib.util.find_spec("nemo_gym") is not None
+SHARED_NODES = [{"CPU": 4}, {"CPU": 4, "labels": {"zone": "b"}}, {"CPU": 4, "GPU": 2}]
 
 
 def need(available, reason):
@@ -42,7 +43,7 @@ def family(pid):
     return [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
 
 
-def all_gone(pids, seconds=10.0):
+def all_gone(pids, seconds=30.0):
     return eventually(lambda: not any(map(alive, pids)), seconds)
 
 
@@ -65,6 +66,8 @@ def python(*args, env=None, cwd=ROOT, timeout=200):
 
 
 def port_is_free(port):
+    low, high = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
+    assert not low <= port <= high, "any outgoing connection may take an ephemeral port"
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:

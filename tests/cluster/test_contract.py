@@ -9,8 +9,8 @@ from shardgym.cluster import protocol
 from shardgym.cluster.protocol import ActorSpec, Request
 from shardgym.placement.resources import NODE_ID_LABEL, Resources
 from shardgym.testing import FakeCluster
-from tests.conftest import SHARED_NODES
 from tests.envs import KeywordError, LockedError
+from tests.support import SHARED_NODES
 
 
 class Probe:

@@ -20,6 +20,14 @@ def sleep(seconds):
     return seconds
 
 
+def meet(folder, count):
+    """Leave a file in the folder, and wait until it has this many."""
+    Path(folder, str(os.getpid())).touch()
+    while len(os.listdir(folder)) < count:
+        time.sleep(0.01)
+    return count
+
+
 def hang():
     """In C, holding the GIL, where no signal handler runs."""
     return sum(itertools.repeat(0, 10**13))

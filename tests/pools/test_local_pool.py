@@ -3,6 +3,7 @@ import functools
 import gc
 import importlib.util
 import itertools
+import queue
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import pytest
 
 import shardgym as sg
 from shardgym.errors import ClosedError, WorkerStartError
+from tests.envs import SyncEnv
 from tests.pools import items
 from tests.pools.contract import HANG, PoolContract, settle
 from tests.pools.items import Sandbox, act, kinds, lines
@@ -112,13 +114,28 @@ def test_a_reward_file_that_was_loaded_by_path_works(tmp_path, monkeypatch):
         assert kinds(pool.map([1])) == [2]
 
 
-def test_a_result_that_exits_as_it_loads_still_resolves_its_future():
-    class Exits:
-        def __reduce__(self):
-            return sys.exit, (3,)
+@pytest.mark.parametrize("error", [SystemExit(3), KeyboardInterrupt()], ids=repr)
+def test_a_result_that_exits_as_it_loads_still_resolves_its_future_and_its_lease(error):
+    row = {"do": "exits as it loads", "error": error}
+    with sg.WorkerPool.local(SyncEnv, 1) as pool:
+        assert pool.submit(row).result(30).failure.type_name == type(error).__name__
+        with pool.lease() as worker:
+            assert worker.run(row).failure.type_name == type(error).__name__
 
-    with sg.WorkerPool.local(lambda _: Exits(), 1) as pool:
-        assert pool.submit(0).result(30).failure.type_name == "SystemExit"
+
+def test_a_callback_that_waits_for_another_future_is_refused():
+    errors = queue.SimpleQueue()
+
+    def wait_for_another(_):
+        try:
+            pool.submit(2).result()
+        except sg.ShardGymError as error:
+            errors.put(error)
+
+    with sg.WorkerPool.local(act, 1) as pool:
+        with pool.lease():
+            pool.submit(1).add_done_callback(wait_for_another)
+        assert "add_done_callback" in str(errors.get(timeout=30))
 
 
 def test_a_thread_that_outlives_the_main_one_can_make_a_pool():
@@ -177,12 +194,11 @@ def test_leaving_the_block_finishes_what_was_submitted(no_leak):
 def test_shutdown_cancels_all_that_is_unfinished(no_leak):
     pool = sg.WorkerPool.local(act, 1, 600)
     futures = [pool.submit(HANG), pool.submit(1)]
-    mapped = []
-    mapper = threading.Thread(target=lambda: mapped.extend(pool.map(range(100))))
+    stream, mapped = pool.imap_unordered(range(100)), []
+    mapper = threading.Thread(target=lambda: mapped.extend(stream))
     mapper.start()
-    time.sleep(0.3)
     pool.shutdown()
-    mapper.join(10)
+    mapper.join()
     assert kinds([future.result(0) for future in futures] + mapped) == ["cancelled"] * 102
     pool.shutdown()
     for use in (lambda: pool.submit(1), lambda: pool.map([1]), pool.lease):
@@ -201,18 +217,21 @@ def test_an_endless_stream_ends_with_its_pool():
 
 def test_a_cancelled_future_never_runs(tmp_path):
     with sg.WorkerPool.local(act, 1) as pool:
-        first = pool.submit(("sleep", 0.3))
-        eventually(first.running)
-        assert pool.submit(("note", tmp_path / "starts")).cancel()
+        with pool.lease():
+            assert pool.submit(("note", tmp_path / "starts")).cancel()
+        assert kinds(pool.map([1])) == [1]
     assert not lines(tmp_path / "starts")
 
 
 def test_a_slow_callback_does_not_delay_a_time_limit():
-    release = threading.Event()
+    entered, release = threading.Event(), threading.Event()
     with sg.WorkerPool.local(act, 1, 0.2) as pool:
-        pool.submit(("sleep", 0.05)).add_done_callback(lambda _: release.wait(30))
-        assert pool.map([HANG])[0].seconds < 5
-        release.set()
+        with pool.lease():  # So that the callback is added in time to run on the pool's thread.
+            pool.submit(0).add_done_callback(lambda _: (entered.set(), release.wait(600)))
+        try:
+            assert entered.wait(30) and kinds(pool.map([HANG])) == ["timeout"]
+        finally:
+            release.set()
 
 
 def test_a_forgotten_pool_finishes_its_items_and_ends(no_leak):

@@ -1,6 +1,7 @@
+import ctypes
 import os
 import signal
-import time
+from concurrent.futures import wait
 
 import psutil
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import shardgym as sg
 from shardgym.errors import CPUCapacityError, WorkerStartError
 from shardgym.pools import slot
+from tests.envs import AsyncEnv, config, shard
 from tests.pools.contract import PoolContract, assert_both_workers_run, settle
 from tests.pools.items import Sandbox, Unbuildable, act, kinds, lines
 from tests.support import all_gone, eventually, family, live_groups, python
@@ -34,7 +36,7 @@ class TestRayPool(PoolContract):
         victim = pool.submit(("note", tmp_path / "victim", ("sleep", 600)), timeout=600)
         rest = [pool.submit(("sleep", 0.01), timeout=600) for _ in range(150)]
         worker_pid = int(eventually(lambda: lines(tmp_path / "victim"))[0])
-        time.sleep(1)
+        wait(rest)  # So the victim's batch has been cut short, and it is known to run.
         (host_pid,) = (worker.host_pid for worker in pool.status() if worker.pid == worker_pid)
         pids = family(host_pid)
         os.kill(host_pid, signal.SIGKILL)
@@ -66,13 +68,13 @@ class TestRayPool(PoolContract):
 
 
 def test_a_pool_reserves_what_its_config_says_and_gives_it_all_back(ray_cluster, tmp_path):
-    config = sg.CPUResourcesConfig(
+    resources = sg.CPUResourcesConfig(
         num_workers=2,
         num_cpus_per_worker=1.5,
         cpu_memory_per_worker="256MiB",
         pg_pack_strategy="STRICT_SPREAD",
     )
-    with sg.WorkerPool.from_config(Sandbox, config, init_args=[tmp_path]) as pool:
+    with sg.WorkerPool.from_config(Sandbox, resources, init_args=[tmp_path]) as pool:
         (group,) = live_groups()
         assert list(group["bundles"].values()) == [{"CPU": 1.5, "memory": 256 * 2**20}] * 2
         assert len({worker.node_id for worker in pool.status()} & set(ray_cluster.node_ids)) == 2
@@ -142,3 +144,24 @@ def test_with_no_ray_a_script_gets_an_embedded_cluster_that_ends_with_it():
     value, *pids = map(int, done.stdout.split())
     assert value == 6 and pids
     all_gone(pids)
+
+
+def test_a_trainer_that_holds_the_gil_for_longer_than_any_silence_loses_nothing(
+    ray_cluster, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(slot, "_ANSWER_SECONDS", 4)
+    options = {"folder": str(tmp_path)}
+    with (
+        sg.WorkerPool(AsyncEnv, init_kwargs=options) as on_ray,
+        sg.WorkerPool.local(AsyncEnv, 1, init_kwargs=options) as local,
+        sg.build_sharded_gym_actors(config(shard(options=options), health_timeout=4)) as gym,
+    ):
+        futures = [pool.submit({"n": n, "until": "go"}) for n, pool in enumerate([on_ray, local])]
+        stream = gym.run_rollouts([{"n": 2, "until": "go"}, {"n": 3}])
+        outcomes = [next(stream)]
+        eventually(lambda: len(list(tmp_path.glob("began-*"))) == 4)
+        (tmp_path / "go").touch()
+        ctypes.PyDLL(None).sleep(6)
+        outcomes += [*stream, *(future.result() for future in futures)]
+        assert [(out.value["reward"], out.attempts) for out in outcomes] == [(3, 1), (2, 1), (0, 1), (1, 1)]
+        assert [each.status()[0].restarts for each in (on_ray, local, gym)] == [0, 0, 0]

@@ -49,7 +49,7 @@ def test_each_replica_has_its_node_ports_and_log_folder_and_nothing_is_left(ray_
         assert seen[2]["CUDA_VISIBLE_DEVICES"] in ("0", "1")
         processes = footprint(gym)
     assert all((tmp_path / folder / "worker.log").exists() for folder in ("env/0", "env/1", "gpu"))
-    assert all_gone(processes, 1) and not live_groups()
+    assert all_gone(processes) and not live_groups()
 
 
 def test_a_fit_that_rays_greedy_scheduler_could_miss_is_placed_after_a_wait():
@@ -62,10 +62,15 @@ def test_a_fit_that_rays_greedy_scheduler_could_miss_is_placed_after_a_wait():
     )
     trainer = ray.util.placement_group([{"CPU": 1}] * 3, strategy="STRICT_SPREAD")
     assert trainer.wait(30)
+
+    def make_room_once_the_shards_wait():
+        eventually(lambda: len(live_groups()) == 2)
+        ray.util.remove_placement_group(trainer)
+
     eventually(lambda: ray.available_resources()["CPU"] == 9)
     with pytest.raises(sg.ShardSetupError, match=r"(?s)placement_timeout \(1 s\).*short by 2 CPU"):
         sg.build_sharded_gym_actors({**cfg, "placement_timeout": 1})
-    threading.Timer(1, ray.util.remove_placement_group, [trainer]).start()
+    threading.Thread(target=make_room_once_the_shards_wait).start()
     with sg.build_sharded_gym_actors(cfg) as gym:
         assert len({status.node_id for status in gym.status()}) == 2
 
@@ -91,7 +96,7 @@ def test_our_deadline_and_one_inside_give_different_errors():
 
         return Tokenizer()
 
-    ours = failed_start(config(spinup_timeout=6), postprocess=slow_to_load())
+    ours = failed_start(config(spinup_timeout=3), postprocess=slow_to_load())
     inside = failed_start(config(shard(options={"boot": "timeout"})))
     assert [error.failures[0].kind for error in (ours, inside)] == ["budget", "timeout"]
     assert "Raise spinup_timeout" in str(ours) and "spinup_timeout" not in str(inside)

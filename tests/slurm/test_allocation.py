@@ -155,5 +155,5 @@ def test_no_secret_is_on_a_command_line_or_in_a_log(run):
 
 def test_services_are_asked_to_stop_and_nothing_is_left(run):
     assert "stopped cleanly" in (run.logs / "service-cache.log").read_text()
-    eventually(lambda: not run.slurm.job_processes(), 5)
+    eventually(lambda: not run.slurm.job_processes())
     assert run.slurm.job_ids("pending,running") == []

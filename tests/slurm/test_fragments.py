@@ -3,7 +3,6 @@
 import json
 import logging
 import threading
-import time
 import traceback
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -208,8 +207,7 @@ def test_real_gym_scores_through_a_hosted_judge_that_demands_the_key(
 @pytest.mark.nemo
 def test_a_wrong_key_fails_a_real_start_at_once(ray_cluster, judge):
     judge.key = "another-key"
-    began = time.monotonic()
     with pytest.raises(sg.ShardSetupError, match="hosted_judge refused the request with HTTP 401") as caught:
         sg.build_sharded_gym_actors(EXAMPLE, base_urls=["http://127.0.0.1:9/v1"], model_name="scripted")
-    assert time.monotonic() - began < 60  # The gate's own timeout is 600 s.
+    assert {failure.kind for failure in caught.value.failures} == {"error"}  # Not the gate's timeout.
     assert KEY not in "".join(traceback.format_exception(caught.value)) + repr(caught.value.failures)

@@ -209,6 +209,7 @@ def test_what_cannot_be_split_is_refused(cli, write, monkeypatch):
         (write("sharded.json", json.dumps(job())), 2, "env.nemo_gym.shards is set already"),
         (whole, 0, "1 or more"),
         (write("gated.yaml", gated), 2, "unset or empty: JUDGE_BASE_URL"),
+        (write("odd.yaml", "{config_paths: [a], max_restarts: unset or empty}"), 2, "max_restarts: must be"),
         (whole, 2, "NeMo Gym is not installed"),
     ]:
         done = cli("split", path, "--shards", count)

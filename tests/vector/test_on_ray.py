@@ -62,16 +62,27 @@ def test_a_segfault_and_a_stuck_step_each_get_the_replica_replaced(ray_cluster, 
     all_gone(pids)
 
 
-def test_long_steps_ctrl_c_and_shutdown(ray_cluster):
-    cfg = config("Obedient", 3, 2, {"dawdle_seconds": 4.5}, health_timeout=1)
+def test_long_steps_ctrl_c_and_shutdown(ray_cluster, tmp_path):
+    def during_the_next_long_step(action):
+        before = diary.read_text().count(f"step {DAWDLE}\n")
+
+        def act():
+            eventually(lambda: diary.read_text().count(f"step {DAWDLE}\n") > before)
+            action()
+
+        (thread := threading.Thread(target=act)).start()
+        return thread
+
+    diary = tmp_path / "diary"
+    cfg = config("Obedient", 3, 2, {"dawdle_seconds": 4.5, "diary": str(diary)}, health_timeout=1)
     with sg.build_sharded_gym_actors(cfg) as gym:
         env = gym.vector_env("envs")
         env.reset()
         # Longer than the three health timeouts for which an idle worker may leave a check unanswered.
         assert env.step([COUNT, COUNT, DAWDLE])[0].ravel().tolist() == [1, 1, 1]
 
-        env.set_attr("dawdle_seconds", 1.5)
-        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        env.set_attr("dawdle_seconds", 3)
+        during_the_next_long_step(lambda: os.kill(os.getpid(), signal.SIGINT))
         with pytest.raises(KeyboardInterrupt):
             env.step([COUNT, COUNT, DAWDLE])
         with pytest.raises(ResetNeeded, match="did not finish"):
@@ -81,8 +92,8 @@ def test_long_steps_ctrl_c_and_shutdown(ray_cluster):
         assert env.step(GO)[0].ravel().tolist() == [1, 1, 1]
         assert [status.restarts for status in gym.status()] == [0, 0]
 
-        stopper = threading.Timer(0.3, gym.shutdown)
-        stopper.start()
+        env.set_attr("dawdle_seconds", 600)
+        stopper = during_the_next_long_step(gym.shutdown)
         with pytest.raises(sg.ClosedError):
             env.step([COUNT, COUNT, DAWDLE])
         stopper.join()

@@ -10,7 +10,7 @@ import contextlib
 import os
 import queue
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Sized
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterator, Sized
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -77,27 +77,30 @@ class Stream(Call):
         """The source has ended: send what is held back."""
 
     def outcomes(self) -> Generator[Outcome, None, None]:
-        loop_thread = self._engine.loop_thread
-        loop_thread.check_may_wait()
-        source = iter(self._source)
+        self._engine.loop_thread.check_may_wait()
         try:
             self._engine.ledger.add(self)
-            while self._reading or self._yielded < self._read:
-                self._begin_round()
-                try:
-                    while self._wants_row():
-                        self._add(next(source, _END))
-                except Exception as error:
-                    self._stop_reading(error)
-                if self._yielded < self._read:
-                    for outcome in self._decode(self._wait()):
-                        yield outcome
-                        if os.getpid() != loop_thread.pid:
-                            loop_thread.check_process()
+            # The loop stands apart: in Python 3.13, Ctrl-C at the jump back of a `while` can miss its `finally`.
+            yield from self._rounds(iter(self._source))
         finally:
             self._leave()
         if self._error is not None:
             raise self._error
+
+    def _rounds(self, source: Iterator[Any]) -> Iterator[Outcome]:
+        loop_thread = self._engine.loop_thread
+        while self._reading or self._yielded < self._read:
+            self._begin_round()
+            try:
+                while self._wants_row():
+                    self._add(next(source, _END))
+            except Exception as error:
+                self._stop_reading(error)
+            if self._yielded < self._read:
+                for outcome in self._decode(self._wait()):
+                    yield outcome
+                    if os.getpid() != loop_thread.pid:
+                        loop_thread.check_process()
 
     async def async_outcomes(self) -> AsyncGenerator[Outcome, None]:
         loop_thread = self._engine.loop_thread

@@ -65,10 +65,10 @@ def test_two_shards_on_separate_nodes_score_the_wheels_rows_and_leave_nothing(tm
         by_source = {**right[0], "agent_ref": None, "task_source": "mcqa"}
         assert next(gym.run_rollouts([by_source])).value["reward"] == 1.0
         processes = footprint(gym)
-        ports = listeners(processes)
+        ports = [port for port in listeners(processes) if 5000 <= port < 6000]  # The rest are Ray's.
     assert (tmp_path / "mcqa/1/mcqa_simple_agent.log").exists()
-    assert len([port for port in ports if 5000 <= port < 6000]) == 15
-    assert all_gone(processes, 1) and all(map(port_is_free, ports)) and not live_groups()
+    assert len(ports) == 15
+    assert all_gone(processes) and all(map(port_is_free, ports)) and not live_groups()
 
 
 @contextlib.contextmanager
@@ -129,7 +129,7 @@ def test_a_run_outlives_bad_rows_dead_servers_and_a_dead_policy():
         processes = family(restarted(gym).pid)
         ports = listeners(processes)
         os.kill(processes[0], signal.SIGKILL)
-        assert all_gone(processes) and all(port_is_free(port) for port in ports if port >= 6000)
+        assert all_gone(processes) and all(port_is_free(port) for port in ports if 6000 <= port < 7000)
 
 
 def test_a_failed_judge_masks_the_row_and_a_dead_one_is_named():

@@ -73,23 +73,23 @@ def test_embedded_ray_stays_on_loopback_and_out_of_home_and_dies_with_its_driver
     assert not list(home.iterdir())
 
 
-def test_a_ray_that_starts_its_api_server_in_another_way_is_refused():
-    script = "from ray._private.node import Node; del Node.start_api_server;"
-    script += "from shardgym.cluster.ray import private; private.remove_api_server()"
-    assert "will not run it embedded" in python("-c", script).stderr
-
-
-def test_a_lost_node_is_replaced_before_ray_gives_it_up_and_the_cluster_ends_what_is_left():
+def test_a_lost_node_is_replaced_before_ray_gives_it_up_and_the_cluster_ends_what_is_left(tmp_path):
     import ray
 
     before = set(family(os.getpid()))
     with sg.local_cluster([{"CPU": 0}, {"CPU": 1}, {"CPU": 1}, {"CPU": 1}]) as cluster:
         with pytest.raises(ClusterError, match="already connected"):
             sg.local_cluster()
-        gym = sg.build_sharded_gym_actors(config(shard(replicas=2)))
+        gym = sg.build_sharded_gym_actors(config(shard(replicas=2, options={"folder": str(tmp_path)})))
         lost, kept = gym.status()
-        threading.Timer(1, cluster.kill_node, [lost.node_id]).start()
-        outcomes = by_index(gym.run_rollouts(numbered(4, sleep=3)))
+
+        def cut_the_power():
+            eventually(lambda: len(list(tmp_path.glob("began-*"))) == 4)
+            cluster.kill_node(lost.node_id)
+            (tmp_path / "go").touch()
+
+        threading.Thread(target=cut_the_power).start()
+        outcomes = by_index(gym.run_rollouts(numbered(4, until="go")))
         assert kinds(outcomes) == ["crashed", "ok", "crashed", "ok"]
         assert lost.node_id[:8] in outcomes[0].failure.message
         assert restarted(gym).node_id not in (lost.node_id, kept.node_id)
@@ -100,7 +100,7 @@ def test_a_lost_node_is_replaced_before_ray_gives_it_up_and_the_cluster_ends_wha
         assert restarted(gym, replica=1).node_id == kept.node_id
         assert kinds(gym.run_rollouts(numbered(4))) == ["ok"] * 4
         processes = set(family(os.getpid())) - before
-    assert all_gone(processes, 1)
+    assert all_gone(processes)
     assert {status.state for status in gym.status()} == {"stopped"} and not ray.is_initialized()
 
 
@@ -157,3 +157,22 @@ def test_a_small_chaos_run_keeps_every_promise():
     )
     assert done.returncode == 0, done.stderr
     assert "600 rows, 4 faults: one right outcome each" in done.stdout
+
+
+def test_starting_and_stopping_ray_leaves_no_thread():
+    script = """
+import psutil, shardgym as sg
+from tests.support import eventually
+
+def life(embedded):
+    with sg.WorkerPool(abs) if embedded else sg.local_cluster([{"CPU": 1}]), sg.WorkerPool(abs) as pool:
+        assert pool.map([-1])[0].value == 1
+
+life(embedded=True)
+first = psutil.Process().num_threads()
+life(embedded=True)
+life(embedded=False)
+eventually(lambda: psutil.Process().num_threads() <= first)
+"""
+    done = python("-c", script)
+    assert done.returncode == 0, done.stderr

@@ -302,3 +302,34 @@ def test_under_any_schedule_of_faults_each_row_has_one_true_outcome(faults, grou
         cluster.advance(200)
         assert [(status.state, status.in_flight) for status in gym.status()] == [("ready", 0)] * 3
     assert cluster.is_empty()
+
+
+def test_on_progress_may_look_at_the_shards_and_is_told_what_it_may_not_do(cluster):
+    seen, refusals, gyms = [], [], []
+
+    def on_progress(status):
+        for gym in gyms:
+            seen.append((gym.status()[0].state, gym.metrics()["env/restarts"]))
+            for wait in (gym.shutdown, lambda gym=gym: pickle.dumps(gym)):
+                try:
+                    wait()
+                except sg.ShardGymError as error:
+                    refusals.append(str(error))
+
+    with sg.build_sharded_gym_actors(config(), cluster=cluster, on_progress=on_progress) as gym:
+        gyms.append(gym)
+        cluster.kill_actor("env")
+        assert kinds(gym.run_rollouts([{}], retries=1)) == ["ok"]
+    assert (seen[0], seen[-2], seen[-1]) == (("restarting", 0), ("ready", 1), ("stopped", 1))
+    assert len(refusals) == 2 * len(seen) and "on_progress" in refusals[0]
+
+
+def test_only_a_sigkill_gets_the_hint_about_memory(cluster):
+    cluster.fail_start("env", OSError("the judge must not get SIGKILL"), times=1)
+    with pytest.raises(sg.ShardSetupError) as raised:
+        build(cluster)
+    cluster.delay_start("env", 10)
+    cluster.after(5, lambda: cluster.kill_worker("env"))
+    with pytest.raises(sg.ShardSetupError) as killed:
+        build(cluster)
+    assert "out of memory" in str(killed.value) and "out of memory" not in str(raised.value)

@@ -76,7 +76,8 @@ class LocalCluster:
             "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
-            # With it, each `ray.init` leaves an exporter's thread for good. Metrics go by OpenCensus instead.
+            # With it, each `ray.init` leaves an exporter's thread for good. Ray's other exporter does end,
+            # but then serves no later cluster of this process.
             "RAY_enable_open_telemetry": os.environ.get("RAY_enable_open_telemetry", "0"),  # noqa: SIM112
         }
         env = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"} | settings

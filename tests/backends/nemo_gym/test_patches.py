@@ -1,0 +1,80 @@
+"""What each patch relies on. If one of these fails, NeMo Gym has changed: mend `patches.py`.
+
+Each runs in a process of its own, as importing Gym changes the one that does it.
+"""
+
+import pytest
+
+from tests.gym_support import POLICY_PATH, server_path
+from tests.support import python
+
+pytestmark = pytest.mark.nemo
+
+
+def holds(script, *arguments, cwd):
+    done = python("-c", f"from shardgym.backends.nemo_gym import patches\n{script}", *arguments, cwd=cwd)
+    assert done.returncode == 0, f"NeMo Gym no longer works as patches.py expects:\n{done.stderr}"
+
+
+def test_lenient_parser(tmp_path):
+    script = """
+import sys
+from nemo_gym import global_config
+from nemo_gym.config_types import ServerRefNotFoundError
+from omegaconf import OmegaConf
+
+def parse(parser):
+    options = global_config.GlobalConfigDictParserConfig(
+        initial_global_config_dict=OmegaConf.create({"config_paths": sys.argv[1:]}),
+        skip_load_from_cli=True, skip_load_from_dotenv=True, offline=True,
+    )
+    return parser.parse(options)
+
+agent = parse(patches.lenient_parser()).mcqa_simple_agent.responses_api_agents.simple_agent
+assert agent.model_server.name == "policy_model", "the dangling reference is not kept"
+assert agent.host, "defaults are no longer filled in beside the check of references"
+try:
+    parse(global_config.GlobalConfigDictParser())
+except ServerRefNotFoundError:
+    pass
+else:
+    raise AssertionError("Gym lets a dangling reference pass, or the patch was not undone")
+"""
+    holds(script, server_path("mcqa"), cwd=tmp_path)
+
+
+def test_cache_reads(tmp_path):
+    script = """
+import importlib.metadata, sys
+patches.cache_reads()
+from nemo_gym.global_config import GlobalConfigDictParser
+from omegaconf import OmegaConf
+from shardgym.backends.nemo_gym import resolving
+
+(_, first), (_, second) = (GlobalConfigDictParser().load_extra_config_paths(sys.argv[1:]) for _ in range(2))
+assert first[-1] is second[-1], "Gym no longer hands on what OmegaConf.load gives"
+before = OmegaConf.to_container(first[-1])
+policy = {"policy_base_url": "http://127.0.0.1:1/v1", "policy_api_key": "key", "policy_model_name": "m"}
+resolving.take_inventory({"config_paths": sys.argv[1:], **policy})
+assert OmegaConf.to_container(first[-1]) == before, "Gym changes a file that it has loaded, so none can be shared"
+assert importlib.metadata.version.cache_info().hits, "Gym no longer asks for a version more than once"
+"""
+    holds(script, POLICY_PATH, server_path("mcqa"), cwd=tmp_path)
+
+
+def test_settle_in(tmp_path):
+    """A fork that has settled in a folder must look like a process that imported Gym there."""
+    script = """
+import os, subprocess, sys
+from pathlib import Path
+
+LOOK = "sorted((k, str(v)) for k, v in vars(nemo_gym).items() if isinstance(v, Path)), str(Path.cwd()) in sys.path"
+import nemo_gym
+os.chdir(sys.argv[1])
+patches.settle_in(Path.cwd())
+fresh = f"import sys, nemo_gym; from pathlib import Path; print(({LOOK}))"
+theirs = subprocess.check_output([sys.executable, "-c", fresh], text=True).strip()
+assert str(eval(LOOK)) == theirs, (eval(LOOK), theirs)
+"""
+    (tmp_path / "server").mkdir()
+    holds(script, tmp_path / "server", cwd=tmp_path)
