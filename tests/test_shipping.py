@@ -45,14 +45,9 @@ def test_one_row_leaves_no_trace_in_the_next():
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit])
-def test_a_signal_that_strikes_while_a_result_loads_reaches_the_trainer(error, monkeypatch):
-    def struck(data):
-        monkeypatch.undo()
-        raise error
-
-    monkeypatch.setattr(pickle, "loads", struck)
+def test_a_signal_that_strikes_while_a_result_loads_reaches_the_trainer(error):
     with pytest.raises(error):
-        shipping.load(pickle.dumps(1), "")
+        shipping.failure_of(error(), "", again=lambda: pickle.loads(pickle.dumps(1)))
 
 
 def test_only_the_interpreters_own_packages_are_left_out(tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
 """Getting users' rows, results and code into another process. Shards and pools do it the same way."""
 
-import functools
 import importlib.util
 import os
 import pickle
@@ -10,11 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import FunctionType, ModuleType, SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any
 
 from shardgym.outcome import Failure
-
-T = TypeVar("T")
 
 _CODE = (type, FunctionType)
 # A pickler's memo never shrinks, so one that has written more than this would be slow to use again.
@@ -82,30 +79,6 @@ def failure_of(error: BaseException, words: str, again: Callable[[], object]) ->
             raise error
     failure = Failure.from_exception(error)
     return replace(failure, message=f"{words}: {failure.message}")
-
-
-def load(data: bytes, words: str) -> tuple[Any, Failure | None]:
-    """A result, or else why it cannot be unpickled."""
-    try:
-        return pickle.loads(data), None
-    except BaseException as error:
-        return None, failure_of(error, words, functools.partial(pickle.loads, data))
-
-
-class Batch(list[T]):
-    """Named tuples of one type. They travel as plain tuples, which pickle takes ten times as fast."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _batch_of, (type(self[0]) if self else tuple, list(map(tuple, self)))  # type: ignore[arg-type]
-
-
-def _batch_of(kind: type[tuple[Any, ...]], records: list[tuple[Any, ...]]) -> Batch[Any]:
-    return Batch(map(maker(kind), records))
-
-
-def maker(kind: type[T]) -> Callable[[tuple[Any, ...]], T]:
-    """Makes a named tuple from its fields in half the time of its constructor, for code that runs per row."""
-    return functools.partial(tuple.__new__, kind)  # type: ignore[type-var]
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,6 +28,8 @@ SIGNAL_POLL_SECONDS = 0.2
 class LoopThread:
     _lock = threading.Lock()
     _shared: ClassVar[dict[int, "LoopThread"]] = {}
+    #: This process's id, for those who ask too often for a system call.
+    current_pid = os.getpid()
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
@@ -55,7 +57,7 @@ class LoopThread:
 
     def check_process(self) -> None:
         """Raises `ClosedError` in a fork, which has no copy of the thread."""
-        if os.getpid() != self.pid:
+        if self.current_pid != self.pid:
             raise ClosedError(
                 "This belongs to the process that made it, and does not work in a forked process. "
                 "Make a pool after the fork, or pass a ShardSet to a Ray actor or task."
@@ -118,6 +120,9 @@ class LoopThread:
             done.wait(_CLEANUP_SECONDS)
             raise
         return tasks[0].result()
+
+
+os.register_at_fork(after_in_child=lambda: setattr(LoopThread, "current_pid", os.getpid()))
 
 
 class Wakeup:

@@ -17,12 +17,23 @@ async def answer_within(seconds: float, question: Awaitable[T], silence: Callabl
 
     A trainer may hold the GIL, or be stopped, for longer than `seconds`. That counts as one part.
     """
-    answer = asyncio.ensure_future(question)
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    def beat(left: int) -> None:
+        nonlocal timer
+        if left:
+            timer = loop.call_later(seconds / BEATS, beat, left - 1)
+        else:
+            deadline.reschedule(loop.time())
+
+    timer = loop.call_later(seconds / BEATS, beat, BEATS - 1)
     try:
-        for _ in range(BEATS):
-            if (await asyncio.wait([answer], timeout=seconds / BEATS))[0]:
-                return answer.result()
+        async with asyncio.timeout(None) as deadline:
+            return await question
+    except TimeoutError:
+        if deadline.expired():
+            raise silence() from None
+        raise
     finally:
-        if not answer.cancel() and not answer.cancelled():
-            answer.exception()
-    raise silence()
+        timer.cancel()

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from shardgym.cluster.protocol import Site
 from shardgym.outcome import Failure
 from shardgym.pools import journal, memory
-from shardgym.pools.journal import Request, Result
+from shardgym.pools.journal import Request, Results
 from shardgym.pools.processes import Parent, Recipe, WarmParent, Worker
 from shardgym.process.child import describe_exit
-from shardgym.shipping import Batch, import_path
+from shardgym.shipping import import_path
 
 HEARTBEAT_SECONDS = 1.0
 _TICK_SECONDS = 0.1
@@ -37,7 +37,7 @@ class Report(NamedTuple):
     batch has started, or will. Without `alive`, the worker is being replaced.
     """
 
-    results: Batch[Result]
+    results: Results
     running: bool = False
     alive: bool = True
 
@@ -81,7 +81,7 @@ class Host:
         """Start a batch, and `follow` it."""
         worker = self._worker
         if worker is None or worker.exit_code is not None:
-            return Report(Batch(), alive=False)
+            return Report(Results.empty(), alive=False)
         self._watching = asyncio.create_task(self._watch(worker, request))
         return await self.follow()
 
@@ -155,14 +155,14 @@ class Host:
             return Failure.from_exception(error)
         seconds = self._parent.recipe.start_timeout
         deadline = self._clock() + seconds
-        greeting: list[Result] = []
+        greeting = Results.empty()
         while True:
             await worker.wait(_TICK_SECONDS)
             now, rang = self._clock(), worker.rang
-            greeting += worker.journal.read()
+            worker.journal.read(greeting)
             if rang == journal.DONE:
-                ok, _, payload = greeting[0]
-                if not ok:
+                payload = greeting.payloads[0]
+                if not greeting.oks[0]:
                     failure: Failure = pickle.loads(payload)
                     return failure
                 worker.pid = pickle.loads(payload)
@@ -194,7 +194,7 @@ class Host:
         log.write(request)
         worker.order(journal.RUN)
         sent_at = self._clock()
-        results: Batch[Result] = Batch()
+        results = Results.empty()
         unfinished = len(request.payloads)
         announced = False
         pause = min(_TICK_SECONDS, request.limit_seconds, request.budget_seconds)
@@ -202,9 +202,7 @@ class Host:
             await worker.wait(pause)
             # The clock is read before the journal; the worker does it the other way round.
             now, rang, exit_code = self._clock(), worker.rang, worker.exit_code
-            fresh = log.read()
-            results += fresh
-            unfinished -= len(fresh)
+            unfinished -= log.read(results)
             if rang == journal.DONE:
                 log.clear()
                 return Report(results, alive=exit_code is None)
@@ -224,17 +222,17 @@ class Host:
                 # A large item travels alone, and may outgrow the cap while it is still being read.
                 at_fault = log.began is not None or (failure.kind == "memory" and len(request.payloads) == 1)
                 seconds = now - (sent_at if log.began is None else log.latest)
-                blamed = [Result(False, seconds, pickle.dumps(failure))] if at_fault and unfinished else []
                 await worker.kill()
                 # The item may have ended just before the kill.
-                results += log.read() or blamed
+                if not log.read(results) and at_fault and unfinished:
+                    results.add_failure(failure, seconds)
                 return Report(results, alive=False)
             wake_at = kill_at
             if log.began is not None and unfinished and not announced:
                 stop_at = log.began + request.budget_seconds
                 if now >= stop_at:
                     self._reports.put_nowait(Report(results, running=True))
-                    results, unfinished, announced = Batch(), 1, True
+                    results, unfinished, announced = Results.empty(), 1, True
                 else:
                     wake_at = min(kill_at, stop_at)
             pause = min(_TICK_SECONDS, max(wake_at - now, _LEAST_PAUSE_SECONDS))

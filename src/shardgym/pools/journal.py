@@ -11,7 +11,7 @@ import struct
 import tempfile
 from typing import NamedTuple
 
-from shardgym.shipping import maker
+from shardgym.outcome import Failure
 
 # What the host rings.
 RUN, CLOSE = b"R", b"C"
@@ -24,15 +24,21 @@ HEADER = struct.Struct("<?dQ")
 _MOST_COPIED_BYTES = 2**16
 
 
-class Result(NamedTuple):
-    """`payload` is the pickle of the item's value if `ok`, and else of its failure."""
+class Results(NamedTuple):
+    """Those of some items, with a list for each field. A payload is the pickle of a value if ok, else of a failure."""
 
-    ok: bool
-    seconds: float
-    payload: bytes
+    oks: list[bool]
+    seconds: list[float]
+    payloads: list[bytes]
 
+    @classmethod
+    def empty(cls) -> "Results":
+        return cls([], [], [])
 
-_make_result = maker(Result)
+    def add_failure(self, failure: Failure, seconds: float) -> None:
+        self.oks.append(False)
+        self.seconds.append(seconds)
+        self.payloads.append(pickle.dumps(failure))
 
 
 class Request(NamedTuple):
@@ -105,11 +111,11 @@ class Journal:
         self.began = None
         self._offset = 0
 
-    def read(self) -> list[Result]:
-        """The results that have been written whole since the last call."""
+    def read(self, into: Results) -> int:
+        """Add the results that have been written whole since the last call, and say how many they are."""
         data = read_from(self.fd, self._offset)
-        results = []
-        at = 0
+        oks, seconds, payloads = into
+        before, at = len(oks), 0
         while (start := at + HEADER.size) <= len(data):
             ok, now, length = HEADER.unpack_from(data, at)
             if start + length > len(data):
@@ -118,7 +124,9 @@ class Journal:
             if self.began is None:
                 self.began = now
             else:
-                results.append(_make_result((ok, now - self.latest, data[start:at])))
+                oks.append(ok)
+                seconds.append(now - self.latest)
+                payloads.append(data[start:at])
             self.latest = now
         self._offset += at
-        return results
+        return len(oks) - before

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import pickle
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -10,11 +9,13 @@ from shardgym.cluster.loop_thread import Reply
 from shardgym.config.fields import shown
 from shardgym.errors import ClosedError, PoolTimeoutError, ShardConfigError, ShardGymError, WorkerStartError
 from shardgym.outcome import Failure, Outcome
-from shardgym.pools.journal import Request, Result
+from shardgym.pools.journal import Request
 from shardgym.pools.lease_state import LeaseCall, LeaseState
 from shardgym.pools.results import UNLOADABLE, unpicklable
 from shardgym.pools.supervisor import PoolSupervisor
-from shardgym.shipping import dumps, load
+from shardgym.runtime.ledger import Row, fail
+from shardgym.runtime.streams import outcome_of
+from shardgym.shipping import dumps
 
 _RETURNED = Failure("cancelled", "The lease was returned.")
 _REFUSALS: dict[str, type[ShardGymError]] = {"cancelled": ClosedError, "timeout": PoolTimeoutError}
@@ -38,43 +39,42 @@ class Lease:
 
     def run(self, item: Any, *, timeout: float | None = None) -> Outcome:
         """Run one item, as the pool would."""
-        return _outcome(next(self._indices), self._send(item, None, timeout).result())
+        return outcome_of(self._send(item, None, timeout).result(), UNLOADABLE)
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> Outcome:
         """Call any method of the worker's object."""
-        return _outcome(next(self._indices), self._send((args, kwargs), _named(method), None).result())
+        return outcome_of(self._send((args, kwargs), _named(method), None).result(), UNLOADABLE)
 
     async def arun(self, item: Any, *, timeout: float | None = None) -> Outcome:
         """The awaitable `run`."""
-        return _outcome(next(self._indices), await asyncio.wrap_future(self._send(item, None, timeout)))
+        return outcome_of(await asyncio.wrap_future(self._send(item, None, timeout)), UNLOADABLE)
 
     async def acall(self, method: str, /, *args: Any, **kwargs: Any) -> Outcome:
         """The awaitable `call`."""
         reply = self._send((args, kwargs), _named(method), None)
-        return _outcome(next(self._indices), await asyncio.wrap_future(reply))
+        return outcome_of(await asyncio.wrap_future(reply), UNLOADABLE)
 
     def _new_reply(self) -> Reply[Any]:
         reply: Reply[Any] = Reply(self._supervisor.loop_thread.check_may_wait)
         reply.set_running_or_notify_cancel()
         return reply
 
-    def _send(self, value: Any, method: str | None, timeout: float | None) -> Reply[Result]:
+    def _send(self, value: Any, method: str | None, timeout: float | None) -> Reply[Row]:
         """The reply needs no deadline: the call has its limit, and so has each answer of its host."""
         limit = self._limit(timeout)
         self._supervisor.check_open()
         if (state := self._state) is None:
             raise ClosedError("This lease is not held. Use it inside `with pool.lease() as worker:`.")
-        reply = self._new_reply()
+        index, loop_thread = next(self._indices), self._supervisor.loop_thread
+        call = LeaseCall(Request([], limit, limit, method), index, self._new_reply())
         try:
-            payload = dumps(value)
+            call.request.payloads.append(dumps(value))
         except BaseException as error:
-            reply.set_result(Result(False, 0.0, pickle.dumps(unpicklable(error, value))))
+            fail(call.rows, unpicklable(error, value))
         else:
-            self._supervisor.loop_thread.post(
-                state.call, LeaseCall(Request([payload], limit, limit, method), reply)
-            )
-            self._supervisor.loop_thread.demand_time(reply.done)
-        return reply
+            loop_thread.post(state.call, call)
+            loop_thread.demand_time(call.reply.done)
+        return call.reply
 
     def _new_state(self) -> LeaseState:
         self._supervisor.check_open()
@@ -122,11 +122,6 @@ class Lease:
 
     # Ctrl-C can strike between `__enter__` and the block, and the worker would stay leased for good.
     __del__ = _give_back
-
-
-def _outcome(index: int, result: Result) -> Outcome:
-    value, failure = load(result.payload, UNLOADABLE) if result.ok else (None, pickle.loads(result.payload))
-    return Outcome(index, value, failure, seconds=result.seconds)
 
 
 def _named(method: str) -> str:

@@ -1,18 +1,31 @@
 """One lease, as the pool's loop sees it."""
 
 import asyncio
-import pickle
 from collections import deque
-from typing import NamedTuple
 
 from shardgym.cluster.loop_thread import Reply
 from shardgym.outcome import Failure
-from shardgym.pools.journal import Request, Result
+from shardgym.pools.finishing import finish
+from shardgym.pools.journal import Request, Results
+from shardgym.runtime.ledger import Call, Row, fail
 
 
-class LeaseCall(NamedTuple):
-    request: Request
-    reply: Reply[Result]
+class LeaseCall(Call):
+    """One `run` or `call`. `reply` gives its row once that is settled."""
+
+    def __init__(self, request: Request, index: int, reply: Reply[Row]) -> None:
+        super().__init__(request.limit_seconds)
+        self.request = request
+        self.reply = reply
+        Row(self, index, b"", 1)
+
+    @property
+    def rows(self) -> list[Row]:
+        """Its row, while that is open."""
+        return list(self.open_rows.values())
+
+    def deliver(self, rows: list[Row]) -> None:
+        self.reply.set_result(rows[0])
 
 
 class LeaseState:
@@ -30,10 +43,10 @@ class LeaseState:
         if self.ended:
             self.end(self.ended)
 
-    def answer(self, result: Result) -> None:
-        """Reply to the oldest call."""
-        if self.calls:
-            self.calls.popleft().reply.set_result(result)
+    def answer(self, results: Results) -> None:
+        """Reply to the oldest call, if there is a result."""
+        if self.calls and results.oks:
+            finish(self.calls.popleft().rows, results)
 
     def end(self, reason: Failure) -> None:
         """Fail every call, now and later, for the first reason given."""
@@ -42,4 +55,4 @@ class LeaseState:
         if not self.granted.done():
             self.granted.set_result(self.ended)
         while self.calls:
-            self.answer(Result(False, 0.0, pickle.dumps(self.ended)))
+            fail(self.calls.popleft().rows, self.ended)

@@ -2,16 +2,14 @@
 
 import asyncio
 import contextlib
-import pickle
 from collections import deque
 from collections.abc import Sequence
 
 from shardgym.cluster.loop_thread import LoopThread, Wakeup
 from shardgym.outcome import Failure
 from shardgym.pools.batching import Pace
-from shardgym.pools.journal import Result
 from shardgym.pools.lease_state import LeaseState
-from shardgym.runtime.ledger import Row, fail, settle
+from shardgym.runtime.ledger import Row, fail
 from shardgym.runtime.tasks import Tasks
 
 _MOST_BATCH_BYTES = 4 * 2**20
@@ -19,25 +17,9 @@ _MOST_BATCH_BYTES = 4 * 2**20
 _SUSPECT_LOSSES = 2
 
 
-class Item(Row):
-    """`attempts` is one more than the number of workers that were lost while they had it."""
-
-    attempts = 1
-
-
-def is_suspect(item: Item) -> bool:
+def is_suspect(item: Row) -> bool:
+    """An item's `attempts` is one more than the number of workers that were lost while they had it."""
     return item.attempts > _SUSPECT_LOSSES
-
-
-def finish(items: Sequence[Item], results: Sequence[Result]) -> None:
-    """Settle the first items with these results."""
-    for item, (ok, seconds, payload) in zip(items, results, strict=False):
-        item.seconds = seconds
-        if ok:
-            item.result = payload
-        else:
-            item.failure = pickle.loads(payload)
-    settle(items[: len(results)])
 
 
 class PoolQueue:
@@ -45,19 +27,19 @@ class PoolQueue:
 
     def __init__(self, loop_thread: LoopThread, tasks: Tasks, workers: int) -> None:
         self.pace = Pace(workers)
-        self.items: deque[Item] = deque()
+        self.items: deque[Row] = deque()
         self.leases: deque[LeaseState] = deque()
         self._wake = Wakeup(loop_thread, tasks.guarded(self.stir))
         self._refusal: Failure | None = None
         # For each idle worker, what wakes it, and whether it has run anything.
         self._idle: dict[asyncio.Event, bool] = {}
 
-    def put(self, item: Item) -> None:
+    def put(self, item: Row) -> None:
         self.items.append(item)
         if self._idle or self._refusal:
             self._wake()
 
-    def put_back(self, items: Sequence[Item]) -> None:
+    def put_back(self, items: Sequence[Row]) -> None:
         self.items.extendleft(reversed(items))
         self.stir()
 
@@ -105,10 +87,10 @@ class PoolQueue:
                 return lease
         return None
 
-    def take(self) -> list[Item]:
+    def take(self) -> list[Row]:
         """The next batch, whose items all have the same time limit. It is empty if there are none."""
         queue = self.items
-        batch: list[Item] = []
+        batch: list[Row] = []
         size, room = self.pace.batch_size(len(queue)), _MOST_BATCH_BYTES
         while queue and len(batch) < size and room > 0:
             item = queue[0]

@@ -5,7 +5,6 @@ from typing import Any
 
 from shardgym.cluster.loop_thread import Reply
 from shardgym.outcome import Failure, Outcome
-from shardgym.pools.queue import Item
 from shardgym.pools.supervisor import PoolSupervisor
 from shardgym.runtime.ledger import Call, Row, fail
 from shardgym.runtime.streams import Stream, outcome_of
@@ -36,7 +35,7 @@ class Single(Call):
             self.future.set_result(Outcome(index, failure=unpicklable(error, value)))
             return
         self._supervisor.ledger.add(self)
-        self._supervisor.queue.put(Item(self, index, payload))
+        self._supervisor.queue.put(Row(self, index, payload, 1))
         self._supervisor.loop_thread.demand_time(self._is_over)
 
     def _is_over(self) -> bool:
@@ -83,9 +82,9 @@ class Items(Stream):
             payload = dumps(value)
         except BaseException as error:
             failure = unpicklable(error, value)
-            fail([Item(self, index, b"")], failure)
+            fail([Row(self, index, b"", 1)], failure)
             return
-        self._queue.put(Item(self, index, payload))
+        self._queue.put(Row(self, index, payload, 1))
         self._pending_bytes += len(payload)
         if self._pending_bytes > _MOST_PENDING_BYTES:
             self._window = self._least_window

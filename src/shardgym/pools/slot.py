@@ -10,12 +10,13 @@ from typing import Any, Literal
 from shardgym.cluster.protocol import ActorLostError, ClusterError
 from shardgym.errors import WorkerStartError
 from shardgym.outcome import Failure
+from shardgym.pools.finishing import finish
 from shardgym.pools.host import Report
 from shardgym.pools.host_connection import HostConnection
 from shardgym.pools.journal import Request
 from shardgym.pools.lease_state import LeaseState
-from shardgym.pools.queue import Item, PoolQueue, finish, is_suspect
-from shardgym.runtime.ledger import fail
+from shardgym.pools.queue import PoolQueue, is_suspect
+from shardgym.runtime.ledger import Row, fail
 
 logger = logging.getLogger(__name__)
 
@@ -137,7 +138,7 @@ class Slot:
                 self.state = "idle"
                 alive = await queue.wait(self._used, _IDLE_CHECK_SECONDS) or await self._call("check")
 
-    async def _run(self, held: list[Item]) -> bool:
+    async def _run(self, held: list[Row]) -> bool:
         """See a batch through, so that each item is answered or queued again. Says if the worker lives."""
         queue = self._queue
         budget = queue.pace.budget_seconds(len(held))
@@ -151,12 +152,11 @@ class Slot:
             report: Report | None = await self._call("run", request)
             while True:
                 if report is not None:
-                    done = len(report.results)
+                    done = len(report.results.oks)
                     finish(held, report.results)
-                    timed = report.results if report.alive else report.results[:-1]
-                    if timed:
-                        _, seconds, payloads = zip(*timed, strict=True)
-                        queue.pace.observe(len(timed), sum(seconds), sum(map(len, payloads)))
+                    timed = done if report.alive else max(done - 1, 0)
+                    _, seconds, payloads = report.results
+                    queue.pace.observe(timed, sum(seconds[:timed]), sum(map(len, payloads[:timed])))
                     held, running, answered = held[done:], report.running, answered or done > 0
                     if not running:
                         if not (answered or report.alive):
@@ -183,7 +183,7 @@ class Slot:
         finally:
             queue.put_back(held)
 
-    def _lose(self, items: list[Item], reason: str) -> None:
+    def _lose(self, items: list[Row], reason: str) -> None:
         """Queue items again that are not known to have started."""
         if is_suspect(items[0]):
             times = items[0].attempts
@@ -234,8 +234,7 @@ class Slot:
                 if lease.ended:
                     return True
                 report = await self._call("follow")
-            for result in report.results:
-                lease.answer(result)
+            lease.answer(report.results)
             if not report.alive:
                 return False
         return True

@@ -9,23 +9,32 @@ from shardgym.outcome import Failure
 
 
 class Row:
-    """One input, from when it is read until it is an `Outcome`. `payload` and `result` are pickles.
+    """One input, from when it is read until it is an `Outcome`. `payload` and `result` are pickles."""
 
-    One is made for each input, so a field costs nothing until it is set.
-    """
+    __slots__ = (
+        "attempts",
+        "call",
+        "failure",
+        "index",
+        "payload",
+        "replica",
+        "result",
+        "route",
+        "seconds",
+        "shard",
+    )
 
-    shard: str | None = None
-    route: str | None = None
-    replica: int | None = None
-    attempts = 0
-    failure: Failure | None = None
-    result: bytes | None = None
-    seconds = 0.0
-
-    def __init__(self, call: "Call", index: int, payload: bytes) -> None:
+    def __init__(self, call: "Call", index: int, payload: bytes, attempts: int = 0) -> None:
         self.call = call
         self.index = index
         self.payload = payload
+        self.attempts = attempts
+        self.shard: str | None = None
+        self.route: str | None = None
+        self.replica: int | None = None
+        self.failure: Failure | None = None
+        self.result: bytes | None = None
+        self.seconds = 0.0
         call.open_rows[index] = self
 
 

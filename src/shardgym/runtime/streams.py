@@ -7,7 +7,8 @@ holds up supervision.
 import abc
 import asyncio
 import contextlib
-import os
+import functools
+import pickle
 import queue
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterator, Sized
@@ -18,7 +19,7 @@ from shardgym.cluster.loop_thread import SIGNAL_POLL_SECONDS, LoopThread
 from shardgym.errors import ClosedError
 from shardgym.outcome import Outcome
 from shardgym.runtime.ledger import Call, Ledger, Row
-from shardgym.shipping import load
+from shardgym.shipping import failure_of
 
 _END = object()
 # While outcomes wait, the source is left after this long, once the rows just given out are replaced.
@@ -91,15 +92,11 @@ class Stream(Call):
         loop_thread = self._engine.loop_thread
         while self._reading or self._yielded < self._read:
             self._begin_round()
-            try:
-                while self._wants_row():
-                    self._add(next(source, _END))
-            except Exception as error:
-                self._stop_reading(error)
+            self._feed(source)
             if self._yielded < self._read:
                 for outcome in self._decode(self._wait()):
                     yield outcome
-                    if os.getpid() != loop_thread.pid:
+                    if LoopThread.current_pid != loop_thread.pid:
                         loop_thread.check_process()
 
     async def async_outcomes(self) -> AsyncGenerator[Outcome, None]:
@@ -117,18 +114,18 @@ class Stream(Call):
             while self._reading or self._yielded < self._read:
                 news.clear()
                 self._begin_round()
-                try:
-                    while self._wants_row() and (reading is None or reading.done()):
-                        if not is_async:
-                            self._add(next(source, _END))
-                        elif reading is None:
-                            reading = asyncio.ensure_future(anext(source, _END))
-                            reading.add_done_callback(lambda _: news.set())
-                        else:
-                            done, reading = reading, None
+                if not is_async:
+                    self._feed(source)
+                while is_async and self._wants_row() and (reading is None or reading.done()):
+                    if reading is None:
+                        reading = asyncio.ensure_future(anext(source, _END))
+                        reading.add_done_callback(lambda _: news.set())
+                    else:
+                        done, reading = reading, None
+                        try:
                             self._add(done.result())
-                except Exception as error:
-                    self._stop_reading(error)
+                        except Exception as error:
+                            self._stop_reading(error)
                 if not self._settled.empty():
                     for outcome in self._decode(self._settled.get()):
                         yield outcome
@@ -181,6 +178,13 @@ class Stream(Call):
             return self._reading
         return self._reading and read % self.group_size != 0
 
+    def _feed(self, source: Iterator[Any]) -> None:
+        try:
+            while self._wants_row():
+                self._add(next(source, _END))
+        except Exception as error:
+            self._stop_reading(error)
+
     def _add(self, value: Any) -> None:
         if value is _END:
             self._stop_reading(None)
@@ -207,11 +211,13 @@ class Stream(Call):
 
 def outcome_of(row: Row, unloadable: str) -> Outcome:
     """A settled row's outcome. `unloadable` are the words for a result that cannot be unpickled."""
-    result: Any = row.result
-    if row.failure is None:
-        value, failure = load(result, unloadable)
-    else:
-        value, failure = result and load(result, unloadable)[0], row.failure
+    failure, value = row.failure, None
+    try:
+        if failure is None or row.result is not None:
+            value = pickle.loads(row.result)  # type: ignore[arg-type]
+    except BaseException as error:
+        own = failure_of(error, unloadable, functools.partial(pickle.loads, row.result or b""))
+        failure = failure or own
     if failure is not None:
         failure, value = replace(failure, shard=row.shard, replica=row.replica, result=value), None
     return Outcome(row.index, value, failure, row.shard, row.replica, row.route, row.seconds, row.attempts)

@@ -19,7 +19,7 @@ from shardgym.shards.control import setup_errors
 from shardgym.shards.control.assignments import assign
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaStatus
 from shardgym.shards.control.supervisor import ShardSupervisor
-from shardgym.shards.dispatch.shard_queue import QueueSettings
+from shardgym.shards.dispatch.records import QueueSettings
 from shardgym.shards.shard_set import Blueprint, OwnedShardSet, ShardSet
 
 logger = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 Rows and results cross as bytes, and errors as data.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -12,7 +12,7 @@ from shardgym.cluster.protocol import ActorUnreachableError, ClusterError
 from shardgym.config.plan import Readiness
 from shardgym.errors import SetupKind
 from shardgym.outcome import Failure
-from shardgym.shipping import Batch, Imports, maker
+from shardgym.shipping import Imports
 
 # What may only be slow, such as `check()` or a row's clean-up, gets this many times `health_timeout`.
 PATIENCE = 3
@@ -20,27 +20,36 @@ PATIENCE = 3
 CLOSE_SECONDS = 5.0
 
 
-class SentRow(NamedTuple):
-    """`id` is the row's on this connection. `group` is equal for rows that go together, and None for a lone one."""
+class Rows(NamedTuple):
+    """A batch, with a list for each field: an object for each row would cost more than a quick row does.
 
-    id: int
-    group: object
-    route: str
-    timeout: float
-    payload: bytes
+    `ids` are the rows' on this connection. `groups` is equal for rows that go together, and None for a lone one.
+    """
 
-
-class RowResult(NamedTuple):
-    """`id` is as in `SentRow`, but a worker knows a row by its number. A failure may have a `payload` too."""
-
-    id: int
-    failure: Failure | None
-    payload: bytes | None
-    seconds: float
+    ids: Sequence[int] = ()
+    groups: Sequence[object] = ()
+    routes: Sequence[str] = ()
+    timeouts: Sequence[float] = ()
+    payloads: Sequence[bytes] = ()
 
 
-make_sent_row = maker(SentRow)
-make_row_result = maker(RowResult)
+class Results(NamedTuple):
+    """As `Rows`, but a worker gives each row's number for its id. A failure may have a payload too."""
+
+    ids: list[int]
+    failures: list[Failure | None]
+    payloads: list[bytes | None]
+    seconds: list[float]
+
+    @classmethod
+    def empty(cls) -> "Results":
+        return cls([], [], [], [])
+
+    def add(self, row_id: int, failure: Failure | None, payload: bytes | None, seconds: float) -> None:
+        self.ids.append(row_id)
+        self.failures.append(failure)
+        self.payloads.append(payload)
+        self.seconds.append(seconds)
 
 
 @dataclass(frozen=True)
@@ -106,13 +115,6 @@ class Report:
     death: Death | None
 
 
-class Collected(NamedTuple):
-    """A client's results, and the replica's death if it has come."""
-
-    results: Batch[RowResult]
-    death: Death | None
-
-
 # From the actor to the worker.
 
 
@@ -124,13 +126,6 @@ class Start:
     cluster_address: str
 
 
-class RunRows(NamedTuple):
-    """A replica numbers the rows of all its clients from 1, and starts them in that order."""
-
-    first_number: int
-    rows: Batch[SentRow]
-
-
 class CancelRows(NamedTuple):
     numbers: list[int]
 
@@ -140,7 +135,8 @@ class Check:
     """Asks for `Checked`, or else `Failed`."""
 
 
-ToWorker = Start | RunRows | CancelRows | Check
+# Both number the rows of all clients from 1, in the order of sending. They start in that order too.
+ToWorker = Start | Rows | CancelRows | Check
 
 
 # From the worker to the actor.
@@ -179,4 +175,4 @@ class Failed:
     reason: str
 
 
-FromWorker = RowResult | Progress | Announced | Note | Ready | Checked | Failed
+FromWorker = Results | Progress | Announced | Note | Ready | Checked | Failed

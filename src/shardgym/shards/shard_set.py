@@ -19,8 +19,8 @@ from shardgym.shards.control.directory import Borrower, Lender
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaStatus, ReplicaTable
 from shardgym.shards.control.supervisor import ShardSupervisor
 from shardgym.shards.dispatch.dispatcher import Dispatcher
+from shardgym.shards.dispatch.records import QueueSettings
 from shardgym.shards.dispatch.rollouts import Options, Rollouts, check_rows
-from shardgym.shards.dispatch.shard_queue import QueueSettings
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from shardgym.backends.registry import create_backend
 from shardgym.config.backend_specs import spec_of
 from shardgym.errors import ShardGymError
 from shardgym.process.child import how_it_ended
-from shardgym.shards.messages import FromWorker, ToWorker
+from shardgym.shards.messages import ToWorker
+from shardgym.shards.worker.frames import FrameReader
 from shardgym.shards.worker.runner import Runner
 from shardgym.shards.worker.shared_state import SIZE_BYTES
 from shardgym.testing.virtual_time import Process
@@ -121,15 +122,15 @@ class FakeWorker:
         if self.process.alive:
             self._runner.chores.call(self._runner.receive, pickle.loads(data))
 
-    def _reply(self, message: FromWorker) -> None:
+    def _reply(self, data: bytes) -> None:
         if self.process.alive:
-            self._outbox.append(pickle.dumps(message))
+            self._outbox.append(data)
             if len(self._outbox) == 1:
                 self._loop.call_soon(self._flush, context=self._actor_context)
 
     def _flush(self) -> None:
-        messages, self._outbox = self._outbox, []
-        self._on_messages([pickle.loads(data) for data in messages])
+        frames, self._outbox = self._outbox, []
+        self._on_messages(FrameReader().feed(b"".join(frames)))
 
     def interrupt(self) -> None:
         """Blocking code takes no virtual time, so there is never any to interrupt."""

@@ -255,7 +255,7 @@ def test_a_cancellation_that_overtakes_its_row_still_ends_it(cluster, monkeypatc
     call = FakeSession.call
 
     async def slow_with_rows(self, actor, method, *args):
-        if method == "collect" and args[-1]:
+        if method == "collect" and args[-1].ids:
             await asyncio.sleep(1)
         return await call(self, actor, method, *args)
 

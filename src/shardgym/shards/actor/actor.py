@@ -23,7 +23,6 @@ from shardgym.shards.messages import (
     Assignment,
     Check,
     Checked,
-    Collected,
     Death,
     Failed,
     FromWorker,
@@ -31,12 +30,11 @@ from shardgym.shards.messages import (
     Progress,
     Ready,
     Report,
-    RowResult,
-    SentRow,
+    Results,
+    Rows,
     Start,
 )
 from shardgym.shards.worker.shared_state import EXECUTING, HELD_UNTIL
-from shardgym.shipping import Batch
 
 # Above this, Ray passes a result through shared memory, and the driver's loop never copies it.
 _LARGE_RESULT_BYTES = 100_000
@@ -102,7 +100,7 @@ class ReplicaActor:
                     await self._changed.wait()
         return self._report()
 
-    async def submit(self, client: str, rows: Batch[SentRow], cancelled: Collection[int]) -> None:
+    async def submit(self, client: str, rows: Rows, cancelled: Collection[int]) -> None:
         if self._ending is None:
             self._deadlines.submit(client, rows, cancelled)
         else:
@@ -112,14 +110,14 @@ class ReplicaActor:
         """The client has got the news of the death. A kill before that could overtake the news."""
         self._deadlines.forget(client)
 
-    async def collect(self, client: str, wait_seconds: float, rows: Batch[SentRow]) -> Collected:
+    async def collect(self, client: str, wait_seconds: float, rows: Rows) -> tuple[Results, Death | None]:
         await self.submit(client, rows, ())
-        collected = await self._deadlines.collect(client, wait_seconds)
-        for position, result in enumerate(collected.results):
-            if result.payload is not None and len(result.payload) > _LARGE_RESULT_BYTES:
-                buffer: Any = pickle.PickleBuffer(result.payload)
-                collected.results[position] = result._replace(payload=buffer)
-        return collected
+        results, death = await self._deadlines.collect(client, wait_seconds)
+        payloads: list[Any] = results.payloads
+        for position, payload in enumerate(payloads):
+            if payload is not None and len(payload) > _LARGE_RESULT_BYTES:
+                payloads[position] = pickle.PickleBuffer(payload)
+        return results, death
 
     async def stop(self) -> None:
         """Close the backend and end every process, in a bounded time."""
@@ -173,13 +171,12 @@ class ReplicaActor:
         return replace(failure, message=self._redact(failure.message), traceback=trace)
 
     def _receive(self, messages: list[FromWorker]) -> None:
-        results = [message for message in messages if type(message) is RowResult]
-        # Once the rows are being dropped, the errors that this causes are not their outcomes.
-        if results and self._ending is None:
-            self._deadlines.finish(results)
-        if len(results) < len(messages):
-            for message in messages:
+        for message in messages:
+            if not isinstance(message, Results):
                 self._take_news(message)
+            # Once the rows are being dropped, the errors that this causes are not their outcomes.
+            elif self._ending is None:
+                self._deadlines.finish(message)
 
     def _take_news(self, message: FromWorker) -> None:
         match message:

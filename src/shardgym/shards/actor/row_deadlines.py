@@ -1,7 +1,7 @@
 """The rows that a replica holds. Their deadlines are kept here, outside the process that may be stuck."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -12,15 +12,11 @@ from shardgym.shards.actor.worker_handle import Worker
 from shardgym.shards.messages import (
     PATIENCE,
     CancelRows,
-    Collected,
     Death,
-    RowResult,
-    RunRows,
-    SentRow,
-    make_row_result,
+    Results,
+    Rows,
 )
 from shardgym.shards.worker.shared_state import EXECUTING, INTERRUPT, STARTED
-from shardgym.shipping import Batch, maker
 
 # A row's clock starts when a tick sees that it has begun, so a quick row never costs a timer.
 _TICK_SECONDS = 0.05
@@ -35,17 +31,17 @@ class _Mailbox:
     numbers: dict[int, int] = field(default_factory=dict)
     turned_away: bool = False
     seen_at: float = 0.0
-    results: Batch[RowResult] = field(default_factory=Batch)
+    results: Results = field(default_factory=Results.empty)
     news: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class _Held(NamedTuple):
+class _Arrival(NamedTuple):
+    """One batch of a client's rows, without their payloads. They are numbered from `first` on."""
+
     mailbox: _Mailbox
-    id: int
-    timeout: float
-
-
-_make_held = maker(_Held)
+    first: int
+    ids: Sequence[int]
+    timeouts: Sequence[float]
 
 
 class RowDeadlines:
@@ -66,7 +62,7 @@ class RowDeadlines:
         self._health_timeout = health_timeout
         self._loop = asyncio.get_running_loop()
         self._mailboxes: dict[str, _Mailbox] = {}
-        self._rows: dict[int, _Held] = {}  # By number.
+        self._rows: dict[int, _Arrival] = {}  # By number.
         self._timers: dict[int, asyncio.TimerHandle] = {}
         self._stragglers = Stragglers(worker, health_timeout, on_stuck)
         self._last_number = 0
@@ -85,64 +81,66 @@ class RowDeadlines:
         self._mailboxes[client].seen_at = self._loop.time()
         return self._mailboxes[client]
 
-    def submit(self, client: str, rows: Batch[SentRow], cancelled: Collection[int]) -> None:
+    def submit(self, client: str, rows: Rows, cancelled: Collection[int]) -> None:
         mailbox = self._mailbox(client)
-        numbers, held = mailbox.numbers, self._rows
-        if rows:
-            first = self._last_number + 1
-            self._last_number += len(rows)
-            for number, row in enumerate(rows, first):
-                numbers[row.id] = number
-                held[number] = _make_held((mailbox, row.id, row.timeout))
-            self._worker.send(RunRows(first, rows))
+        numbers = mailbox.numbers
+        if rows.ids:
+            new = range(self._last_number + 1, self._last_number + 1 + len(rows.ids))
+            self._last_number = new[-1]
+            numbers.update(zip(rows.ids, new, strict=True))
+            self._rows.update(dict.fromkeys(new, _Arrival(mailbox, new[0], rows.ids, rows.timeouts)))
+            self._worker.send(rows)
             self._keep_ticking()
         if cancelled:
             self._abort([numbers[row_id] for row_id in cancelled if row_id in numbers])
 
-    def turn_away(self, client: str, rows: Batch[SentRow]) -> None:
+    def turn_away(self, client: str, rows: Rows) -> None:
         """Rows that come while the replica ends. Their client has to learn that they never began."""
-        self._mailbox(client).turned_away |= bool(rows)
+        self._mailbox(client).turned_away |= bool(rows.ids)
 
     def forget(self, client: str) -> None:
         self._mailboxes.pop(client, None)
 
-    def finish(self, results: list[RowResult]) -> None:
+    def finish(self, results: Results) -> None:
         """Take results from the worker, which names rows by their number."""
-        for number, failure, payload, seconds in results:
-            row = self._rows.get(number)
-            if row is None:
+        for number, failure, payload, seconds in zip(*results, strict=True):
+            if (arrival := self._rows.get(number)) is None:
                 self._stragglers.discard(number)
                 continue
-            mailbox, row_id, timeout = row
+            mailbox, first, ids, timeouts = arrival
+            row_id, timeout = ids[number - first], timeouts[number - first]
             if self._timers and (timer := self._timers.pop(number, None)):
                 timer.cancel()
             if seconds > timeout:  # It ended between its deadline and our next look.
                 failure, payload = self._timeout(timeout), None
-            mailbox.results.append(
-                make_row_result((row_id, failure and self._clean(failure), payload, seconds))
-            )
+            mailbox.results.add(row_id, failure and self._clean(failure), payload, seconds)
             # Only now: a row that is neither held nor answered would read as one that never began.
             del self._rows[number], mailbox.numbers[row_id]
-            if (count := len(mailbox.results)) == 1 or count >= len(mailbox.numbers):
+            if (count := len(mailbox.results.ids)) == 1 or count >= len(mailbox.numbers):
                 mailbox.news.set()
             self.served += 1
 
-    async def collect(self, client: str, wait_seconds: float) -> Collected:
-        """A lone result never waits."""
+    def _row(self, number: int) -> tuple[_Mailbox, int, float]:
+        """A row's mailbox, its id there, and its timeout."""
+        mailbox, first, ids, timeouts = self._rows[number]
+        return mailbox, ids[number - first], timeouts[number - first]
+
+    async def collect(self, client: str, wait_seconds: float) -> tuple[Results, Death | None]:
+        """The client's results, and the replica's death if it has come. A lone result never waits."""
         mailbox = self._mailbox(client)
-        if not mailbox.results and self._death is None:
+        if not mailbox.results.ids and self._death is None:
             await self._await_news(mailbox, wait_seconds)
-        if self.serial and 0 < len(mailbox.results) < len(mailbox.numbers) and self._death is None:
+        if self.serial and 0 < len(mailbox.results.ids) < len(mailbox.numbers) and self._death is None:
             await self._await_news(mailbox, min(_GATHER_SECONDS, wait_seconds))
-        results, mailbox.results = mailbox.results, Batch()
+        results, mailbox.results = mailbox.results, Results.empty()
         if not mailbox.numbers and not mailbox.turned_away:
             self.forget(client)
         if self._death is None:
-            return Collected(results, None)
+            return results, None
         executing, last = self._shared_at_death
         started = frozenset(row_id for row_id, number in mailbox.numbers.items() if number <= last)
         culprit = next((row_id for row_id, number in mailbox.numbers.items() if number == executing), None)
-        return Collected(results, replace(self._death, started=started, culprit=culprit))
+        return results, replace(self._death, started=started, culprit=culprit)
 
     async def _await_news(self, mailbox: _Mailbox, seconds: float) -> None:
         mailbox.news.clear()
@@ -169,7 +167,7 @@ class RowDeadlines:
             mailbox.news.set()
 
     def is_collected(self) -> bool:
-        return not any(box.numbers or box.turned_away or box.results for box in self._mailboxes.values())
+        return not any(box.numbers or box.turned_away or box.results.ids for box in self._mailboxes.values())
 
     def _timeout(self, seconds: float) -> Failure:
         hint = f" Meanwhile: {self.hint}." if self.hint else ""
@@ -179,20 +177,20 @@ class RowDeadlines:
         return Failure("timeout", message, "TimeoutError")
 
     def _expire(self, number: int, patient: bool = True) -> None:
-        mailbox, row_id, seconds = self._rows[number]
+        mailbox, row_id, seconds = self._row(number)
         hog = self._worker.shared[EXECUTING]
         hog_is_due = hog in self._timers and self._timers[hog].when() <= self._loop.time() + _TICK_SECONDS
         if patient and hog != number and (hog in self._stragglers or hog_is_due):
             # Another row holds the thread. If the worker has to be killed for that, this row has crashed.
             self._timers[number] = self._tasks.call_later(STUCK_SECONDS + 0.5, self._expire, number, False)
             return
-        mailbox.results.append(RowResult(row_id, self._clean(self._timeout(seconds)), None, seconds))
+        mailbox.results.add(row_id, self._clean(self._timeout(seconds)), None, seconds)
         self._abort([number])
 
     def _abort(self, numbers: list[int]) -> None:
         for number in numbers:
-            mailbox, row_id, seconds_left = self._rows.pop(number)
-            del mailbox.numbers[row_id]
+            mailbox, row_id, seconds_left = self._row(number)
+            del self._rows[number], mailbox.numbers[row_id]
             mailbox.news.set()
             if timer := self._timers.pop(number, None):
                 timer.cancel()
@@ -210,9 +208,8 @@ class RowDeadlines:
         started = self._worker.shared[STARTED]
         for number in range(self._last_timed + 1, started + 1):
             if number in self._rows:
-                self._timers[number] = self._tasks.call_later(
-                    self._rows[number].timeout, self._expire, number
-                )
+                _, _, timeout = self._row(number)
+                self._timers[number] = self._tasks.call_later(timeout, self._expire, number)
         self._last_timed = max(self._last_timed, started)
         if self._stragglers:
             self._stragglers.tick(_TICK_SECONDS, self._rows)
@@ -230,5 +227,6 @@ class RowDeadlines:
                 failure = Failure(
                     "crashed", f"The caller was silent for {limit:g} s, so others got its slots."
                 )
-                mailbox.results += [RowResult(row_id, failure, None, 0.0) for row_id in mailbox.numbers]
+                for row_id in mailbox.numbers:
+                    mailbox.results.add(row_id, failure, None, 0.0)
                 self._abort(list(mailbox.numbers.values()))

@@ -15,9 +15,8 @@ from shardgym.outcome import Failure
 from shardgym.runtime.calls import ask
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.control.replica_table import ReplicaRecord
-from shardgym.shards.dispatch.records import Group, ShardRow
-from shardgym.shards.messages import Death, RowResult, SentRow, death_of_actor, make_sent_row
-from shardgym.shipping import Batch
+from shardgym.shards.dispatch.records import Group, QueueSettings, ShardRow
+from shardgym.shards.messages import Death, Results, Rows, death_of_actor
 
 # A replica that runs rows in turn is given about this much work ahead. The rest stays free to go elsewhere.
 _LEAD_SECONDS = 0.02
@@ -34,9 +33,8 @@ class Connection:
         self,
         cluster: Cluster,
         record: ReplicaRecord,
-        most_rows: int,
-        silence_seconds: float,
-        on_results: Callable[["Connection", list[RowResult]], None],
+        settings: QueueSettings,
+        on_results: Callable[["Connection", Results], None],
         on_death: Callable[["Connection", Death], None],
     ) -> None:
         self.record = record
@@ -44,15 +42,15 @@ class Connection:
         self.replica = record.status.replica
         self.rows: dict[int, ShardRow] = {}  # By id.
         self.last_turn = 0
-        self._limit = self._long_limit = 1 if record.serial else most_rows
+        self._limit = self._long_limit = 1 if record.serial else settings.max_in_flight
         self._cluster = cluster
-        self._most_rows = most_rows
-        self._silence_seconds = silence_seconds
+        self._settings = settings
+        self._most_rows = settings.max_in_flight
         self._on_results = on_results
         self._on_death = on_death
         self._tasks = Tasks(self._break)
         self._last_id = 0
-        self._unsent: dict[int, SentRow] = {}
+        self._unsent: dict[int, ShardRow] = {}
         self._cancelled: set[int] = set()
         self._row_seconds = 0.0
         self._sender: asyncio.Task[None] | None = None
@@ -65,17 +63,15 @@ class Connection:
         wanted = load < self._limit or (load < self._long_limit and load < share)
         return not load or (wanted and load + count <= self._most_rows)
 
-    def add(self, group: Group, timeout: float) -> None:
-        key = (self.client, self._last_id) if len(group.rows) > 1 else None
+    def add(self, group: Group) -> None:
         group.connection = self
         for row in group.rows:
             row.id = row_id = self._last_id = self._last_id + 1
             row.replica, row.attempts = self.replica, group.attempts
-            self.rows[row_id] = row
-            self._unsent[row_id] = make_sent_row((row_id, key, row.route, timeout, row.payload))
+            self.rows[row_id] = self._unsent[row_id] = row
         if self._collector is None:
             self._collector = self._tasks.spawn(self._collect())
-        if self._sender is None:
+        elif self._sender is None:
             self._sender = self._tasks.spawn(self._send())
 
     def cancel(self, row_ids: Iterable[int]) -> None:
@@ -105,10 +101,17 @@ class Connection:
         """Rows that were not sent fail too: a fault that comes with each try would send them round for ever."""
         self.die(Death(failure.message, deliberate=True, started=frozenset(self.rows)))
 
-    def _take_unsent(self) -> Batch[SentRow]:
-        rows = Batch(self._unsent.values())
-        self._unsent.clear()
-        return rows
+    def _take_unsent(self) -> Rows:
+        rows, self._unsent = self._unsent.values(), {}
+        return Rows(
+            ids=[row.id for row in rows],
+            groups=[
+                (self.client, g.rows[0].id) if (g := row.group) and len(g.rows) > 1 else None for row in rows
+            ],
+            routes=[row.route for row in rows],
+            timeouts=[row.call.timeout or self._settings.rollout_timeout for row in rows],
+            payloads=[row.payload for row in rows],
+        )
 
     async def _send(self) -> None:
         try:
@@ -124,11 +127,13 @@ class Connection:
             self._sender = None
 
     async def _collect(self) -> None:
-        silence = self._silence_seconds
+        silence = self._settings.health_timeout
         try:
             while self.rows and not self._closed:
                 small = sum([len(row.payload) for row in self._unsent.values()]) <= _MOST_CARRIED_BYTES
-                carried = self._take_unsent() if small else Batch()
+                carried = self._take_unsent() if small else Rows()
+                if not small and self._sender is None:
+                    self._sender = self._tasks.spawn(self._send())
                 results, death = await ask(
                     self._cluster,
                     self.record.actor,
@@ -139,8 +144,8 @@ class Connection:
                     carried,
                 )
                 # Their cancellation may have overtaken them.
-                self._call_off([row.id for row in carried if row.id not in self.rows])
-                if results:
+                self._call_off([row_id for row_id in carried.ids if row_id not in self.rows])
+                if results.ids:
                     self._adapt(results)
                     self._on_results(self, results)
                 if death is not None:
@@ -151,9 +156,9 @@ class Connection:
         finally:
             self._collector = None
 
-    def _adapt(self, results: list[RowResult]) -> None:
+    def _adapt(self, results: Results) -> None:
         if self.record.serial:
-            mean = sum([result.seconds for result in results]) / len(results)
+            mean = sum(results.seconds) / len(results.seconds)
             self._row_seconds = (self._row_seconds + mean) / 2 if self._row_seconds else mean
             self._limit = min(self._rows_for(_LEAD_SECONDS), 4 * self._limit)
             self._long_limit = min(self._rows_for(_LONG_LEAD_SECONDS), 4 * self._long_limit)

@@ -13,8 +13,8 @@ from shardgym.runtime.ledger import Call, Ledger
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaStatus, ReplicaTable
 from shardgym.shards.dispatch.metrics import Metrics
-from shardgym.shards.dispatch.records import Group, ShardRow
-from shardgym.shards.dispatch.shard_queue import QueueSettings, ShardQueue
+from shardgym.shards.dispatch.records import Group, QueueSettings, ShardRow
+from shardgym.shards.dispatch.shard_queue import ShardQueue
 
 _REPORT_SECONDS = 2.0
 # Rows read ahead of what the replicas can hold, so that a freed slot is filled at once.
@@ -89,7 +89,7 @@ class Dispatcher:
     def _cancel(self, call: Call) -> None:
         by_shard: defaultdict[str, list[ShardRow]] = defaultdict(list)
         for row in call.open_rows.values():
-            if isinstance(row, ShardRow) and row.group is not None:
+            if isinstance(row, ShardRow) and getattr(row, "group", None):
                 by_shard[row.shard].append(row)
         call.open_rows.clear()
         for shard, rows in by_shard.items():

@@ -1,8 +1,11 @@
 """Counting outcomes, for `metrics()` and for Ray's own metrics."""
 
+import itertools
+import operator
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from shardgym.cluster.protocol import Measurement
 from shardgym.outcome import FAILURE_KINDS, FailureKind, Outcome
@@ -22,6 +25,12 @@ class _Tally:
     seconds: deque[float] = field(default_factory=lambda: deque(maxlen=_LATENCY_WINDOW))
 
 
+class _Uncounted(NamedTuple):
+    shard: str | None
+    seconds: list[float]
+    failure_kinds: list[FailureKind]
+
+
 class Metrics:
     """`count` is for callers' threads, and takes no lock that Ctrl-C could leave locked. The rest is the loop's.
 
@@ -29,24 +38,24 @@ class Metrics:
     """
 
     def __init__(self, shards: Iterable[str]) -> None:
-        self._uncounted: deque[list[tuple[str | None, float, FailureKind | None]]] = deque()
+        self._uncounted: deque[_Uncounted] = deque()
         self._tallies: dict[str | None, _Tally] = {shard: _Tally() for shard in (*shards, None)}
         self._reported: Counter[tuple[str | None, str]] = Counter()
 
     def count(self, outcomes: Sequence[Outcome]) -> None:
-        self._uncounted.append(
-            [(out.shard, out.seconds, out.failure.kind if out.failure else None) for out in outcomes]
-        )
+        for shard, run in itertools.groupby(outcomes, operator.attrgetter("shard")):
+            theirs = list(run)
+            kinds = [outcome.failure.kind for outcome in theirs if outcome.failure is not None]
+            self._uncounted.append(_Uncounted(shard, [outcome.seconds for outcome in theirs], kinds))
 
     def catch_up(self) -> None:
         while self._uncounted:
-            for shard, seconds, kind in self._uncounted.popleft():
-                tally = self._tallies[shard]
-                tally.rows += 1
-                if seconds:
-                    tally.seconds.append(seconds)
-                if kind:
-                    tally.failures[kind] += 1
+            shard, seconds, kinds = self._uncounted.popleft()
+            tally = self._tallies[shard]
+            tally.rows += len(seconds)
+            tally.seconds.extend(filter(None, seconds))
+            if kinds:
+                tally.failures.update(kinds)
 
     def flat(self, statuses: Sequence[ReplicaStatus]) -> dict[str, float]:
         flat: dict[str, float] = {}

@@ -1,5 +1,6 @@
-"""What a dispatcher keeps of each row, and of each group."""
+"""What a dispatcher keeps of each shard, row and group."""
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from shardgym.runtime.ledger import Row
@@ -8,14 +9,29 @@ from shardgym.shards.dispatch.crash_blame import Blame
 if TYPE_CHECKING:
     from shardgym.shards.dispatch.connection import Connection
 
+_BLAMELESS = Blame()
+
+
+@dataclass(frozen=True)
+class QueueSettings:
+    shard: str
+    rollout_timeout: float
+    max_in_flight: int
+    health_timeout: float
+
 
 class ShardRow(Row):
-    """`id` is the row's on its group's connection. A settled row has no `group`, so that both are freed."""
+    """A row that has a route. `id` is its own on its group's connection, once it has been sent.
+
+    It has a `group` from when that is formed until it is settled: the two would keep each other alive.
+    """
+
+    __slots__ = ("group", "id")
 
     shard: str
     route: str
-    group: "Group | None" = None
-    id = 0
+    group: "Group | None"
+    id: int
 
 
 class Group:
@@ -24,14 +40,15 @@ class Group:
     While a retry is still possible the outcomes are held back, and `awaited` counts the rows that lack one.
     """
 
-    attempts = 0
-    queued_at = 0.0
-    awaited: int | None = None
-    connection: "Connection | None" = None
-    blame = Blame()
+    __slots__ = ("attempts", "awaited", "blame", "connection", "queued_at", "retries", "rows")
 
     def __init__(self, rows: list[ShardRow], retries: int) -> None:
         self.rows = rows
         self.retries = retries
+        self.attempts = 0
+        self.queued_at = 0.0
+        self.awaited: int | None = None
+        self.connection: Connection | None = None
+        self.blame = _BLAMELESS
         for row in rows:
             row.group = self

@@ -4,7 +4,6 @@ import asyncio
 import heapq
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
 from shardgym.cluster.protocol import Cluster, ClusterError
 from shardgym.outcome import Failure
@@ -15,21 +14,12 @@ from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaTable
 from shardgym.shards.control.restart_policy import restart_wait_seconds
 from shardgym.shards.dispatch.connection import Connection
 from shardgym.shards.dispatch.crash_blame import Caught, Generation, judge
-from shardgym.shards.dispatch.records import Group, ShardRow
-from shardgym.shards.messages import CLOSE_SECONDS, Death, RowResult
-from shardgym.shipping import Batch
+from shardgym.shards.dispatch.records import Group, QueueSettings, ShardRow
+from shardgym.shards.messages import CLOSE_SECONDS, Death, Results, Rows
 
 # A dying replica says which rows had begun once its processes are gone. We wait this long for that.
 _LAST_WORDS_SECONDS = CLOSE_SECONDS + 1
 _RECONNECT_SECONDS = 1.0
-
-
-@dataclass(frozen=True)
-class QueueSettings:
-    shard: str
-    rollout_timeout: float
-    max_in_flight: int
-    health_timeout: float
 
 
 class ShardQueue:
@@ -130,10 +120,9 @@ class ShardQueue:
     def _connect(self, record: ReplicaRecord) -> None:
         if record.status.state != "ready" or record.status.replica in self._open or self._refusal is not None:
             return
-        most, silence = self._settings.max_in_flight, self._settings.health_timeout
         take, lose = self._tasks.guarded(self._take), self._tasks.guarded(self._lose)
         connection = self._open[record.status.replica] = Connection(
-            self._cluster, record, most, silence, take, lose
+            self._cluster, record, self._settings, take, lose
         )
         self._connections.add(connection)
         while self._alarms:
@@ -166,7 +155,7 @@ class ShardQueue:
         connection.last_turn = self._turn = self._turn + 1
         group.attempts += 1
         group.awaited = len(group.rows) if group.attempts <= group.retries else None
-        connection.add(group, group.rows[0].call.timeout or self._settings.rollout_timeout)
+        connection.add(group)
 
     def _send_queue(self) -> None:
         queue = self._queue
@@ -236,9 +225,9 @@ class ShardQueue:
                 row.replica, row.attempts = None, group.attempts
             self._settled += group.rows
 
-    def _take(self, connection: Connection, results: list[RowResult]) -> None:
+    def _take(self, connection: Connection, results: Results) -> None:
         take = connection.rows.pop
-        for row_id, failure, payload, seconds in results:
+        for row_id, failure, payload, seconds in zip(*results, strict=True):
             if (row := take(row_id, None)) is not None:
                 row.failure, row.result, row.seconds = failure, payload, seconds
                 self._finish(row)
@@ -310,7 +299,7 @@ class ShardQueue:
             if not same or lost.replica in self._open:
                 return
             try:
-                await ask(self._cluster, record.actor, silence, "submit", lost.client, Batch(), row_ids)
+                await ask(self._cluster, record.actor, silence, "submit", lost.client, Rows(), row_ids)
             except ClusterError:
                 continue
             if records[lost.replica] is record:

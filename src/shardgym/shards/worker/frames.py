@@ -1,17 +1,23 @@
 """Pickled messages over a byte stream."""
 
 import pickle
+import struct
 from typing import Any
 
-from shardgym.shards.messages import RowResult, make_row_result
+from shardgym.outcome import Failure
+from shardgym.shards.messages import Results
 
-_HEADER_BYTES = 8
+_HEADER = struct.Struct("<Q")
 
 
 def frame(message: object) -> bytes:
-    # There is a result for each row, and a plain tuple is pickled several times as fast.
-    body = pickle.dumps(tuple(message) if type(message) is RowResult else message, 5)
-    return len(body).to_bytes(_HEADER_BYTES, "little") + body
+    body = pickle.dumps(message, 5)
+    return _HEADER.pack(len(body)) + body
+
+
+def frame_result(number: int, failure: Failure | None, payload: bytes | None, seconds: float) -> bytes:
+    """Each leaves the worker alone, so it goes as a plain tuple, which is pickled several times as fast."""
+    return frame((number, failure, payload, seconds))
 
 
 class FrameReader:
@@ -19,18 +25,19 @@ class FrameReader:
         self._buffer = bytearray()
 
     def feed(self, data: bytes | memoryview) -> list[Any]:
-        """The messages that this data completes."""
+        """The messages that this data completes. The results among them come first, as one `Results`."""
         self._buffer += data
-        messages = []
+        messages: list[Any] = []
+        results: list[Any] = []
         start = 0
         with memoryview(self._buffer) as view:
             size = len(view)
-            while (body := start + _HEADER_BYTES) <= size:
-                end = body + int.from_bytes(view[start:body], "little")
+            while (body := start + _HEADER.size) <= size:
+                end = body + _HEADER.unpack_from(view, start)[0]
                 if end > size:
                     break
                 message = pickle.loads(view[body:end])
-                messages.append(make_row_result(message) if type(message) is tuple else message)
+                (results if type(message) is tuple else messages).append(message)
                 start = end
         del self._buffer[:start]
-        return messages
+        return [Results._make(map(list, zip(*results, strict=True))), *messages] if results else messages

@@ -12,7 +12,7 @@ import sys
 import traceback
 
 from shardgym.backends.registry import create_backend
-from shardgym.shards.messages import Failed, FromWorker, Start
+from shardgym.shards.messages import Failed, Start
 from shardgym.shards.worker.frames import FrameReader, frame
 from shardgym.shards.worker.row_loop import RowLoop
 from shardgym.shards.worker.runner import Runner
@@ -63,10 +63,10 @@ async def _serve(channel: socket.socket, shared: memoryview) -> None:
             signal.raise_signal(signal.SIGTERM)
         loop.call_soon_threadsafe(stopping.set)
 
-    def send(message: FromWorker) -> None:
+    def write(data: bytes) -> None:
         # At once and whole: a finished row must not be lost with a later row's crash.
         try:
-            channel.sendall(frame(message))
+            channel.sendall(data)
         except OSError:
             stopping.set()
 
@@ -85,12 +85,12 @@ async def _serve(channel: socket.socket, shared: memoryview) -> None:
                 message.assignment.imports.install(first=sys.path)
             runner.receive(message)
 
-    runner = Runner(send, shared, create_backend)
+    runner = Runner(write, shared, create_backend)
     signal.signal(INTERRUPT_SIGNAL, lambda *_: runner.interrupt())
     signal.signal(signal.SIGTERM, on_sigterm)
     channel.setblocking(True)
     loop.add_reader(channel, runner.chores.guarded(receive))
     await stopping.wait()
     # If the actor sent the signal, it ignores this.
-    send(Failed("crashed", "The worker process got SIGTERM from outside."))
+    write(frame(Failed("crashed", "The worker process got SIGTERM from outside.")))
     await runner.close()

@@ -25,14 +25,12 @@ from shardgym.shards.messages import (
     Note,
     Progress,
     Ready,
-    RowResult,
-    RunRows,
-    SentRow,
+    Rows,
     Start,
     ToWorker,
-    make_row_result,
 )
 from shardgym.shards.worker.failures import row_failure, start_failure
+from shardgym.shards.worker.frames import frame, frame_result
 from shardgym.shards.worker.row_loop import ROW, RowLoop
 from shardgym.shards.worker.shared_state import EXECUTING, HELD_UNTIL, INTERRUPT, STARTED
 from shardgym.shipping import dumps
@@ -50,19 +48,21 @@ class RowInterrupted(BaseException):
 class Runner:
     def __init__(
         self,
-        send: Callable[[FromWorker], None],
+        write: Callable[[bytes], None],
         shared: memoryview,
         create: Callable[[BackendContext], Backend],
     ) -> None:
         self.ready = False
         self.chores = Tasks(lambda failure: self._fail(failure.message))
-        self._send = send
+        self._write = write
         self._shared = shared
         self._create = create
         self._loop = asyncio.get_running_loop()
         self._backend: Any = None
         self._postprocess: Callable[[Any, Any], Any] | None = None
-        self._queue: deque[tuple[int, SentRow]] = deque()
+        self._queue: deque[Rows] = deque()
+        self._first_number = 1  # Of the first batch in the queue.
+        self._next_number = 1
         self._skipped: set[int] = set()
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._groups: Counter[object] = Counter()
@@ -75,8 +75,8 @@ class Runner:
 
     def receive(self, message: ToWorker) -> None:
         match message:
-            case RunRows(first_number, rows) if not self._abandoned:
-                self._queue.extend(enumerate(rows, first_number))
+            case Rows() if not self._abandoned:
+                self._queue.append(message)
                 self._plan_turn()
             case CancelRows(numbers):
                 for number in numbers:
@@ -99,7 +99,7 @@ class Runner:
     def abandon(self) -> None:
         """Drop all work, in silence: the worker's death is those rows' outcome, not the errors that this causes."""
         self._abandoned = True
-        self._send = lambda message: None
+        self._write = lambda data: None
         self._queue.clear()
         for task in self._tasks.values():
             task.cancel()
@@ -111,6 +111,9 @@ class Runner:
             await asyncio.wait(self._tasks.values(), timeout=0.5)
         if self._backend is not None:
             await self._backend.close()
+
+    def _send(self, message: FromWorker) -> None:
+        self._write(frame(message))
 
     def _fail(self, reason: object) -> None:
         """Have the actor end this worker, and so settle all its rows."""
@@ -180,21 +183,28 @@ class Runner:
         serial = self._backend.serial
         with outside_loop() if serial else contextlib.nullcontext():
             while queue:
-                number, row = queue[0]
-                # The rest of a group is let in above the limit: its first rows may be waiting for it.
-                if len(self._tasks) >= self._most_rows and row.group not in self._groups:
-                    return
-                queue.popleft()
-                if number in self._skipped:
-                    self._skipped.remove(number)
-                    self._send(RowResult(number, _DROPPED, None, 0.0))
-                elif not serial:
-                    self._begin_task(number, row.group, self._run_async(number, row))
-                elif self._run_blocking(number, row) > until:
-                    break
-        self._plan_turn()
+                first_number, rows = self._first_number, queue[0]
+                for at in range(self._next_number - first_number, len(rows.ids)):
+                    number, group = first_number + at, rows.groups[at]
+                    # The rest of a group is let in above the limit: its first rows may be waiting for it.
+                    if self._abandoned or (len(self._tasks) >= self._most_rows and group not in self._groups):
+                        return
+                    self._next_number += 1
+                    if number in self._skipped:
+                        self._skipped.remove(number)
+                        self._write(frame_result(number, _DROPPED, None, 0.0))
+                    elif not serial:
+                        self._begin_task(
+                            number, group, self._run_async(number, rows.routes[at], rows.payloads[at])
+                        )
+                    elif self._run_blocking(number, group, rows.routes[at], rows.payloads[at]) > until:
+                        self._plan_turn()
+                        return
+                self._first_number = self._next_number
+                if queue:  # The row's code may have ended the worker.
+                    queue.popleft()
 
-    def _run_blocking(self, number: int, sent: SentRow) -> float:
+    def _run_blocking(self, number: int, group: object, route: str, payload: bytes) -> float:
         """Run one row, and return the time."""
         shared = self._shared
         began = self._loop.time()
@@ -203,8 +213,8 @@ class Runner:
         try:
             try:
                 shared[EXECUTING] = number
-                row = pickle.loads(sent.payload)
-                result = self._backend.run(row, sent.route)
+                row = pickle.loads(payload)
+                result = self._backend.run(row, route)
                 if self._postprocess is None and type(result) in _PLAIN_RESULTS:
                     ending = mask_of(result), dumps(result)
                 else:
@@ -214,14 +224,14 @@ class Runner:
                     except StopIteration as stop:
                         ending = stop.value
                     else:  # Something has to be awaited after all, so a task takes over.
-                        self._begin_task(number, sent.group, self._settle(number, began, rest))
+                        self._begin_task(number, group, self._settle(number, began, rest))
                         return began
             finally:
                 shared[EXECUTING] = 0
         except BaseException as error:
             ending = row_failure(error)
         ended = self._loop.time()
-        self._send(make_row_result((number, *ending, ended - began)))
+        self._write(frame_result(number, ending[0], ending[1], ended - began))
         return ended
 
     def _begin_task(self, number: int, group: object, coroutine: Coroutine[Any, Any, None]) -> None:
@@ -232,20 +242,20 @@ class Runner:
                 if not self._groups[group]:
                     del self._groups[group]
             if task.cancelled():  # Before its first step, so it has said nothing.
-                self._send(RowResult(number, _DROPPED, None, 0.0))
-            else:
-                task.result()  # Raises only what our own code has.
+                self._write(frame_result(number, _DROPPED, None, 0.0))
+            elif task.exception() is not None:  # It holds whatever the row raises, so this is our own.
+                self.chores.call(task.result)
             self._plan_turn()
 
         self._tasks[number] = self._loop.create_task(coroutine)
-        self._tasks[number].add_done_callback(self.chores.guarded(forget))
+        self._tasks[number].add_done_callback(forget)
         if group is not None:
             self._groups[group] += 1
 
-    async def _run_async(self, number: int, sent: SentRow) -> None:
+    async def _run_async(self, number: int, route: str, payload: bytes) -> None:
         async def run() -> tuple[Failure | None, bytes | None]:
-            row = pickle.loads(sent.payload)
-            return await self._finish(row, self._backend.run(row, sent.route))
+            row = pickle.loads(payload)
+            return await self._finish(row, self._backend.run(row, route))
 
         self._shared[STARTED] = number
         await self._settle(number, self._loop.time(), run())
@@ -260,7 +270,7 @@ class Runner:
                 self.chores.spawn(self._outwait_threads(number, row_failure(error)))
                 return
             ending = row_failure(error)
-        self._send(make_row_result((number, *ending, self._loop.time() - began)))
+        self._write(frame_result(number, ending[0], ending[1], self._loop.time() - began))
 
     def _has_threads(self, number: int) -> bool:
         return isinstance(self._loop, RowLoop) and self._loop.has_threads(number)
@@ -269,7 +279,7 @@ class Runner:
         """The row's slot is free, but the actor is to kill the worker if its threads never end."""
         while self._has_threads(number):
             await asyncio.sleep(0.1)
-        self._send(RowResult(number, *ending, 0.0))
+        self._write(frame_result(number, *ending, 0.0))
 
     async def _finish(self, row: Any, result: Any) -> tuple[Failure | None, bytes | None]:
         if inspect.isawaitable(result):
