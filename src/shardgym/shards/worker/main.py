@@ -23,7 +23,7 @@ _WANTED_OPEN_FILES = 65535
 
 
 def main() -> None:
-    """Serve `CHANNEL_FD BOARD_FD IMPORT_PATH...` until the channel closes or SIGTERM comes."""
+    """Serve `CHANNEL_FD SHARED_STATE_FD IMPORT_PATH...` until the channel closes or SIGTERM comes."""
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.set_inheritable(False)
     shared = open_shared_state(int(sys.argv[2]))
