@@ -13,6 +13,10 @@ from rich.table import Table
 
 T = TypeVar("T")
 
+# `against.py` sets these two, where two processes run one benchmark in turn.
+SIDE = 0
+after_sample: Callable[[], None] = lambda: None  # noqa: E731
+
 
 def interleave(contenders: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
     """Run each contender once a round, in an order that rotates, so that drift hits all alike."""
@@ -22,6 +26,7 @@ def interleave(contenders: Mapping[str, Callable[[], T]], rounds: int) -> dict[s
         shift = number % len(names)
         for name in names[shift:] + names[:shift]:
             samples[name].append(contenders[name]())
+            after_sample()
     return samples
 
 

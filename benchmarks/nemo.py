@@ -13,6 +13,7 @@ import psutil
 import ray
 
 import shardgym as sg
+from benchmarks import harness
 from benchmarks.harness import Comparison, interleave, show
 from examples.nemo_gym.scripted_policy import ScriptedPolicy, example_rows
 
@@ -69,7 +70,7 @@ def stock_config(servers: list[str], number: int, url: str, venvs: Path) -> dict
         (venvs / folder).mkdir(parents=True, exist_ok=True)
         if not (venvs / folder / ".venv").exists():
             (venvs / folder / ".venv").symlink_to(sys.prefix)
-    low = 6000 + 500 * number
+    low = 6000 + 1000 * harness.SIDE + 500 * number
     return {
         "config_paths": config_paths(servers),
         "policy_base_url": url,
