@@ -56,6 +56,27 @@ def test_the_connection_and_the_kind_of_process(ray_cluster):
     holds("assert private.connection() is None")
 
 
+@pytest.mark.ray
+def test_a_second_cluster_is_another_connection_and_can_do_without_an_exporter():
+    script = """
+import shardgym as sg
+from ray.util import metrics
+from ray._private.worker import global_worker
+
+with sg.local_cluster([{"CPU": 0}]):
+    first, counter = private.connection(), metrics.Counter("rows")
+    port = global_worker.node.metrics_agent_port
+    with private.no_metrics_exporter():
+        assert global_worker.node.metrics_agent_port == -1
+    assert global_worker.node.metrics_agent_port == port != -1
+with sg.local_cluster([{"CPU": 0}]):
+    assert private.connection() not in (None, first)
+    counter.inc()  # If Ray's kind of metrics had changed in between, this would abort the process.
+    metrics.Counter("more_rows").inc()
+"""
+    holds(script)
+
+
 def test_what_is_free_on_each_node(ray_cluster):
     free = private.free_by_node()
     assert [free[node_id]["CPU"] for node_id in ray_cluster.node_ids] == [4, 4, 4]

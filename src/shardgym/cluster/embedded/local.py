@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import itertools
 import json
 import logging
 import os
@@ -28,6 +29,8 @@ _START_TIMEOUT_SECONDS = 120.0
 _OBJECT_STORE_BYTES = 512 * 2**20
 # Sockets lie below the temp folder, and a socket's path ends at 107 bytes.
 _LONGEST_TEMP_ROOT = 20
+
+_starts = itertools.count()
 
 
 def local_cluster(nodes: Sequence[Mapping[str, Any]] | None = None) -> "LocalCluster":
@@ -76,9 +79,6 @@ class LocalCluster:
             "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
-            # With it, each `ray.init` leaves an exporter's thread for good. Ray's other exporter does end,
-            # but then serves no later cluster of this process.
-            "RAY_enable_open_telemetry": os.environ.get("RAY_enable_open_telemetry", "0"),  # noqa: SIM112
         }
         env = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"} | settings
         env["RAY_TMPDIR"] = str(self._folder)
@@ -95,7 +95,7 @@ class LocalCluster:
         for booting in [self._boot(options) for options in others]:
             self._await_node(*booting)
         self._undo.callback(ray.shutdown)
-        with _own_sigterm_handler():
+        with _own_sigterm_handler(), _one_exporter():
             ray.init(self.address, logging_level=logging.WARNING, _node_ip_address="127.0.0.1")
         self._undo.callback(exit_hooks.run_all)
         atexit.register(self.shutdown)
@@ -193,6 +193,12 @@ def node_options(nodes: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     if problems:
         raise ShardConfigError(problems)
     return options
+
+
+def _one_exporter() -> contextlib.AbstractContextManager[None]:
+    """Each exporter of metrics that Ray starts leaves a thread for good, so only the first start gets one."""
+    asked = os.environ.get("RAY_enable_open_telemetry", "").lower() in ("1", "true")  # noqa: SIM112
+    return private.no_metrics_exporter() if next(_starts) and not asked else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

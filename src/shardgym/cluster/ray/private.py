@@ -16,7 +16,8 @@ def connection() -> object:
     """A value that differs for each `ray.init`; None while no Ray is connected."""
     from ray._private.worker import global_worker
 
-    return global_worker.worker_id if global_worker.connected else None
+    # The first driver of each cluster has the same id.
+    return (global_worker.node.session_name, global_worker.worker_id) if global_worker.connected else None
 
 
 def is_actor_or_task() -> bool:
@@ -49,6 +50,19 @@ def driver_settings(settings: Mapping[str, str]) -> Iterator[None]:
             if value is not None:
                 os.environ[name] = value
         reload()
+
+
+@contextlib.contextmanager
+def no_metrics_exporter() -> Iterator[None]:
+    """A `ray.init` in this block finds no agent to export this process's metrics to."""
+    from ray._private.node import Node
+
+    port = Node.metrics_agent_port
+    Node.metrics_agent_port = property(lambda node: -1)  # type: ignore[assignment, method-assign]
+    try:
+        yield
+    finally:
+        Node.metrics_agent_port = port  # type: ignore[method-assign]
 
 
 def gpus_here() -> int:
