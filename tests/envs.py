@@ -108,6 +108,8 @@ class SyncEnv:
                 return threading.Lock()
             case "exits as it loads":
                 return Raises(row["error"], as_it="loads")
+            case "echo":
+                return row
             case "mask":
                 return {"reward": 0.0, "mask_sample": True, "failure_reason": "the judge failed"}
             case "environ":

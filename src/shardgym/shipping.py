@@ -1,19 +1,24 @@
 """Getting users' rows, results and code into another process. Shards and pools do it the same way."""
 
+import contextlib
+import dis
 import importlib.util
+import inspect
+import io
 import os
 import pickle
 import site
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 from shardgym.outcome import Failure
 
-_CODE = (type, FunctionType)
+_CODE = (type, FunctionType, TypeVar)
 # A pickler's memo never shrinks, so one that has written more than this would be slow to use again.
 _MOST_REUSED_BYTES = 4096
 
@@ -52,33 +57,90 @@ def dumps(value: object) -> bytes:
             pickler.clear_memo()
             _idle_picklers.append(pickler)
         return data
-    return dumps_code(value)
+    import cloudpickle
+
+    return bytes(cloudpickle.dumps(value, 5))
 
 
 def dumps_code(value: object) -> bytes:
     """Pickle functions and classes. Those that the receiver cannot import go whole."""
     import cloudpickle
 
-    return bytes(cloudpickle.dumps(value, 5))
+    modules: set[str] = set()
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, part: object) -> Any:
+            reduced = super().reducer_override(part)
+            if isinstance(part, ModuleType):
+                modules.add(part.__name__)
+            elif isinstance(part, _CODE) and reduced is NotImplemented:
+                modules.add(str(part.__module__))
+            return reduced
+
+    Pickler(buffer := io.BytesIO(), 5).dump(value)
+    files = _shadowed({name.partition(".")[0] for name in modules} - {"__main__"})
+    return pickle.dumps(_FromFiles(files, buffer.getvalue())) if files else buffer.getvalue()
 
 
-def failure_of(error: BaseException, words: str, again: Callable[[], object]) -> Failure:
-    """The failure of a row whose pickling or unpickling has raised on the caller's thread.
+def _shadowed(names: set[str]) -> dict[str, str]:
+    """The files of those of the user's modules for which an `import` would find another file."""
+    files = Imports.of_this_process(with_installed=False).files
+    folders = _absolute(["", *sys.path])
+    found = {name: PathFinder.find_spec(name, folders) for name in names & files.keys()}
+    return {name: files[name] for name, spec in found.items() if spec and not _is_from(spec, files[name])}
 
-    `SystemExit` or `KeyboardInterrupt` may come from the row's code, or from a signal handler of the
-    trainer. Only the row's comes `again`; the other is raised.
-    """
-    if not isinstance(error, Exception):
-        try:
-            again()
-        except type(error):
-            pass
-        except Exception:
-            raise error from None
-        else:
-            raise error
+
+def _is_from(spec: ModuleSpec | None, file: str) -> bool:
+    return bool(spec and spec.origin and os.path.realpath(spec.origin) == os.path.realpath(file))
+
+
+@dataclass(frozen=True)
+class _FromFiles:
+    """Unpickles as `data` does, with these top-level modules taken from these files."""
+
+    files: dict[str, str]
+    data: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.load, (self.files, self.data)
+
+    @staticmethod
+    def load(files: dict[str, str], data: bytes) -> Any:
+        if missing := {name: file for name, file in files.items() if name not in sys.modules}:
+            sys.meta_path.insert(0, Imports((), missing))
+        for name, file in files.items():
+            if not _is_from(importlib.util.find_spec(name), file):
+                raise ImportError(
+                    f"The driver loaded {name!r} from {file}, but here that name means another file. "
+                    "Give the module a name of its own, and put its file where every node sees it."
+                )
+        return pickle.loads(data)
+
+
+def failure_of(error: BaseException, words: str) -> Failure:
+    """The failure of a row whose pickling or unpickling has raised. What came from a signal is raised."""
+    if from_signal_handler(error):
+        raise error
     failure = Failure.from_exception(error)
     return replace(failure, message=f"{words}: {failure.message}")
+
+
+def from_signal_handler(error: BaseException) -> bool:
+    """Whether an error is meant for the trainer, and only happened to strike in a row's code or its source."""
+    if threading.current_thread() is not threading.main_thread():
+        return False
+    step = error.__traceback__
+    while step is not None and step.tb_next is not None:
+        interrupted, step = step.tb_frame, step.tb_next
+        # A handler is called with the frame that it interrupts.
+        names, rest, _, values = inspect.getargvalues(step.tb_frame)
+        extra = values.get(rest or "")
+        arguments = [*map(values.get, names), *(extra if isinstance(extra, tuple) else ())]
+        if any(argument is interrupted for argument in arguments):
+            return True
+    # Python's own handler of Ctrl-C has no frame, so its error seems to come from code that has no `raise`.
+    by_raise = step and dis.opname[step.tb_frame.f_code.co_code[step.tb_lasti]] == "RAISE_VARARGS"
+    return isinstance(error, KeyboardInterrupt) and not by_raise
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +158,7 @@ class Imports:
         """Without `with_installed`, this interpreter's packages are left out, for a worker that has its own."""
         own = [os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages()]
         left_out = () if with_installed else tuple(os.path.join(os.path.abspath(path), "") for path in own)
-        paths = (path for path in [*import_path(), os.getcwd()] if not f"{path}/".startswith(left_out))
+        paths = (path for path in _absolute([*sys.path, ""]) if not f"{path}/".startswith(left_out))
         files = {name: file for name, file in _module_files().items() if not file.startswith(left_out)}
         return cls(tuple(dict.fromkeys(paths)), files)
 
@@ -112,7 +174,16 @@ class Imports:
 
 def import_path() -> list[str]:
     """`sys.path`, in a form that holds in another working directory."""
-    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+    return _absolute(sys.path)
+
+
+def _absolute(entries: Iterable[object]) -> list[str]:
+    folders = []
+    for entry in entries:
+        if isinstance(entry, str):
+            with contextlib.suppress(FileNotFoundError):  # The working directory has been deleted.
+                folders.append(os.path.abspath(entry))
+    return folders
 
 
 def _module_files() -> dict[str, str]:

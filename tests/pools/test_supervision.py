@@ -1,5 +1,9 @@
 """A pool's supervision, on the fake cluster."""
 
+import gc
+import weakref
+
+import psutil
 import pytest
 
 import shardgym as sg
@@ -35,6 +39,33 @@ def test_the_items_of_a_batch_that_a_lost_actor_held_run_again(cluster):
         cluster.after(0.1, lambda: cluster.kill_actor("AsyncEnv"))
         outcomes = pool.map(numbered(100, sleep=0.01))
     assert kinds(outcomes) == ["ok"] * 100 and {outcome.attempts for outcome in outcomes} == {1, 2}
+
+
+def test_a_pool_on_the_fake_leaves_no_file_open(cluster):
+    gc.collect()
+    before = psutil.Process().num_fds()
+    sg.WorkerPool(abs, 10, cluster=cluster).shutdown()
+    gc.collect()
+    assert psutil.Process().num_fds() < before + 10
+
+
+def test_ctrl_c_in_submit_does_not_keep_the_pool_alive(cluster):
+    def interrupt(row):
+        raise KeyboardInterrupt
+
+    pool = sg.WorkerPool(abs, cluster=cluster)
+    supervisor, pool._supervisor.queue.put = pool._supervisor, interrupt
+    with pytest.raises(KeyboardInterrupt):
+        pool.submit(1)
+    pool.shutdown()
+    pool = weakref.ref(pool)
+    gc.collect()
+    assert pool() is None and not supervisor.ledger.open_rows()
+
+
+def test_what_cannot_be_iterated_is_refused_at_the_call(cluster):
+    with sg.WorkerPool(abs, cluster=cluster) as pool, pytest.raises(TypeError, match="not iterable"):
+        pool.imap_unordered(3)
 
 
 def test_a_worker_moves_off_a_lost_node():

@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import os
 import random
 import signal
 import sys
 import threading
+import weakref
 from collections.abc import Callable
+from concurrent import futures
 from dataclasses import dataclass
 
 import pytest
@@ -17,6 +20,7 @@ import shardgym as sg
 from shardgym.cluster.loop_thread import LoopThread
 from shardgym.testing import FakeCluster
 from tests.envs import AsyncEnv, Raises, by_index, config, kinds, numbered, shard
+from tests.support import eventually
 
 
 @dataclass
@@ -45,6 +49,33 @@ def start(name):
     finally:
         owner.shutdown()
     assert cluster is None or cluster.is_empty()
+
+
+class Preempted(RuntimeError):
+    """What a trainer's own signal handler raises."""
+
+
+class Signals:
+    """A signal comes while this is pickled, or loaded in the test's process."""
+
+    def __init__(self, as_it, pid):
+        self.as_it, self.pid = as_it, pid
+
+    def __reduce__(self):
+        self.strike("is pickled")
+        return Signals.load, (self.as_it, self.pid)
+
+    def strike(self, moment):
+        if (moment, os.getpid()) == (
+            self.as_it,
+            self.pid,
+        ) and threading.current_thread() is threading.main_thread():
+            signal.raise_signal(signal.SIGUSR1)
+
+    @staticmethod
+    def load(as_it, pid):
+        (loaded := Signals(as_it, pid)).strike("is loaded")
+        return loaded
 
 
 async def collect(stream):
@@ -122,6 +153,40 @@ class Contract:
             assert kinds(outcomes) == ["error", "error", "ok"]
             assert {outcome.failure.type_name for outcome in outcomes[:2]} == {type(error).__name__}
 
+    @pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit, Preempted])
+    @pytest.mark.parametrize("as_it", ["is read", "is pickled", "is loaded"])
+    def test_what_a_signal_handler_raises_reaches_the_trainer_at_once(self, engine, error, as_it):
+        def handle(*_):
+            raise error
+
+        def source():
+            yield {"sleep": 0.5}
+            (value := Signals(as_it, os.getpid())).strike("is read")
+            yield {"do": "echo", "value": value}
+
+        handler = signal.signal(
+            signal.SIGUSR1, signal.default_int_handler if error is KeyboardInterrupt else handle
+        )
+        seen = []
+        try:
+            with pytest.raises(error):
+                seen.extend(engine.stream(source()))
+        finally:
+            signal.signal(signal.SIGUSR1, handler)
+        assert not seen or (as_it == "is loaded" and kinds(seen) == ["ok"])
+
+    def test_a_stream_that_is_dropped_in_a_cycle_is_freed(self, engine):
+        class Loader:
+            def __iter__(self):
+                return iter(numbered(2))
+
+        loader = Loader()
+        loader.stream = engine.stream(loader)
+        next(loader.stream)
+        loader = weakref.ref(loader)
+        list(engine.stream(numbered(2)))
+        eventually(lambda: gc.collect() >= 0 and loader() is None)
+
     def test_an_endless_source_is_read_lazily_and_left_alone_afterwards(self, engine):
         read = itertools.count()
         stream = engine.stream({"sleep": 0.02, "n": next(read)} for _ in itertools.count())
@@ -160,14 +225,20 @@ class Contract:
         def interrupt(number, frame):
             if armed:
                 armed.clear()
-                raise KeyboardInterrupt
+                raise Preempted if struck % 3 == 0 else KeyboardInterrupt
 
         def use_until_struck(how):
+            is_pool = engine.name.startswith("pool")
             while armed:
-                if how == 0 and engine.name.startswith("pool"):
+                if how == 0 and is_pool:
                     engine.owner.submit({}).result()
+                elif how == 1 and is_pool:
+                    futures.wait([engine.owner.submit({}) for _ in range(3)])
+                    list(futures.as_completed([engine.owner.submit({}) for _ in range(3)]))
                 elif how == 0:
                     engine.owner.metrics()
+                elif how == 1:
+                    list(engine.stream(numbered(8), group_size=4))
                 else:
                     list(engine.stream(numbered(8)))
 
@@ -179,7 +250,7 @@ class Contract:
                     armed.append(True)
                     signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-6, moments.choice([1e-4, 2e-3])))
                     use_until_struck(struck % 4)
-                except KeyboardInterrupt:
+                except (KeyboardInterrupt, Preempted):
                     struck += 1
                 if struck % 10 == 0:  # A lost wake-up or a stuck lock would stay so.
                     assert rewards(engine.stream(numbered(2))) == [0, 1]

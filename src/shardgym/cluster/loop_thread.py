@@ -4,25 +4,28 @@ Ctrl-C can strike a caller between any two of its steps. So a caller takes no lo
 which it could leave locked for the loop, and sets no flag that only its own next step would make good.
 """
 
-import _thread
 import asyncio
 import contextlib
-import math
 import os
-import queue
 import threading
-import time
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
 from typing import Any, ClassVar, TypeVar
 
+from shardgym.cluster.reply import Reply
 from shardgym.errors import ClosedError, WouldHangError
 
 T = TypeVar("T")
 
 _CLEANUP_SECONDS = 30.0
-# Only the main thread runs signal handlers. If another thread got the signal, this wakes it to do so.
-SIGNAL_POLL_SECONDS = 0.2
+
+
+def post(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: Any) -> None:
+    """Call a function on a loop, soon, unless that is closed. Safe from any thread, and from a finalizer."""
+    try:
+        loop.call_soon_threadsafe(function, *args)
+    except RuntimeError:
+        if not loop.is_closed():  # Then a signal handler has raised it.
+            raise
 
 
 class LoopThread:
@@ -73,9 +76,7 @@ class LoopThread:
             )
 
     def post(self, function: Callable[..., object], *args: Any) -> None:
-        """Call a function on the loop, soon. Safe from any thread, and from a finalizer."""
-        with contextlib.suppress(RuntimeError):  # The loop is closed, so there is nothing left to tell.
-            self.loop.call_soon_threadsafe(function, *args)
+        post(self.loop, function, *args)
 
     def demand_time(self, until: Callable[[], bool]) -> None:
         """Say that a caller waits until a condition holds for good. Virtual time passes only then."""
@@ -143,43 +144,3 @@ class Wakeup:
     def _run(self) -> None:
         self._runs += 1
         self._callback()
-
-
-class _Latch(_thread.RLock):  # type: ignore[misc]
-    """Stands in for a future's `Condition`, whose `with` is Python code. `Reply` does the waiting."""
-
-    def __init__(self) -> None:
-        self.news: queue.SimpleQueue[None] = queue.SimpleQueue()
-
-    def notify_all(self) -> None:
-        self.news.put(None)
-
-    def wait(self, timeout: float | None) -> None:
-        pass
-
-
-class Reply(Future[T]):
-    """A future that Ctrl-C cannot leave locked. `check_may_wait` raises where a wait for it could never end."""
-
-    def __init__(self, check_may_wait: Callable[[], None]) -> None:
-        super().__init__()
-        self._check_may_wait = check_may_wait
-        self._latch = _Latch()
-        self._condition = self._latch  # type: ignore[assignment]
-
-    def wait(self, seconds: float | None = None) -> None:
-        """Until it is done, or the time is up."""
-        deadline = math.inf if seconds is None else time.monotonic() + seconds
-        while not self.done() and (left := deadline - time.monotonic()) > 0:
-            self._check_may_wait()
-            with contextlib.suppress(queue.Empty):
-                self._latch.news.get(timeout=min(left, SIGNAL_POLL_SECONDS))
-                self._latch.notify_all()  # For the next thread that waits.
-
-    def result(self, timeout: float | None = None) -> T:
-        self.wait(timeout)
-        return super().result(0)
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        self.wait(timeout)
-        return super().exception(0)

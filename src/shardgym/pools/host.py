@@ -222,6 +222,8 @@ class Host:
                 # A large item travels alone, and may outgrow the cap while it is still being read.
                 at_fault = log.began is not None or (failure.kind == "memory" and len(request.payloads) == 1)
                 seconds = now - (sent_at if log.began is None else log.latest)
+                if failure.kind == "timeout":  # The difference may round to just under the limit.
+                    seconds = max(seconds, request.limit_seconds)
                 await worker.kill()
                 # The item may have ended just before the kill.
                 if not log.read(results) and at_fault and unfinished:

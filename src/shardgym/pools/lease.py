@@ -5,17 +5,17 @@ import itertools
 from collections.abc import Callable
 from typing import Any, Self
 
-from shardgym.cluster.loop_thread import Reply
+from shardgym.cluster.reply import Reply
 from shardgym.config.fields import shown
 from shardgym.errors import ClosedError, PoolTimeoutError, ShardConfigError, ShardGymError, WorkerStartError
 from shardgym.outcome import Failure, Outcome
 from shardgym.pools.journal import Request
 from shardgym.pools.lease_state import LeaseCall, LeaseState
-from shardgym.pools.results import UNLOADABLE, unpicklable
+from shardgym.pools.results import UNLOADABLE, UNPICKLABLE
 from shardgym.pools.supervisor import PoolSupervisor
 from shardgym.runtime.ledger import Row, fail
 from shardgym.runtime.streams import outcome_of
-from shardgym.shipping import dumps
+from shardgym.shipping import dumps, failure_of
 
 _RETURNED = Failure("cancelled", "The lease was returned.")
 _REFUSALS: dict[str, type[ShardGymError]] = {"cancelled": ClosedError, "timeout": PoolTimeoutError}
@@ -70,7 +70,7 @@ class Lease:
         try:
             call.request.payloads.append(dumps(value))
         except BaseException as error:
-            fail(call.rows, unpicklable(error, value))
+            fail(call.rows, failure_of(error, UNPICKLABLE))
         else:
             loop_thread.post(state.call, call)
             loop_thread.demand_time(call.reply.done)

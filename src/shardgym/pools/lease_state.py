@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 
-from shardgym.cluster.loop_thread import Reply
+from shardgym.cluster.reply import Reply
 from shardgym.outcome import Failure
 from shardgym.pools.finishing import finish
 from shardgym.pools.journal import Request, Results

@@ -1,21 +1,18 @@
 """The caller's side of an item: pickling it, and waiting for its outcome alone or in a stream."""
 
-import functools
+from collections.abc import AsyncIterable, Iterable
 from typing import Any
 
-from shardgym.cluster.loop_thread import Reply
-from shardgym.outcome import Failure, Outcome
+from shardgym.cluster.reply import Reply
+from shardgym.outcome import Outcome
 from shardgym.pools.supervisor import PoolSupervisor
 from shardgym.runtime.ledger import Call, Row, fail
 from shardgym.runtime.streams import Stream, outcome_of
 from shardgym.shipping import dumps, failure_of
 
 UNLOADABLE = "The result cannot be unpickled"
+UNPICKLABLE = "The item cannot be pickled"
 _MOST_PENDING_BYTES = 256 * 2**20
-
-
-def unpicklable(error: BaseException, value: object) -> Failure:
-    return failure_of(error, "The item cannot be pickled", functools.partial(dumps, value))
 
 
 class Single(Call):
@@ -32,10 +29,14 @@ class Single(Call):
         try:
             payload = dumps(value)
         except BaseException as error:
-            self.future.set_result(Outcome(index, failure=unpicklable(error, value)))
+            self.future.set_result(Outcome(index, failure=failure_of(error, UNPICKLABLE)))
             return
-        self._supervisor.ledger.add(self)
-        self._supervisor.queue.put(Row(self, index, payload, 1))
+        try:
+            self._supervisor.ledger.add(self)
+            self._supervisor.queue.put(Row(self, index, payload, 1))
+        except BaseException:  # Ctrl-C. A row that is in no queue would hold the pool for ever.
+            self._supervisor.ledger.discard(self)
+            raise
         self._supervisor.loop_thread.demand_time(self._is_over)
 
     def _is_over(self) -> bool:
@@ -52,14 +53,9 @@ class Single(Call):
     def deliver(self, rows: list[Row]) -> None:
         self._supervisor.ledger.discard(self)
         if self.is_wanted():
-            self._supervisor.callbacks.hand_over(lambda: self._resolve(rows[0]))
-
-    def _resolve(self, row: Row) -> None:
-        try:
-            outcome = outcome_of(row, UNLOADABLE)
-        except BaseException as error:  # No signal comes to this thread, so it is the result's own.
-            outcome = Outcome(row.index, failure=Failure.from_exception(error))
-        self.future.set_result(outcome)
+            self._supervisor.callbacks.hand_over(
+                lambda: self.future.set_result(outcome_of(rows[0], UNLOADABLE))
+            )
 
 
 class Items(Stream):
@@ -70,6 +66,8 @@ class Items(Stream):
 
     def __init__(self, supervisor: PoolSupervisor, items: Any, timeout: float, holder: object) -> None:
         super().__init__(supervisor, items, timeout, holder)
+        if isinstance(items, Iterable) or not isinstance(items, AsyncIterable):
+            self._source = iter(items)
         self._queue = supervisor.queue
         self._least_window = 2 * len(supervisor.slots)
         self._pending_bytes = 0
@@ -81,7 +79,7 @@ class Items(Stream):
         try:
             payload = dumps(value)
         except BaseException as error:
-            failure = unpicklable(error, value)
+            failure = failure_of(error, UNPICKLABLE)
             fail([Row(self, index, b"", 1)], failure)
             return
         self._queue.put(Row(self, index, payload, 1))

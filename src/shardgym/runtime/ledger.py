@@ -73,9 +73,19 @@ def fail(rows: Iterable[Row], failure: Failure) -> None:
     settle(rows)
 
 
-class Ledger(set[Call]):
+class Ledger:
     """The calls that are under way on some shards, or on a pool. Any thread may add and discard."""
+
+    def __init__(self) -> None:
+        # Not the calls themselves: one whose caller is gone has to be collected.
+        self._rows: dict[int, dict[int, Row]] = {}
+
+    def add(self, call: Call) -> None:
+        self._rows[id(call.open_rows)] = call.open_rows
+
+    def discard(self, call: Call) -> None:
+        self._rows.pop(id(call.open_rows), None)
 
     def open_rows(self) -> list[Row]:
         """Wherever they are: this is what is left to go by when a task of ours has failed."""
-        return [row for call in list(self) for row in list(call.open_rows.values())]
+        return [row for rows in list(self._rows.values()) for row in list(rows.values())]

@@ -15,15 +15,18 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, 
 from dataclasses import replace
 from typing import Any, Protocol
 
-from shardgym.cluster.loop_thread import SIGNAL_POLL_SECONDS, LoopThread
+from shardgym.cluster.loop_thread import LoopThread, post
+from shardgym.cluster.reply import SIGNAL_POLL_SECONDS
 from shardgym.errors import ClosedError
 from shardgym.outcome import Outcome
 from shardgym.runtime.ledger import Call, Ledger, Row
-from shardgym.shipping import failure_of
+from shardgym.shipping import failure_of, from_signal_handler
 
 _END = object()
-# While outcomes wait, the source is left after this long, once the rows just given out are replaced.
+# While outcomes wait, the source is left after this long.
 _FEED_SECONDS = 0.01
+# Replacing the rows that were just given out may take longer, or a quick engine would run dry.
+_TOP_UP_SECONDS = 0.05
 
 
 class Engine(Protocol):
@@ -50,15 +53,16 @@ class Stream(Call):
         super().__init__(timeout)
         self._engine = engine
         self._source = source
+        self._has_end = isinstance(source, Sized)
         self._holder = holder
         self._settled: queue.SimpleQueue[list[Row]] = queue.SimpleQueue()
         self._wake: Callable[[], object] = lambda: None
-        self._deliveries = 0
+        self._delivered = 0
         self._window = 0
         self._read = 0
         self._yielded = 0
         self._top_up_to = 0
-        self._leave_at = 0.0
+        self._round_began = 0.0
         self._reading = True
         self._error: Exception | None = None
 
@@ -104,7 +108,7 @@ class Stream(Call):
         loop_thread.check_process()
         loop = asyncio.get_running_loop()
         news = asyncio.Event()
-        self._wake = lambda: loop.call_soon_threadsafe(news.set)
+        self._wake = functools.partial(post, loop, news.set)
         is_async = isinstance(self._source, AsyncIterable)
         source: Any = aiter(self._source) if is_async else iter(self._source)
         # An async source may itself wait for outcomes, so it is read beside them.
@@ -122,10 +126,7 @@ class Stream(Call):
                         reading.add_done_callback(lambda _: news.set())
                     else:
                         done, reading = reading, None
-                        try:
-                            self._add(done.result())
-                        except Exception as error:
-                            self._stop_reading(error)
+                        self._feed_one(done.result)
                 if not self._settled.empty():
                     for outcome in self._decode(self._settled.get()):
                         yield outcome
@@ -143,15 +144,14 @@ class Stream(Call):
             raise self._error
 
     def deliver(self, rows: list[Row]) -> None:
+        count = len(rows)  # Apart, as another thread could cut in at a call.
+        self._delivered += count
         self._settled.put(rows)
-        self._deliveries += 1
-        with contextlib.suppress(RuntimeError):  # The caller's loop is closed.
-            self._wake()
+        self._wake()
 
     def _demand_news(self) -> None:
-        seen = self._deliveries
-        if self._settled.empty():
-            self._engine.loop_thread.demand_time(lambda: self._deliveries > seen or self.cancelled)
+        if self._delivered == (seen := self._yielded):
+            self._engine.loop_thread.demand_time(lambda: self._delivered > seen or self.cancelled)
 
     def _wait(self) -> list[Row]:
         self._demand_news()
@@ -168,29 +168,38 @@ class Stream(Call):
 
     def _begin_round(self) -> None:
         self._window = self.window()
-        self._leave_at = time.monotonic() + _FEED_SECONDS
+        self._round_began = time.monotonic()
 
     def _wants_row(self) -> bool:
         read = self._read
         if read - self._yielded < self._window and (
-            read < self._top_up_to or self._settled.empty() or time.monotonic() < self._leave_at
+            self._settled.empty()
+            or time.monotonic() - self._round_began
+            < (_TOP_UP_SECONDS if read < self._top_up_to else _FEED_SECONDS)
         ):
             return self._reading
         return self._reading and read % self.group_size != 0
 
     def _feed(self, source: Iterator[Any]) -> None:
-        try:
-            while self._wants_row():
-                self._add(next(source, _END))
-        except Exception as error:
-            self._stop_reading(error)
+        take = functools.partial(next, source, _END)
+        while self._wants_row():
+            self._feed_one(take)
 
-    def _add(self, value: Any) -> None:
+    def _feed_one(self, take: Callable[[], Any]) -> None:
+        try:
+            value = take()
+        except Exception as error:
+            if from_signal_handler(error):
+                raise
+            self._stop_reading(error)
+            return
         if value is _END:
             self._stop_reading(None)
         # After a shutdown each row of a list reads as cancelled. A generator may never end.
-        elif self._engine.closed and not isinstance(self._source, Sized):
-            raise ClosedError(f"{self.CLOSED} after {self._read} rows, with more still to come.")
+        elif self._engine.closed and not self._has_end:
+            self._stop_reading(
+                ClosedError(f"{self.CLOSED} after {self._read} rows, with more still to come.")
+            )
         else:
             self.send(self._read, value)
             self._read += 1
@@ -216,7 +225,7 @@ def outcome_of(row: Row, unloadable: str) -> Outcome:
         if failure is None or row.result is not None:
             value = pickle.loads(row.result)  # type: ignore[arg-type]
     except BaseException as error:
-        own = failure_of(error, unloadable, functools.partial(pickle.loads, row.result or b""))
+        own = failure_of(error, unloadable)
         failure = failure or own
     if failure is not None:
         failure, value = replace(failure, shard=row.shard, replica=row.replica, result=value), None

@@ -38,6 +38,7 @@ class FakeParent:
         """SIGKILL the worker."""
         if self._latest is not None:
             self._latest.discard()
+            self._latest = None  # It holds a file.
 
     async def obituary(self) -> str | None:
         return None

@@ -10,10 +10,10 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from shardgym.cluster.loop_thread import SIGNAL_POLL_SECONDS
 from shardgym.cluster.protocol import Purpose
 from shardgym.cluster.ray import private
 from shardgym.cluster.ray.errors import translate
+from shardgym.cluster.reply import SIGNAL_POLL_SECONDS
 from shardgym.placement.resources import Resources
 
 SHARD_GROUP_PREFIX = "shardgym-shards-"

@@ -1,6 +1,5 @@
 """The caller's side of one `run_rollouts`: routing its rows, and forming their groups."""
 
-import functools
 from collections.abc import AsyncIterable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -66,7 +65,7 @@ class Rollouts(Stream):
             shard, route = self._router.find(value, self._options.route)
             payload = dumps(value)
         except BaseException as error:
-            failure = self._failure(error, value)
+            failure = self._failure(error)
             refused = Row(self, index, b"")
             refused.shard, refused.route = shard, route
             fail([refused], failure)
@@ -89,10 +88,10 @@ class Rollouts(Stream):
         self._dispatcher.count(outcomes)
 
     @staticmethod
-    def _failure(error: BaseException, value: Any) -> Failure:
+    def _failure(error: BaseException) -> Failure:
         if isinstance(error, NoRouteError):
             return Failure("unroutable", str(error))
-        return failure_of(error, "The row cannot cross between processes", functools.partial(dumps, value))
+        return failure_of(error, "The row cannot cross between processes")
 
 
 def check_rows(rows: object, *, allow_async: bool = False) -> None:
