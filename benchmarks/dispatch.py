@@ -12,7 +12,7 @@ import shardgym as sg
 from benchmarks import envs
 from benchmarks.harness import Comparison, interleave, show
 
-ROUNDS = 5
+ROUNDS = 15
 
 
 @ray.remote(num_cpus=0)

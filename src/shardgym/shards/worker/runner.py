@@ -253,12 +253,16 @@ class Runner:
             self._groups[group] += 1
 
     async def _run_async(self, number: int, route: str, payload: bytes) -> None:
-        async def run() -> tuple[Failure | None, bytes | None]:
-            row = pickle.loads(payload)
-            return await self._finish(row, self._backend.run(row, route))
-
         self._shared[STARTED] = number
-        await self._settle(number, self._loop.time(), run())
+        await self._settle(number, self._loop.time(), self._run(route, payload))
+
+    async def _run(self, route: str, payload: bytes) -> tuple[Failure | None, bytes | None]:
+        row = pickle.loads(payload)
+        result = self._backend.run(row, route)
+        if self._postprocess is None and type(result) is types.CoroutineType:
+            result = await result
+            return mask_of(result), dumps(result)
+        return await self._finish(row, result)
 
     async def _settle(self, number: int, began: float, work: Coroutine[Any, Any, Any]) -> None:
         token = ROW.set(number)
