@@ -89,8 +89,6 @@ def rewards(outcomes):
 class Contract:
     """Subclasses give `NAME`. The tests share one engine, which has to serve after each."""
 
-    INTERRUPTS = 10_000
-
     @pytest.fixture(scope="class")
     @classmethod
     def shared(cls, request):
@@ -245,7 +243,7 @@ class Contract:
         armed, moments, struck = [], random.Random(0), 0
         handler = signal.signal(signal.SIGALRM, interrupt)
         try:
-            while struck < self.INTERRUPTS:
+            while struck < 10_000:
                 try:
                     armed.append(True)
                     signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-6, moments.choice([1e-4, 2e-3])))
@@ -315,8 +313,6 @@ class Contract:
 
 
 class OnRay(Contract):
-    INTERRUPTS = 1000
-
     @pytest.fixture
     def ray_cluster(self, shared_cluster):
         """These tests share an engine, whose group outlasts each of them."""
@@ -332,7 +328,6 @@ class TestShardsOnTheFake(Contract):
 
 class TestPoolOnTheFake(Contract):
     NAME = "pool on the fake"
-    INTERRUPTS = 1000
 
 
 class TestLocalPool(Contract):
