@@ -59,16 +59,18 @@ def test_the_connection_and_the_kind_of_process(ray_cluster):
 @pytest.mark.ray
 def test_a_second_cluster_is_another_connection_and_can_do_without_an_exporter():
     script = """
+import inspect
 import shardgym as sg
 from ray.util import metrics
-from ray._private.worker import global_worker
+from ray._private.worker import connect, global_worker
 
+assert "node.metrics_agent_port" in inspect.getsource(connect)
 with sg.local_cluster([{"CPU": 0}]):
     first, counter = private.connection(), metrics.Counter("rows")
-    port = global_worker.node.metrics_agent_port
+    port = global_worker.node.metrics_agent_port  # Already -1 where Ray lacks its `default` extras.
     with private.no_metrics_exporter():
         assert global_worker.node.metrics_agent_port == -1
-    assert global_worker.node.metrics_agent_port == port != -1
+    assert global_worker.node.metrics_agent_port == port
 with sg.local_cluster([{"CPU": 0}]):
     assert private.connection() not in (None, first)
     counter.inc()  # If Ray's kind of metrics had changed in between, this would abort the process.
