@@ -62,12 +62,14 @@ def test_a_second_cluster_is_another_connection_and_can_do_without_an_exporter()
 import inspect
 import shardgym as sg
 from ray.util import metrics
+from ray._private.utils import get_dashboard_dependency_error
 from ray._private.worker import connect, global_worker
 
 assert "node.metrics_agent_port" in inspect.getsource(connect)
 with sg.local_cluster([{"CPU": 0}]):
     first, counter = private.connection(), metrics.Counter("rows")
-    port = global_worker.node.metrics_agent_port  # Already -1 where Ray lacks its `default` extras.
+    port = global_worker.node.metrics_agent_port
+    assert (port == -1) == bool(get_dashboard_dependency_error())  # Only `ray[default]` has an agent.
     with private.no_metrics_exporter():
         assert global_worker.node.metrics_agent_port == -1
     assert global_worker.node.metrics_agent_port == port
