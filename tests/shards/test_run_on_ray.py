@@ -86,6 +86,20 @@ def test_sigterm_from_outside_crashes_the_running_rows_and_spares_the_others(tmp
     assert others[-1].ok
 
 
+def test_on_progress_may_look_at_the_shards_through_a_restart_and_a_shutdown():
+    seen, gyms = [], []
+
+    def on_progress(status):
+        seen.extend((gym.status()[0].state, gym.metrics()["env/restarts"]) for gym in gyms)
+
+    with sg.build_sharded_gym_actors(config(), on_progress=on_progress) as gym:
+        gyms.append(gym)
+        os.kill(gym.status()[0].worker_pid, signal.SIGKILL)
+        restarted(gym)
+        assert kinds(gym.run_rollouts([{}], retries=1)) == ["ok"]
+    assert (seen[0], seen[-2], seen[-1]) == (("restarting", 0), ("ready", 1), ("stopped", 1))
+
+
 def test_a_required_variable_has_the_drivers_value_unless_the_shard_sets_it(monkeypatch):
     monkeypatch.setenv("HOME", "/of/the/driver")
     monkeypatch.setenv("JUDGE", "the driver's")
