@@ -16,7 +16,10 @@ ONE_NODE = {
     "groups": [{"name": "solo", "nodes": 1, "cpus_per_node": 1, "memory": "2G"}],
 }
 LIKE_GROUPS = {**ONE_NODE, "groups": [{"name": "train", "nodes": 1}, {"name": "rollout", "nodes": 2}]}
-CHECKPOINTING = "trap 'sleep 3; touch saved; exit' TERM; touch started; setsid sleep 999 & wait"
+# Slurm signals processes one by one. With `wait`, the shell could end with its child, before its own signal.
+CHECKPOINTING = (
+    "trap 'sleep 3; touch saved; exit' TERM; touch started; setsid sleep 999 & while :; do sleep 0.1; done"
+)
 
 
 def python_that(project, node, action):
