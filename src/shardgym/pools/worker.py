@@ -9,12 +9,14 @@ import pickle
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CoroutineType
 from typing import Any
 
 from shardgym.outcome import Failure
 from shardgym.pools import journal, memory
+from shardgym.pools.reseeding import Step, plan_reseeding, reseed
+from shardgym.pools.seed_origins import SeedOrigins
 from shardgym.pools.target import UNLOADABLE_ITEM, UNPICKLABLE_RESULT, Target, pickled_failure
 from shardgym.shipping import Imports, dumps
 
@@ -29,6 +31,7 @@ class _Preloaded:
     target: Any = None
     init_args: tuple[Any, ...] = ()
     init_kwargs: Any = None
+    reseeding: Sequence[Step] = ()
     failure: Failure | None = None
 
 
@@ -38,10 +41,13 @@ def preload(first: list[str], imports: Imports, code: bytes) -> None:
     for stream in (sys.stdout, sys.stderr):  # A kill would lose what is still in a buffer.
         stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     try:
-        _Preloaded.target, _Preloaded.init_args, _Preloaded.init_kwargs, warmup = pickle.loads(code)
-        if warmup is not None:
-            warmup()
-            gc.collect()
+        origins = SeedOrigins(code)
+        with origins.watching():
+            _Preloaded.target, _Preloaded.init_args, _Preloaded.init_kwargs, warmup = pickle.loads(code)
+            if warmup is not None:
+                warmup()
+                gc.collect()
+        _Preloaded.reseeding = plan_reseeding(origins)
         if (ray := sys.modules.get("ray")) is not None and ray.is_initialized():
             raise RuntimeError(
                 "Loading the pool's code connected to Ray, and a process with Ray's threads cannot be "
@@ -55,6 +61,7 @@ def serve(file: int, bell: int, crash_log: int, memory_cap: int | None) -> None:
     """Build the worker, and run batches on this, the main thread, until told to close."""
     faulthandler.enable(crash_log)
     journal.record(file, time.monotonic(), True, b"")
+    reseed(_Preloaded.reseeding)
     failure = _Preloaded.failure
     try:
         worker = None if failure else _Worker(file, memory_cap)
