@@ -1,6 +1,8 @@
 """The one answer that each row or item gets."""
 
+import math
 import traceback
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, get_args
 
@@ -16,7 +18,7 @@ T = TypeVar("T", default=Any)
 
 @dataclass(frozen=True)
 class Failure:
-    """Why there is no value. `result` holds the environment's own result for a `masked` failure."""
+    """Why there is no value. `result` holds the environment's own result, where it gave one."""
 
     kind: FailureKind
     message: str
@@ -64,6 +66,19 @@ def plain_failure(failure: object) -> Failure:
         traceback=None if failure.traceback is None else text_of(failure.traceback),
         http_status=int(status) if isinstance(status, int) else None,
     )
+
+
+def reward_mask(result: Any) -> Failure | None:
+    """The `masked` failure for a mapping whose `reward` is None, NaN or infinite, of whatever numeric type."""
+    if type(result) is not dict and not isinstance(result, Mapping):
+        return None
+    reward = result.get("reward", 0.0)
+    try:
+        if reward is not None and (getattr(reward, "ndim", 0) != 0 or math.isfinite(reward)):
+            return None
+    except (TypeError, ValueError, OverflowError):  # No number, and so not ours to judge.
+        return None
+    return Failure("masked", f"The reward is {reward}, which no loss can use.", "InvalidReward")
 
 
 def _http_status(error: BaseException) -> int | None:

@@ -43,7 +43,7 @@ def assert_failed_for_the_fault(outcomes, count):
         "actor.actor.ReplicaActor.submit",
         "actor.row_deadlines.RowDeadlines.finish",
         "actor.row_deadlines.RowDeadlines._tick",
-        "actor.row_deadlines.RowDeadlines._await_news",
+        "actor.mailboxes.Mailbox.await_news",
         "worker.runner.Runner._take_turn",
         "worker.runner.Runner._begin_task",
         "worker.runner.Runner._settle",

@@ -1,10 +1,11 @@
 """What a backend is given, and what it provides."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from shardgym.backends.models import Model
 from shardgym.config.plan import ShardSpec
 from shardgym.errors import ShardGymError
 from shardgym.outcome import Failure
@@ -22,6 +23,8 @@ class Catalog:
     `agents` are the routes. `sources` maps other names, such as a `task_source`, to a route, and `tasksets`
     does so for a taskset. `refused` says why a hosted name cannot take rows. `servers` gives each server's
     type. `ray_users` are the servers that submit Ray tasks. `extra` is the backend's own.
+    `agent_map` is Gym's setting of that name. `allowed_agents` has the kinds of agent that a verifier accepts,
+    if it says, and `pairings` each route's kind of agent and its own verifier.
     """
 
     agents: tuple[str, ...] = ()
@@ -31,13 +34,37 @@ class Catalog:
     servers: Mapping[str, str] = field(default_factory=dict)
     ray_users: tuple[str, ...] = ()
     extra: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    agent_map: Mapping[str, str] = field(default_factory=dict)
+    allowed_agents: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    pairings: Mapping[str, tuple[str, str | None]] = field(default_factory=dict)
+
+
+def agent_map_of(config: Mapping[str, Any]) -> dict[str, str]:
+    """As in Gym, `agent_name` stands for the map's `_default`."""
+    mapped, default = config.get("agent_map"), config.get("agent_name")
+    pairs = {"_default": default, **(mapped if isinstance(mapped, Mapping) else {})}
+    return {str(name): agent for name, agent in pairs.items() if isinstance(agent, str)}
 
 
 def catalog_of_routes(routes: tuple[str, ...], config: Mapping[str, Any]) -> Catalog:
     """These routes, and the tasksets that the config maps to them."""
     mapped = config.get("environment_server_routes")
     pairs = mapped.items() if isinstance(mapped, Mapping) else ()
-    return Catalog(routes, tasksets={name: route for name, route in pairs if route in routes})
+    tasksets = {name: route for name, route in pairs if route in routes}
+    return Catalog(routes, tasksets=tasksets, agent_map=agent_map_of(config))
+
+
+class Ticket(NamedTuple):
+    """A row's `number` on its replica, and its `place` in a group of `size`. No other group has its `task`."""
+
+    number: int = 0
+    task: int = 0
+    place: int = 0
+    size: int = 1
+
+
+def _ignore(*args: object) -> None:
+    pass
 
 
 @dataclass(frozen=True)
@@ -50,6 +77,11 @@ class BackendContext:
     between shards be found before a long boot. `note(line)` logs on the driver. `fail(reason)` declares
     the replica dead. `hold(seconds)` says that work outside any row will block the worker for at most that
     long: it is spared `check` until then, and killed afterwards. `hold(0)` ends that.
+
+    `models.model_url(gateway_url, name)` leads to the policy, to a judge, or to a model that the backend has
+    given to `add_models(models, wait_seconds)`. `ticket()` is the running row's, in an async `run`.
+    `refuse(reason)` keeps new rows away, until `refuse("")`. `lose(reason, revivable, by_rows)` is `fail` that may
+    be mended by `revive`, and that costs no restart if rows caused it.
     """
 
     shard: ShardSpec
@@ -66,6 +98,11 @@ class BackendContext:
     note: Callable[[str], None]
     fail: Callable[[str], None]
     hold: Callable[[float], None]
+    gateway_url: str = field(default="", repr=False)
+    add_models: Callable[[Sequence[Model], float], None] = _ignore
+    ticket: Callable[[], Ticket] = Ticket
+    refuse: Callable[[str], None] = _ignore
+    lose: Callable[[str, bool, bool], None] = _ignore
 
 
 class StartError(ShardGymError):
@@ -103,6 +140,9 @@ class Backend:
 
     async def check(self) -> None:
         """Raise if the replica must be restarted."""
+
+    async def revive(self) -> None:
+        """Get ready for rows again, after a revivable `lose`. The rows have been cancelled."""
 
     async def close(self) -> None:
         """Let go of what is held. Processes are killed afterwards in any case."""

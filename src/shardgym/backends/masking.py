@@ -3,17 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shardgym.outcome import Failure, text_of
+from shardgym.outcome import Failure, reward_mask, text_of
 
 
 def mask_of(result: Any) -> Failure | None:
-    """The `masked` failure for a result with NeMo Gym's flags, which any environment may set."""
+    """The `masked` failure for a result with NeMo Gym's flags, which any environment may set, or no real reward."""
     if type(result) is not dict and not isinstance(result, Mapping):
         return None
     older = result.get("instance_config")
     flagged = result.get("mask_sample") or (isinstance(older, dict) and older.get("mask_sample"))
-    if not flagged and not result.get("_ng_failure_class"):
-        return None
+    if not flagged and not result.get("_ng_failure_class") and not result.get("_ng_no_persist"):
+        return reward_mask(result)
     kind = result.get("failure_kind") or result.get("_ng_failure_class")
-    reason = result.get("failure_reason") or "the environment set mask_sample"
-    return Failure("masked", text_of(reason), text_of(kind) if kind else None)
+    reason = result.get("failure_reason") or result.get("_ng_failure_message")
+    return Failure(
+        "masked", text_of(reason or "the environment set mask_sample"), text_of(kind) if kind else None
+    )

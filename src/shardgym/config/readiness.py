@@ -1,9 +1,11 @@
 """Parsing of `external_service_readiness`."""
 
+from collections.abc import Iterable
 from urllib.parse import urlsplit
 
 from shardgym.config.fields import Section
 from shardgym.config.plan import Readiness, Service
+from shardgym.errors import ConfigProblem, ShardConfigError
 
 _KEYS = ("services", "timeout_seconds", "poll_interval_seconds", "request_timeout_seconds")
 _SERVICE_KEYS = ("name", "url", "expected_backends", "headers")
@@ -49,6 +51,17 @@ def _parse_service(entry: Section) -> Service:
         expected_backends=entry.integer("expected_backends", None),
         headers={str(name): value for name, value in headers.values.items() if value is not None},
     )
+
+
+def policy_urls(given: Iterable[str | None] | str) -> tuple[str, ...]:
+    """Raises `ShardConfigError`. NeMo RL's list has a None for each rank that serves no HTTP."""
+    listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    urls = tuple(url for url in listed if url is not None)
+    if not urls or not all(isinstance(url, str) and is_http_url(url) for url in urls):
+        raise ShardConfigError(
+            [ConfigProblem("base_urls", "must be one or more URLs such as 'http://host:8000/v1'.")]
+        )
+    return urls
 
 
 def is_http_url(text: str) -> bool:

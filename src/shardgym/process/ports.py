@@ -1,6 +1,10 @@
 """Claiming ports on this host, some time before they are bound."""
 
+import contextlib
+import resource
 import socket
+
+_WANTED_OPEN_FILES = 65535
 
 
 def claim(name: str) -> socket.socket | None:
@@ -25,3 +29,10 @@ def is_free(port: int) -> bool:
         except OSError:
             return False
     return True
+
+
+def allow_many_sockets() -> None:
+    """Raise this process's limit on open files, as far as it may."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_OPEN_FILES)), hard))

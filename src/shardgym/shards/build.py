@@ -10,7 +10,7 @@ from shardgym.checks.startup import check_before_start
 from shardgym.cluster.protocol import Cluster, ClusterError
 from shardgym.config.parsing import ConfigLike, parse_shard_plan
 from shardgym.config.plan import ShardPlan
-from shardgym.config.readiness import is_http_url
+from shardgym.config.readiness import policy_urls
 from shardgym.errors import ConfigProblem, ShardConfigError
 from shardgym.placement.packing import total_need
 from shardgym.placement.replicas import ReplicaLayout, demands_of, lay_out
@@ -84,16 +84,13 @@ def with_policy(
 ) -> ShardPlan:
     """The plan with the policy's address and name in each shard's config. Raises `ShardConfigError`."""
     settings: dict[str, Any] = {}
-    problems = []
+    problems: list[ConfigProblem] = []
     if base_urls is not None:
-        # NeMo RL's list has a None for each rank that serves no HTTP.
-        urls = [base_urls] if isinstance(base_urls, str) else [url for url in base_urls if url is not None]
-        if not urls or not all(isinstance(url, str) and is_http_url(url) for url in urls):
-            problems.append(
-                ConfigProblem("base_urls", "must be one or more URLs such as 'http://host:8000/v1'.")
-            )
-        # Of Gym's model servers, only vLLM's takes a list.
-        settings["policy_base_url"] = urls[0] if len(urls) == 1 else urls
+        try:
+            urls = policy_urls(base_urls)
+            settings["policy_base_url"] = urls[0] if len(urls) == 1 else list(urls)
+        except ShardConfigError as error:
+            problems += error.problems
     if model_name is not None:
         if not isinstance(model_name, str) or not model_name:
             problems.append(

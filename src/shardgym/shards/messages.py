@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from shardgym.backends.base import Catalog
+from shardgym.backends.models import Model
 from shardgym.cluster.protocol import ActorUnreachableError, ClusterError
 from shardgym.config.plan import Readiness
 from shardgym.errors import SetupKind
@@ -18,16 +19,21 @@ from shardgym.shipping import Imports
 PATIENCE = 3
 # How long `close()` may take before the worker is killed.
 CLOSE_SECONDS = 5.0
+WAITING_FOR_SERVICES = "waiting for services"
+
+
+# The client, the id of the group's first row, and its size. The ids in a group follow one another.
+GroupKey = tuple[str, int, int]
 
 
 class Rows(NamedTuple):
     """A batch, with a list for each field: an object for each row would cost more than a quick row does.
 
-    `ids` are the rows' on this connection. `groups` is equal for rows that go together, and None for a lone one.
+    `ids` are the rows' on this connection. `groups` has a `GroupKey` for each row, and None for a lone one.
     """
 
     ids: Sequence[int] = ()
-    groups: Sequence[object] = ()
+    groups: Sequence[GroupKey | None] = ()
     routes: Sequence[str] = ()
     timeouts: Sequence[float] = ()
     payloads: Sequence[bytes] = ()
@@ -52,6 +58,46 @@ class Results(NamedTuple):
         self.seconds.append(seconds)
 
 
+class PolicyState(NamedTuple):
+    """What the holders of the shards have asked for. `urls` are those of the last of `moves` calls, if any.
+
+    A pause is `overdue` once it has outlasted its timeout. It still holds requests then, but no clocks.
+    """
+
+    version: int = 0
+    moves: int = 0
+    urls: tuple[str, ...] = ()
+    paused: bool = False
+    overdue: bool = False
+
+
+class Life(NamedTuple):
+    """One generation's start. No other actor of the job has the same `actor_number`."""
+
+    generation: int
+    actor_number: int
+    policy: PolicyState
+
+
+class Hold(NamedTuple):
+    """Why a replica takes no rows for now. With a `failure`, rows wait for it only within their timeout."""
+
+    phase: str
+    reason: str
+    failure: Failure | None = None
+
+
+class Traffic(NamedTuple):
+    """One model's requests through one actor's gateway so far. `seconds` is the sum over those that `ended`."""
+
+    requests: int
+    repeats: int
+    failures: int
+    ended: int
+    seconds: float
+    urls_down: int
+
+
 @dataclass(frozen=True)
 class Assignment:
     """All that one replica is told. `shipment` may hold users' objects, so only the worker unpickles it."""
@@ -65,6 +111,8 @@ class Assignment:
     imports: Imports
     readiness: Readiness | None
     health_timeout: float
+    endpoint_timeout: float
+    models: tuple[Model, ...]
     env: Mapping[str, str] = field(repr=False)
     secrets: tuple[str, ...] = field(repr=False)
     shipment: bytes = field(repr=False)
@@ -77,6 +125,7 @@ class Death:
 
     `by_row` says that a row's own code provably did it, and `deliberate` that we killed it to end a stuck
     row. `started` are the asker's rows that had begun, and `culprit` is the one whose code was running.
+    If it is `warm`, the actor and the worker live, and can begin the next generation.
     """
 
     reason: str
@@ -86,6 +135,17 @@ class Death:
     reachable: bool = True
     started: frozenset[int] | None = None
     culprit: int | None = None
+    warm: bool = False
+
+
+class News(NamedTuple):
+    """For one client. `returned` are the ids of rows that have not begun, and will not, as a hold was on."""
+
+    results: Results
+    returned: Sequence[int]
+    hold: Hold | None
+    death: Death | None
+    traffic: Mapping[str, Traffic]
 
 
 def death_of_actor(error: ClusterError, node_id: str | None) -> Death:
@@ -112,6 +172,8 @@ class Report:
     notes: tuple[str, ...]
     served: int
     loads: Mapping[str, int]
+    traffic: Mapping[str, Traffic]
+    policy_version: int
     death: Death | None
 
 
@@ -124,6 +186,14 @@ class Start:
     log_dir: str
     node_address: str
     cluster_address: str
+    gateway_url: str
+    actor_number: int
+
+
+class Revive(NamedTuple):
+    """After a warm `Failed`. Asks for `Ready`, or else `Failed`. The rows up to `last_number` are forgotten."""
+
+    last_number: int
 
 
 class CancelRows(NamedTuple):
@@ -136,7 +206,7 @@ class Check:
 
 
 # Both number the rows of all clients from 1, in the order of sending. They start in that order too.
-ToWorker = Start | Rows | CancelRows | Check
+ToWorker = Start | Revive | Rows | CancelRows | Check
 
 
 # From the worker to the actor.
@@ -159,6 +229,21 @@ class Note:
 
 
 @dataclass(frozen=True)
+class Models:
+    """For the gateway. The first start waits up to `wait_seconds` until each can be reached."""
+
+    models: tuple[Model, ...]
+    wait_seconds: float
+
+
+@dataclass(frozen=True)
+class Refusing:
+    """The backend wants no new rows, until it sends this with no reason."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class Ready:
     catalog: Catalog
     serial: bool
@@ -171,8 +256,12 @@ class Checked:
 
 @dataclass(frozen=True)
 class Failed:
+    """A `warm` worker has dropped its rows, and waits for `Revive`. `by_rows` costs no restart."""
+
     kind: SetupKind
     reason: str
+    warm: bool = False
+    by_rows: bool = False
 
 
-FromWorker = Results | Progress | Announced | Note | Ready | Checked | Failed
+FromWorker = Results | Progress | Announced | Note | Models | Refusing | Ready | Checked | Failed

@@ -13,14 +13,20 @@ from shardgym.backends.base import Catalog
 from shardgym.backends.routing import Router
 from shardgym.cluster import exit_hooks
 from shardgym.cluster.protocol import Cluster
-from shardgym.errors import ClosedError
+from shardgym.config.fields import Section
+from shardgym.config.readiness import policy_urls
+from shardgym.errors import ClosedError, ConfigProblem, ShardConfigError
 from shardgym.outcome import Outcome
 from shardgym.shards.control.directory import Borrower, Lender
+from shardgym.shards.control.policy import Move, PolicyOrder
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaStatus, ReplicaTable
 from shardgym.shards.control.supervisor import ShardSupervisor
 from shardgym.shards.dispatch.dispatcher import Dispatcher
 from shardgym.shards.dispatch.records import QueueSettings
 from shardgym.shards.dispatch.rollouts import Options, Rollouts, check_rows
+from shardgym.shards.pausing import Paused
+
+_PAUSE_SECONDS = 3600.0
 
 
 @dataclass(frozen=True)
@@ -92,6 +98,31 @@ class ShardSet(abc.ABC):
         check_rows(rows, allow_async=True)
         stream = self._stream(rows, timeout=timeout, route=route, group_size=group_size, retries=retries)
         return stream.async_outcomes()
+
+    def paused(self, timeout: float = _PAUSE_SECONDS) -> Paused:
+        """A `with` or `async with` block in which no request goes to the policy, from any holder's rows.
+
+        Rows wait, and their deadlines stand still for up to `timeout` seconds. The pause ends with the block,
+        or with this process. Raises `ShardConfigError` for a bad argument, and `ClosedError` after `shutdown`.
+        """
+        problems: list[ConfigProblem] = []
+        timeout = Section({"timeout": timeout}, "", problems).number("timeout", _PAUSE_SECONDS)
+        if problems:
+            raise ShardConfigError(problems)
+        self._check_open()
+        return Paused(self._loop_thread, self._order, timeout, holder=self)
+
+    def set_policy(self, base_urls: Iterable[str | None] | str) -> None:
+        """Send the policy's requests to these URLs, from now on. Those under way elsewhere are sent again.
+
+        Raises `ShardConfigError` for a bad URL, and `ClosedError` after `shutdown`.
+        """
+        urls = policy_urls(base_urls)
+        self._check_open()
+        self._loop_thread.run(self._order(Move(urls)))
+
+    @abc.abstractmethod
+    async def _order(self, order: PolicyOrder) -> None: ...
 
     def vector_env(self, shard: str, **options: Any) -> Any:
         """A `gymnasium.vector.VectorEnv` over a `gymnasium` shard. `docs/gymnasium.md` has the options."""
@@ -178,6 +209,10 @@ class OwnedShardSet(ShardSet):
                 exit_hooks.remove(self.shutdown)
                 self._release()
 
+    async def _order(self, order: PolicyOrder) -> None:
+        self._check_open()
+        await self._supervisor.policy.obey(order)
+
     async def _stop(self) -> None:
         try:
             await self._supervisor.stop()
@@ -209,6 +244,9 @@ class BorrowedShardSet(ShardSet):
     async def _statuses(self) -> list[ReplicaStatus]:
         await self._borrower.synced.wait()
         return await super()._statuses()
+
+    async def _order(self, order: PolicyOrder) -> None:
+        await self._borrower.order(order)
 
     def shutdown(self) -> None:
         self._dispatcher.closed = True

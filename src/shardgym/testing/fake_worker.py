@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NoReturn
 
-from shardgym.backends.base import AGENT, Backend, BackendContext, Catalog
+from shardgym.backends.base import AGENT, Backend, BackendContext, Catalog, agent_map_of
 from shardgym.backends.registry import create_backend
 from shardgym.config.backend_specs import spec_of
 from shardgym.errors import ShardGymError
@@ -73,6 +73,7 @@ class _StandIn(Backend):
             sources={name: agent for name, agent in sources.items() if agent in agents},
             tasksets={name: agent for name, agent in tasksets.items() if agent in agents},
             servers={**dict.fromkeys(agents, AGENT), **self._script.servers},
+            agent_map=agent_map_of(self.context.config),
         )
 
     def run(self, row: Any, route: str) -> Any:
@@ -85,6 +86,8 @@ class _StandIn(Backend):
 
 
 class FakeWorker:
+    can_block = False
+
     def __init__(
         self, pid: int, log_dir: str, script: Script, on_messages: Callable[[list[Any]], None]
     ) -> None:

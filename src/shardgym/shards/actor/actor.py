@@ -3,93 +3,137 @@
 import asyncio
 import contextlib
 import pickle
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import replace
 from typing import Any
 
 from shardgym.backends.base import Catalog, StartError
 from shardgym.cluster.protocol import Site
-from shardgym.cluster.silence import BEATS
 from shardgym.outcome import Failure
 from shardgym.redaction import redact
 from shardgym.runtime.tasks import Tasks
+from shardgym.shards.actor.holds import Holds
 from shardgym.shards.actor.readiness import fetch_over_http, pass_gate
 from shardgym.shards.actor.row_deadlines import RowDeadlines
+from shardgym.shards.actor.service_watch import ServiceWatch
+from shardgym.shards.actor.worker_checks import WorkerChecks
 from shardgym.shards.actor.worker_handle import ProcessWorker, Worker
+from shardgym.shards.gateway.gateway import Gateway
 from shardgym.shards.messages import (
     CLOSE_SECONDS,
-    PATIENCE,
     Announced,
     Assignment,
-    Check,
     Checked,
     Death,
     Failed,
     FromWorker,
+    Hold,
+    Life,
+    Models,
+    News,
     Note,
+    PolicyState,
     Progress,
     Ready,
+    Refusing,
     Report,
     Results,
+    Revive,
     Rows,
     Start,
 )
-from shardgym.shards.worker.shared_state import EXECUTING, HELD_UNTIL
+from shardgym.shards.worker.shared_state import EXECUTING
 
 # Above this, Ray passes a result through shared memory, and the driver's loop never copies it.
 _LARGE_RESULT_BYTES = 100_000
 _COLLECT_SECONDS = 2.0
+# A client that is slow to learn of a death is told for this many generations.
+_MOST_GENERATIONS = 4
 
 
 class ReplicaActor:
+    """It serves one generation, and further ones after each warm death."""
+
     _assignment: Assignment
     _worker: Worker
+    _gateway: Gateway
     _deadlines: RowDeadlines
+    _checks: WorkerChecks
 
     def __init__(self, site: Site) -> None:
         self._site = site
         self._version = 0
         self._changed = asyncio.Event()
         self._phase = ("starting the worker", "")
-        self._gate_complaints = ""
+        self._awaited: dict[str, str] = {}  # What start-up waits for beside the backend, with the complaints.
         self._catalog: Catalog | None = None
         self._notes: list[str] = []
         self._backend_ready = False
         self._launched = False
-        self._checked = True
+        self._is_restart = False
+        self._generations: dict[int, RowDeadlines] = {}
+        self._holds = Holds()
+        self._services: ServiceWatch | None = None
         self._ending: asyncio.Task[None] | None = None
         self._death: Death | None = None
         self._tasks = Tasks(lambda failure: self._end(Death(failure.message), 0))
+        self._lasting = Tasks(lambda failure: self._end(Death(failure.message), 0))  # Across generations.
 
     async def hello(self) -> str:
         """The node's id, once the actor runs."""
         return self._site.node_id
 
-    async def start(self, assignment: Assignment) -> Report:
+    async def start(self, assignment: Assignment, life: Life) -> Report:
         """Begin to start up, without waiting. `report` tells how it goes."""
-        self._assignment = assignment
-        simulation = self._site.simulation
+        if self._launched:
+            return await self._revive(life)
+        site, self._assignment, self._is_restart = self._site, assignment, life.generation > 0
+        gateway = self._gateway = Gateway(self._lasting, assignment.endpoint_timeout, life.policy)
         try:
-            launch = ProcessWorker if simulation is None else simulation.launch
-            self._worker = launch(self._site, assignment, self._tasks, self._receive)
+            if site.simulation is None:
+                gateway.open()
+            launch = ProcessWorker if site.simulation is None else site.simulation.launch
+            self._worker = launch(site, assignment, self._tasks, self._receive)
         except OSError as error:
             self._death = Death(f"Cannot start the worker: {error}. Check nemo_gym_log_dir.", "error")
             return self._report()
         self._launched = True
-        self._deadlines = RowDeadlines(
+        gateway.add(assignment.models)
+        self._begin_generation(life, last_number=0)
+        addresses = (site.node_address, site.cluster_address, gateway.url)
+        self._worker.send(Start(assignment, self._worker.log_dir, *addresses, life.actor_number))
+        if (readiness := assignment.readiness) is not None:
+            self._await("services", lambda on_waiting: pass_gate(readiness, self._fetch(), on_waiting))
+        return self._report()
+
+    async def _revive(self, life: Life) -> Report:
+        if self._ending is not None and self._death is not None and self._death.warm:
+            await self._ending
+            self._ending = self._death = None
+            self._backend_ready, self._phase = False, ("reviving", "")
+            self._holds.refusal = ""
+            self._gateway.steer(life.policy)
+            self._begin_generation(life, self._deadlines.last_number)
+            self._worker.send(Revive(self._deadlines.last_number))
+            self._touch()
+        return self._report()
+
+    def _begin_generation(self, life: Life, last_number: int) -> None:
+        health_timeout = self._assignment.health_timeout
+        self._deadlines = self._gateway.rows = self._generations[life.generation] = RowDeadlines(
             self._worker,
+            self._gateway,
             self._tasks,
-            assignment.health_timeout,
+            health_timeout,
+            last_number,
             self._clean,
             lambda why: self._end(Death(why, deliberate=True), 0),
         )
-        site = self._site
-        self._worker.send(Start(assignment, self._worker.log_dir, site.node_address, site.cluster_address))
+        self._deadlines.services = self._services
+        self._generations.pop(life.generation - _MOST_GENERATIONS, None)
+        self._checks = WorkerChecks(self._worker, health_timeout)
+        self._apply_holds()
         self._tasks.spawn(self._watch_worker())
-        if assignment.readiness is not None:
-            self._gate_complaints = "not asked yet"
-            self._tasks.spawn(self._pass_gate())
-        return self._report()
 
     async def report(self, seen_version: int, wait_seconds: float) -> Report:
         """The state, as soon as it differs from the version seen, or else after the wait."""
@@ -100,24 +144,33 @@ class ReplicaActor:
                     await self._changed.wait()
         return self._report()
 
-    async def submit(self, client: str, rows: Rows, cancelled: Collection[int]) -> None:
-        if self._ending is None:
-            self._deadlines.submit(client, rows, cancelled)
-        else:
-            self._deadlines.turn_away(client, rows)
+    async def steer(self, policy: PolicyState) -> None:
+        if self._launched and policy.version > self._gateway.policy.version:
+            self._gateway.steer(policy)
+            self._apply_holds()
 
-    async def leave(self, client: str) -> None:
+    async def condemn(self, generation: int, reason: str) -> None:
+        """A client has found that this generation does not serve."""
+        if self._generations.get(generation) is self._deadlines:
+            self._end(Death(reason), CLOSE_SECONDS)
+
+    async def submit(self, generation: int, client: str, rows: Rows, cancelled: Collection[int]) -> None:
+        self._generations[generation].submit(client, rows, cancelled)
+
+    async def leave(self, generation: int, client: str) -> None:
         """The client has got the news of the death. A kill before that could overtake the news."""
-        self._deadlines.forget(client)
+        self._generations[generation].mailboxes.pop(client, None)
 
-    async def collect(self, client: str, wait_seconds: float, rows: Rows) -> tuple[Results, Death | None]:
-        await self.submit(client, rows, ())
-        results, death = await self._deadlines.collect(client, wait_seconds)
-        payloads: list[Any] = results.payloads
+    async def collect(
+        self, generation: int, client: str, wait_seconds: float, hold: Hold | None, rows: Rows
+    ) -> News:
+        await self.submit(generation, client, rows, ())
+        news = await self._generations[generation].collect(client, wait_seconds, hold)
+        payloads: list[Any] = news.results.payloads
         for position, payload in enumerate(payloads):
             if payload is not None and len(payload) > _LARGE_RESULT_BYTES:
                 payloads[position] = pickle.PickleBuffer(payload)
-        return results, death
+        return news
 
     async def stop(self) -> None:
         """Close the backend and end every process, in a bounded time."""
@@ -126,22 +179,28 @@ class ReplicaActor:
         self._end(Death("The shards were shut down.", deliberate=True), CLOSE_SECONDS)
         if self._ending is not None:
             await self._ending
+        if self._death is not None and self._death.warm:
+            await self._stop_worker(CLOSE_SECONDS)
 
-    async def hand_over(self) -> None:
-        """After a death: wait until the processes are gone, and each client has learnt its rows' fate."""
-        await self.stop()
+    async def hand_over(self, warm: bool) -> None:
+        """After a death: wait until each client has learnt its rows' fate, and unless `warm`, for all to end."""
+        if not warm:
+            await self.stop()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_COLLECT_SECONDS):
-                while self._launched and not self._deadlines.is_collected():
+                while self._launched and not all(box.is_empty for box in self._deadlines.mailboxes.values()):
                     await asyncio.sleep(0.01)
 
     def _report(self) -> Report:
         phase, detail = self._phase
-        if self._gate_complaints and self._backend_ready:
-            phase, detail = "waiting for services", self._gate_complaints
-        elif self._gate_complaints:
-            detail = f"{detail}{'; ' * bool(detail)}also waiting for services: {self._gate_complaints}"
-        ready = self._backend_ready and not self._gate_complaints
+        for what, complaints in self._awaited.items():
+            if self._backend_ready and phase == "serving":
+                phase, detail = f"waiting for {what}", complaints
+            else:
+                detail = f"{detail}{'; ' * bool(detail)}also waiting for {what}: {complaints}"
+        ready = self._backend_ready and not self._awaited
+        if ready and (hold := self._holds.current(self._gateway.policy)):
+            phase, detail = hold.phase, hold.reason
         return Report(
             version=self._version,
             state="dead" if self._death else "ready" if ready else "starting",
@@ -155,7 +214,9 @@ class ReplicaActor:
             serial=self._launched and self._deadlines.serial,
             notes=tuple(self._notes),
             served=self._deadlines.served if self._launched else 0,
-            loads=self._deadlines.loads if self._launched else {},
+            loads=self._deadlines.mailboxes.loads() if self._launched else {},
+            traffic=self._gateway.traffic(),
+            policy_version=self._gateway.policy.version,
             death=self._death,
         )
 
@@ -164,24 +225,31 @@ class ReplicaActor:
         self._changed.set()
 
     def _redact(self, text: str) -> str:
-        return redact(text, self._assignment.secrets)
+        return redact(text, (*self._assignment.secrets, self._gateway.secret))
 
     def _clean(self, failure: Failure) -> Failure:
         trace = failure.traceback and self._redact(failure.traceback)
         return replace(failure, message=self._redact(failure.message), traceback=trace)
 
+    def _apply_holds(self) -> None:
+        policy = self._gateway.policy
+        if self._ending is None:
+            self._deadlines.set_hold(
+                self._holds.current(policy), clocks_run=not policy.paused or policy.overdue
+            )
+        self._touch()
+
     def _receive(self, messages: list[FromWorker]) -> None:
         for message in messages:
             if not isinstance(message, Results):
                 self._take_news(message)
-            # Once the rows are being dropped, the errors that this causes are not their outcomes.
             elif self._ending is None:
                 self._deadlines.finish(message)
 
     def _take_news(self, message: FromWorker) -> None:
         match message:
             case Checked():
-                self._checked = True
+                self._checks.answered = True
                 return
             case Progress(detail=detail) if self._backend_ready:
                 self._deadlines.hint = detail
@@ -192,61 +260,88 @@ class ReplicaActor:
                 self._catalog = catalog
             case Note(line):
                 self._notes.append(self._redact(line))
+            case Models(models, seconds):
+                self._gateway.add(models)
+                # A restart does not wait: its rows do, and the policy may be paused or on the move.
+                if seconds > 0 and not self._is_restart:
+                    self._await(
+                        "model endpoints", lambda on_waiting: self._gateway.await_models(seconds, on_waiting)
+                    )
+            case Refusing(reason):
+                self._holds.refusal = self._redact(reason)
+                self._apply_holds()
             case Ready(catalog, serial):
                 self._catalog, self._deadlines.serial, self._backend_ready = catalog, serial, True
                 self._phase = ("serving", "")
                 self._tasks.spawn(self._keep_checking())
-            case Failed(kind, reason):
-                self._end(Death(reason, kind), CLOSE_SECONDS)
+                self._watch_services()
+            case Failed(kind, reason, warm, by_rows):
+                self._end(
+                    Death(reason, kind, deliberate=by_rows, warm=warm and not self._awaited), CLOSE_SECONDS
+                )
             case _:
                 return
         self._touch()
 
-    async def _pass_gate(self) -> None:
+    def _fetch(self) -> Any:
+        return fetch_over_http if self._site.simulation is None else self._site.simulation.fetch
+
+    def _await(self, what: str, wait: Callable[[Callable[[str], None]], Awaitable[None]]) -> None:
+        """Have start-up wait for something, beside the backend."""
+
         def on_waiting(complaints: str) -> None:
-            if complaints != self._gate_complaints:
-                self._gate_complaints = complaints
+            if complaints != self._awaited[what]:
+                self._awaited[what] = complaints
                 self._touch()
 
-        simulation = self._site.simulation
-        readiness: Any = self._assignment.readiness
-        try:
-            await pass_gate(
-                readiness, fetch_over_http if simulation is None else simulation.fetch, on_waiting
-            )
-        except Exception as error:
-            self._phase = ("waiting for services", "")
-            text = str(error) if isinstance(error, StartError | TimeoutError) else repr(error)
-            self._end(Death(text, "timeout" if isinstance(error, TimeoutError) else "error"), CLOSE_SECONDS)
+        async def see_through() -> None:
+            try:
+                await wait(on_waiting)
+            except Exception as error:
+                self._phase, self._awaited = (f"waiting for {what}", ""), {}
+                text = str(error) if isinstance(error, StartError | TimeoutError) else repr(error)
+                self._end(
+                    Death(text, "timeout" if isinstance(error, TimeoutError) else "error"), CLOSE_SECONDS
+                )
+            else:
+                del self._awaited[what]
+                self._watch_services()
+                self._touch()
+
+        self._awaited[what] = "not asked yet"
+        self._tasks.spawn(see_through())
+
+    def _watch_services(self) -> None:
+        """Once start-up is through. The gateway sees the true answers of its own models, and waits for them."""
+        readiness = self._assignment.readiness
+        if readiness is None or self._services is not None or self._awaited or not self._backend_ready:
+            return
+        if services := tuple(each for each in readiness.services if not self._gateway.serves(each.url)):
+            watch = ServiceWatch(replace(readiness, services=services), self._fetch(), self._take_complaints)
+            self._services = self._deadlines.services = watch
+            self._lasting.spawn(watch.run())
+
+    def _take_complaints(self, complaints: str) -> None:
+        complaints = self._redact(complaints)
+        if complaints:
+            deadlines = self._deadlines
+            deadlines.fail(deadlines.begun(None, deadlines.last_number), Holds.overlap(complaints))
+        if complaints != self._holds.outage:
+            self._holds.outage = complaints
+            self._apply_holds()
 
     async def _watch_worker(self) -> None:
         obituary, own_doing = await self._worker.ended()
         self._end(Death(obituary, by_row=own_doing and self._worker.shared[EXECUTING] != 0), 0)
 
     async def _keep_checking(self) -> None:
-        limit = self._assignment.health_timeout
-        idle_beats = 0
-        while idle_beats < BEATS * PATIENCE:
-            await asyncio.sleep(limit / BEATS)
-            held = self._worker.shared[HELD_UNTIL]
-            if 0 < held < asyncio.get_running_loop().time() * 1000:
-                reason = "The worker process was killed: a call to its environments ran past its timeout."
-                self._end(Death(reason, deliberate=True), 0)
-                return
-            if self._checked:
-                self._checked, idle_beats = False, 0
-                self._worker.send(Check())
-            elif (
-                not held and not self._worker.shared[EXECUTING]
-            ):  # Busy is not dead, and has its own deadline.
-                idle_beats += 1
-        reason = f"The worker process has not answered check() for {limit * PATIENCE:g} s, and runs no row."
-        self._end(Death(reason), 0)
+        self._end(await self._checks.until_failure(), 0)
 
     def _end(self, death: Death, grace_seconds: float) -> None:
         """Only the first cause counts."""
         if self._ending is None:
             self._death = replace(death, reason=self._redact(death.reason))
+            self._deadlines.ending = True
             grace_seconds = grace_seconds if self._backend_ready else 0  # There is nothing to close yet.
             self._ending = asyncio.create_task(self._wind_down(self._death, grace_seconds))
             self._touch()
@@ -254,10 +349,16 @@ class ReplicaActor:
     async def _wind_down(self, death: Death, grace_seconds: float) -> None:
         self._tasks.cancel()
         try:
-            try:
-                if grace_seconds:
-                    self._deadlines.abort_all()
-            finally:
-                await self._worker.stop(grace_seconds)
+            if not death.warm:
+                try:
+                    if grace_seconds:
+                        self._deadlines.abort_all()
+                finally:
+                    await self._stop_worker(grace_seconds)
         finally:
             self._deadlines.close(death)
+
+    async def _stop_worker(self, grace_seconds: float) -> None:
+        self._lasting.cancel()
+        await self._worker.stop(grace_seconds)
+        await self._gateway.close()

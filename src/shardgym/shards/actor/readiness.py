@@ -39,11 +39,7 @@ async def pass_gate(readiness: Readiness, fetch: Fetch, on_waiting: Callable[[st
     try:
         async with asyncio.timeout(readiness.timeout_seconds):
             while True:
-                probes = (
-                    _probe(service, fetch, readiness.request_timeout_seconds)
-                    for service in readiness.services
-                )
-                complaints = "; ".join(filter(None, await asyncio.gather(*probes)))
+                complaints = await complaints_of(readiness, fetch, starting=True)
                 on_waiting(complaints)
                 if not complaints:
                     return
@@ -55,7 +51,13 @@ async def pass_gate(readiness: Readiness, fetch: Fetch, on_waiting: Callable[[st
         ) from None
 
 
-async def _probe(service: Service, fetch: Fetch, timeout_seconds: float) -> str | None:
+async def complaints_of(readiness: Readiness, fetch: Fetch, *, starting: bool) -> str:
+    """One round. It is empty if all services are well."""
+    probes = (_probe(each, fetch, readiness.request_timeout_seconds, starting) for each in readiness.services)
+    return "; ".join(filter(None, await asyncio.gather(*probes)))
+
+
+async def _probe(service: Service, fetch: Fetch, timeout_seconds: float, starting: bool) -> str | None:
     try:
         async with asyncio.timeout(timeout_seconds):
             status, body = await fetch(service)
@@ -63,7 +65,9 @@ async def _probe(service: Service, fetch: Fetch, timeout_seconds: float) -> str 
         return f"{service.name} did not answer within {timeout_seconds:g} s at {service.url}"
     except OSError as error:
         return f"{service.name} cannot be reached at {service.url} ({error})"
-    if status in (401, 403):
+    if status == 429 and not starting:  # It is there, and our own questions may be too many for it.
+        return None
+    if status in (401, 403) and starting:
         raise StartError(
             f"{service.name} refused the request with HTTP {status} at {service.url}. Waiting will not help: "
             "check the key in its headers under external_service_readiness."

@@ -1,152 +1,209 @@
-"""The rows that a replica holds. Their deadlines are kept here, outside the process that may be stuck."""
+"""The rows that one generation holds. Their deadlines are kept here, outside the process that may be stuck."""
 
 import asyncio
+import functools
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from shardgym.outcome import Failure
 from shardgym.runtime.tasks import Tasks
+from shardgym.shards.actor.failure_streaks import FailureStreaks, fingerprints
+from shardgym.shards.actor.mailboxes import Mailbox, Mailboxes
+from shardgym.shards.actor.row_clocks import RowClocks
+from shardgym.shards.actor.service_watch import ServiceWatch
 from shardgym.shards.actor.stragglers import STUCK_SECONDS, Stragglers
 from shardgym.shards.actor.worker_handle import Worker
-from shardgym.shards.messages import (
-    PATIENCE,
-    CancelRows,
-    Death,
-    Results,
-    Rows,
-)
+from shardgym.shards.gateway.gateway import Gateway
+from shardgym.shards.messages import PATIENCE, CancelRows, Death, Hold, News, Results, Rows
 from shardgym.shards.worker.shared_state import EXECUTING, INTERRUPT, STARTED
 
 # A row's clock starts when a tick sees that it has begun, so a quick row never costs a timer.
 _TICK_SECONDS = 0.05
 # Where rows run in turn, results wait this long at most for half of their client's rows to be done.
 _GATHER_SECONDS = 0.15
-
-
-@dataclass
-class _Mailbox:
-    """One client's rows, as their numbers here by their ids there, and the results that wait for it."""
-
-    numbers: dict[int, int] = field(default_factory=dict)
-    turned_away: bool = False
-    seen_at: float = 0.0
-    results: Results = field(default_factory=Results.empty)
-    news: asyncio.Event = field(default_factory=asyncio.Event)
+_OWN_FAILURES = ("error", "timeout", "masked")
 
 
 class _Arrival(NamedTuple):
     """One batch of a client's rows, without their payloads. They are numbered from `first` on."""
 
-    mailbox: _Mailbox
+    mailbox: Mailbox
     first: int
     ids: Sequence[int]
     timeouts: Sequence[float]
+    routes: Sequence[str]
+    fingerprints: Sequence[int]
 
 
 class RowDeadlines:
+    """`last_number` is that of the worker's last row before this generation. `on_unfit(why)` asks for its end."""
+
     def __init__(
         self,
         worker: Worker,
+        gateway: Gateway,
         tasks: Tasks,
         health_timeout: float,
+        last_number: int,
         clean: Callable[[Failure], Failure],
-        on_stuck: Callable[[str], None],
+        on_unfit: Callable[[str], None],
     ) -> None:
         self.served = 0
         self.hint = ""
         self.serial = False
+        self.ending = False
+        self.last_number = self._last_timed = last_number
+        self.mailboxes = Mailboxes()
+        self.services: ServiceWatch | None = None
         self._worker = worker
+        self._gateway = gateway
         self._tasks = tasks
         self._clean = clean
+        self._on_unfit = on_unfit
         self._health_timeout = health_timeout
         self._loop = asyncio.get_running_loop()
-        self._mailboxes: dict[str, _Mailbox] = {}
         self._rows: dict[int, _Arrival] = {}  # By number.
-        self._timers: dict[int, asyncio.TimerHandle] = {}
-        self._stragglers = Stragglers(worker, health_timeout, on_stuck)
-        self._last_number = 0
-        self._last_timed = 0
+        self._unvouched: dict[int, bytes | None] = {}  # Rows that have ended, with their results.
+        self._clocks = RowClocks(tasks, self._expire)
+        self._reprieved: set[int] = set()
+        self._stragglers = Stragglers(worker, health_timeout, on_unfit)
+        self._streaks = FailureStreaks(health_timeout)
+        self._hold: Hold | None = None
         self._ticker: asyncio.TimerHandle | None = None
         self._death: Death | None = None
         self._shared_at_death = (0, 0)
 
-    @property
-    def loads(self) -> dict[str, int]:
-        return {client: len(box.numbers) for client, box in self._mailboxes.items() if box.numbers}
-
-    def _mailbox(self, client: str) -> _Mailbox:
-        if client not in self._mailboxes:
-            self._mailboxes[client] = _Mailbox()
-        self._mailboxes[client].seen_at = self._loop.time()
-        return self._mailboxes[client]
+    def set_hold(self, hold: Hold | None, clocks_run: bool) -> None:
+        """While there is a hold, new rows go back to their clients."""
+        self._time_begun_rows()
+        self._clocks.let_run(clocks_run)
+        if hold != self._hold:
+            self._hold = hold
+            self.mailboxes.ring_all()
 
     def submit(self, client: str, rows: Rows, cancelled: Collection[int]) -> None:
-        mailbox = self._mailbox(client)
+        mailbox = self.mailboxes.open(client)
         numbers = mailbox.numbers
-        if rows.ids:
-            new = range(self._last_number + 1, self._last_number + 1 + len(rows.ids))
-            self._last_number = new[-1]
+        if self.ending:  # The client has to learn that these never began.
+            mailbox.turned_away |= bool(rows.ids)
+            return
+        if rows.ids and self._hold is not None:
+            mailbox.returned += rows.ids
+            mailbox.news.set()
+        elif rows.ids:
+            new = range(self.last_number + 1, self.last_number + 1 + len(rows.ids))
+            self.last_number = new[-1]
             numbers.update(zip(rows.ids, new, strict=True))
-            self._rows.update(dict.fromkeys(new, _Arrival(mailbox, new[0], rows.ids, rows.timeouts)))
+            arrival = _Arrival(mailbox, new[0], rows.ids, rows.timeouts, rows.routes, fingerprints(rows))
+            self._rows.update(dict.fromkeys(new, arrival))
             self._worker.send(rows)
             self._keep_ticking()
         if cancelled:
             self._abort([numbers[row_id] for row_id in cancelled if row_id in numbers])
 
-    def turn_away(self, client: str, rows: Rows) -> None:
-        """Rows that come while the replica ends. Their client has to learn that they never began."""
-        self._mailbox(client).turned_away |= bool(rows.ids)
-
-    def forget(self, client: str) -> None:
-        self._mailboxes.pop(client, None)
-
     def finish(self, results: Results) -> None:
         """Take results from the worker, which names rows by their number."""
-        for number, failure, payload, seconds in zip(*results, strict=True):
+        timed = bool(self._clocks)
+        for at, number in enumerate(results.ids):
             if (arrival := self._rows.get(number)) is None:
                 self._stragglers.discard(number)
                 continue
-            mailbox, first, ids, timeouts = arrival
-            row_id, timeout = ids[number - first], timeouts[number - first]
-            if self._timers and (timer := self._timers.pop(number, None)):
-                timer.cancel()
-            if seconds > timeout:  # It ended between its deadline and our next look.
-                failure, payload = self._timeout(timeout), None
-            mailbox.results.add(row_id, failure and self._clean(failure), payload, seconds)
+            left = self._clocks.drop(number) if timed else None
+            # It may have ended between its deadline and our next look.
+            timeout = arrival.timeouts[number - arrival.first]
+            if results.seconds[at] > timeout and (left is None or left < 2 * _TICK_SECONDS):
+                results.failures[at], results.payloads[at] = self._timeout(timeout), None
+        if self.services is None:
+            self._deliver(results)
+        elif ended := {n: p for n, p in zip(results.ids, results.payloads, strict=True) if n in self._rows}:
+            self._unvouched |= ended
+            self.services.vouch(min(results.seconds), functools.partial(self._deliver, results))
+
+    def _deliver(self, results: Results) -> None:
+        if self.ending:  # The errors that dropping the rows causes are not their outcomes.
+            return
+        rows, traces, streaks = self._rows, self._gateway.traces, self._streaks.open
+        for number, failure, payload, seconds in zip(*results, strict=True):
+            if (arrival := rows.get(number)) is None:
+                continue
+            mailbox, at = arrival.mailbox, number - arrival.first
+            if failure is not None or traces or streaks or at < len(arrival.fingerprints):
+                failure = self._review(number, failure, seconds)
+            mailbox.results.add(row_id := arrival.ids[at], failure, payload, seconds)
             # Only now: a row that is neither held nor answered would read as one that never began.
-            del self._rows[number], mailbox.numbers[row_id]
+            del rows[number], mailbox.numbers[row_id]
             if (count := len(mailbox.results.ids)) == 1 or count >= len(mailbox.numbers):
                 mailbox.news.set()
             self.served += 1
+        if self._unvouched:
+            for number in results.ids:
+                self._unvouched.pop(number, None)
 
-    def _row(self, number: int) -> tuple[_Mailbox, int, float]:
+    def _review(self, number: int, failure: Failure | None, seconds: float) -> Failure | None:
+        """The row's true failure, given what its models did."""
+        arrival = self._rows[number]
+        route, marks = arrival.routes[at := number - arrival.first], arrival.fingerprints
+        fingerprint = marks[at] if at < len(marks) else None
+        failure, by_models = self._gateway.review(number, route, failure, seconds)
+        if failure is None:
+            self._streaks.note_success(route, fingerprint)
+            return None
+        if not by_models and failure.kind in _OWN_FAILURES:
+            timeout = failure.kind == "timeout"
+            if count := self._streaks.note_failure(
+                route, fingerprint, arrival.first, timeout, self._loop.time()
+            ):
+                why = f"Its last {count} rows for {route} all failed, and no model is the cause. The last: {failure}"
+                self._tasks.call_later(0, self._on_unfit, why)
+        return self._clean(failure)
+
+    def is_running(self, number: int) -> bool:
+        return number in self._rows
+
+    def last_begun(self) -> int:
+        return self._worker.shared[STARTED]
+
+    def begun(self, routes: frozenset[str] | None, up_to: int) -> list[int]:
+        rows = (item for item in self._rows.items() if item[0] <= up_to)
+        return [n for n, arrival in rows if routes is None or arrival.routes[n - arrival.first] in routes]
+
+    def fail(self, numbers: list[int], failure: Failure) -> None:
+        """Give rows this outcome, with any result that they have, and end their work."""
+        if numbers := [number for number in numbers if number in self._rows and not self.ending]:
+            failure = self._clean(failure)
+            for number in numbers:
+                mailbox, row_id, timeout = self._row(number)
+                timer = self._clocks.timers.get(number)
+                seconds = max(timeout - timer.when() + self._loop.time(), 0.0) if timer else 0.0
+                mailbox.results.add(row_id, failure, self._unvouched.get(number), seconds)
+            self._abort(numbers)
+
+    def _row(self, number: int) -> tuple[Mailbox, int, float]:
         """A row's mailbox, its id there, and its timeout."""
-        mailbox, first, ids, timeouts = self._rows[number]
-        return mailbox, ids[number - first], timeouts[number - first]
+        arrival = self._rows[number]
+        return arrival.mailbox, arrival.ids[number - arrival.first], arrival.timeouts[number - arrival.first]
 
-    async def collect(self, client: str, wait_seconds: float) -> tuple[Results, Death | None]:
-        """The client's results, and the replica's death if it has come. A lone result never waits."""
-        mailbox = self._mailbox(client)
-        if not mailbox.results.ids and self._death is None:
-            await self._await_news(mailbox, wait_seconds)
+    async def collect(self, client: str, wait_seconds: float, known_hold: Hold | None) -> News:
+        """All that has happened for the client. A lone result never waits."""
+        mailbox = self.mailboxes.open(client)
+        if not (mailbox.results.ids or mailbox.returned) and self._death is None and known_hold == self._hold:
+            await mailbox.await_news(wait_seconds)
         if self.serial and 0 < len(mailbox.results.ids) < len(mailbox.numbers) and self._death is None:
-            await self._await_news(mailbox, min(_GATHER_SECONDS, wait_seconds))
+            await mailbox.await_news(min(_GATHER_SECONDS, wait_seconds))
         results, mailbox.results = mailbox.results, Results.empty()
-        if not mailbox.numbers and not mailbox.turned_away:
-            self.forget(client)
-        if self._death is None:
-            return results, None
-        executing, last = self._shared_at_death
-        started = frozenset(row_id for row_id, number in mailbox.numbers.items() if number <= last)
-        culprit = next((row_id for row_id, number in mailbox.numbers.items() if number == executing), None)
-        return results, replace(self._death, started=started, culprit=culprit)
-
-    async def _await_news(self, mailbox: _Mailbox, seconds: float) -> None:
-        mailbox.news.clear()
-        timer = self._loop.call_later(seconds, mailbox.news.set)
-        await mailbox.news.wait()
-        timer.cancel()
+        returned, mailbox.returned = mailbox.returned, []
+        if mailbox.is_empty:
+            self.mailboxes.pop(client, None)
+        death = self._death
+        if death is not None:
+            executing, last = self._shared_at_death
+            started = frozenset(row_id for row_id, number in mailbox.numbers.items() if number <= last)
+            culprit = next(
+                (row_id for row_id, number in mailbox.numbers.items() if number == executing), None
+            )
+            death = replace(death, started=started, culprit=culprit)
+        return News(results, returned, self._hold, death, self._gateway.traffic())
 
     def abort_all(self) -> None:
         """Have the worker drop every row, so that it is free to close."""
@@ -157,45 +214,45 @@ class RowDeadlines:
             self._worker.interrupt()
 
     def close(self, death: Death) -> None:
-        """The worker runs no more rows. Call this once it is gone, or the shared state may still change."""
+        """Call this once the worker begins no more rows, or the shared state may still change."""
         self._death = death
         self._shared_at_death = self._worker.shared[EXECUTING], self._worker.shared[STARTED]
-        for timer in (*self._timers.values(), self._ticker):
-            if timer is not None:
-                timer.cancel()
-        for mailbox in self._mailboxes.values():
-            mailbox.news.set()
-
-    def is_collected(self) -> bool:
-        return not any(box.numbers or box.turned_away or box.results.ids for box in self._mailboxes.values())
+        self._clocks.let_run(False)
+        self._rows.clear()
+        self._gateway.traces.clear()
+        if self._ticker is not None:
+            self._ticker.cancel()
+        self.mailboxes.ring_all()
 
     def _timeout(self, seconds: float) -> Failure:
-        hint = f" Meanwhile: {self.hint}." if self.hint else ""
-        message = (
-            f"No result within {seconds:g} s of the row's start. Raise timeout or rollout_timeout.{hint}"
-        )
-        return Failure("timeout", message, "TimeoutError")
+        hint = self.hint or (self._hold.reason if self._hold else "")
+        message = f"No result within {seconds:g} s of the row's start. Raise timeout or rollout_timeout."
+        return Failure("timeout", f"{message} Meanwhile: {hint}." if hint else message, "TimeoutError")
 
-    def _expire(self, number: int, patient: bool = True) -> None:
+    def _expire(self, number: int) -> None:
         mailbox, row_id, seconds = self._row(number)
-        hog = self._worker.shared[EXECUTING]
-        hog_is_due = hog in self._timers and self._timers[hog].when() <= self._loop.time() + _TICK_SECONDS
-        if patient and hog != number and (hog in self._stragglers or hog_is_due):
+        hog, timers = self._worker.shared[EXECUTING], self._clocks.timers
+        hog_is_due = hog in timers and timers[hog].when() <= self._loop.time() + _TICK_SECONDS
+        if number not in self._reprieved and hog != number and (hog in self._stragglers or hog_is_due):
             # Another row holds the thread. If the worker has to be killed for that, this row has crashed.
-            self._timers[number] = self._tasks.call_later(STUCK_SECONDS + 0.5, self._expire, number, False)
+            self._reprieved.add(number)
+            self._clocks.set(number, STUCK_SECONDS + 0.5)
             return
-        mailbox.results.add(row_id, self._clean(self._timeout(seconds)), None, seconds)
+        mailbox.results.add(row_id, self._review(number, self._timeout(seconds), seconds), None, seconds)
         self._abort([number])
 
     def _abort(self, numbers: list[int]) -> None:
         for number in numbers:
-            mailbox, row_id, seconds_left = self._row(number)
+            mailbox, row_id, timeout = self._row(number)
             del self._rows[number], mailbox.numbers[row_id]
             mailbox.news.set()
-            if timer := self._timers.pop(number, None):
-                timer.cancel()
-                seconds_left = timer.when() - self._loop.time()
-            self._stragglers.add(number, seconds_left)
+            self._gateway.traces.pop(number, None)
+            self._reprieved.discard(number)
+            left = self._clocks.drop(number)
+            if number in self._unvouched:
+                del self._unvouched[number]
+            else:
+                self._stragglers.add(number, timeout if left is None else left)
         self._worker.send(CancelRows(numbers))
         self._keep_ticking()
 
@@ -203,30 +260,32 @@ class RowDeadlines:
         if self._ticker is None:
             self._ticker = self._tasks.call_later(_TICK_SECONDS, self._tick)
 
-    def _tick(self) -> None:
-        self._ticker = None
+    def _time_begun_rows(self) -> None:
         started = self._worker.shared[STARTED]
         for number in range(self._last_timed + 1, started + 1):
-            if number in self._rows:
-                _, _, timeout = self._row(number)
-                self._timers[number] = self._tasks.call_later(timeout, self._expire, number)
+            if number in self._rows and number not in self._unvouched:
+                self._clocks.start(number, self._row(number)[2])
         self._last_timed = max(self._last_timed, started)
+
+    def _tick(self) -> None:
+        self._ticker = None
+        self._time_begun_rows()
+        crowded = self._worker.can_block and not self.serial and len(self._rows) > 1
+        executing = self._worker.shared[EXECUTING]
+        # One that is past its deadline is being ended, and the rows beside it are dealt with as that goes.
+        self._clocks.sample(executing if crowded and executing in self._rows else 0)
         if self._stragglers:
             self._stragglers.tick(_TICK_SECONDS, self._rows)
         waiting = next(reversed(self._rows), 0) > self._last_timed
-        if waiting and len(self._mailboxes) > 1:
+        if waiting and len(self.mailboxes) > 1:
             self._drop_the_absent()
-        if waiting or self._stragglers:
+        if waiting or crowded or self._stragglers:
             self._keep_ticking()
 
     def _drop_the_absent(self) -> None:
         """A client that has died cannot cancel its rows, and others wait for their slots."""
         limit = PATIENCE * self._health_timeout
-        for mailbox in self._mailboxes.values():
-            if mailbox.numbers and self._loop.time() - mailbox.seen_at > limit:
-                failure = Failure(
-                    "crashed", f"The caller was silent for {limit:g} s, so others got its slots."
-                )
-                for row_id in mailbox.numbers:
-                    mailbox.results.add(row_id, failure, None, 0.0)
-                self._abort(list(mailbox.numbers.values()))
+        failure = Failure("crashed", f"The caller was silent for {limit:g} s, so others got its slots.")
+        for mailbox in self.mailboxes.values():
+            if self._loop.time() - mailbox.seen_at > limit:
+                self.fail(list(mailbox.numbers.values()), failure)

@@ -29,6 +29,8 @@ class Worker(Protocol):
 
     shared: memoryview
     log_dir: str
+    #: Whether its code takes time without awaiting, which on the fake it does not.
+    can_block: bool
 
     @property
     def pid(self) -> int | None: ...
@@ -47,6 +49,8 @@ class Worker(Protocol):
 
 class ProcessWorker:
     """Raises `OSError` if the log folder cannot be made."""
+
+    can_block = True
 
     def __init__(
         self,

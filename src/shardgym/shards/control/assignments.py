@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
+from shardgym.backends.models import POLICY, Model
 from shardgym.config.backend_specs import spec_of
 from shardgym.config.plan import ShardPlan, ShardSpec
 from shardgym.errors import ConfigProblem, ShardConfigError
@@ -43,6 +44,8 @@ def assign(
             imports=imports,
             readiness=layout.shard.readiness,
             health_timeout=layout.shard.health_timeout,
+            endpoint_timeout=layout.shard.endpoint_timeout,
+            models=_models(layout.shard),
             env={name: value for name, value in env.items() if name not in _own_variables(layout.shard)},
             secrets=hidden,
             shipment=shipments[layout.shard.name],
@@ -50,6 +53,18 @@ def assign(
         )
         for layout in layouts
     ]
+
+
+def _models(shard: ShardSpec) -> tuple[Model, ...]:
+    """The policy and the shard's `judges`. The policy may get its URLs later, from `set_policy`."""
+    given, key = shard.config.get("policy_base_url"), shard.config.get("policy_api_key")
+    urls = tuple(
+        url for url in (given if isinstance(given, list | tuple) else [given]) if isinstance(url, str)
+    )
+    return Model(POLICY, urls, key if isinstance(key, str) else None, is_policy=True), *(
+        Model(name, tuple(judge["base_urls"]), judge["api_key"])
+        for name, judge in shard.settings.get("judges", {}).items()
+    )
 
 
 def _own_variables(shard: ShardSpec) -> Container[str]:

@@ -3,18 +3,22 @@
 import asyncio
 import contextlib
 import time
+import uuid
 from dataclasses import replace
 from typing import Any
 
 from shardgym.cluster.protocol import ActorSpec, ActorUnreachableError, Cluster, ClusterError, Site
+from shardgym.errors import ClosedError
 from shardgym.runtime.calls import ask
 from shardgym.runtime.tasks import Tasks
+from shardgym.shards.control.policy import Beacon, Pause, PolicyOrder, Resume
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaTable
 from shardgym.shards.control.supervisor import ShardSupervisor
 
 _POLL_SECONDS = 30.0
 _SILENCE_SECONDS = 120.0
 _MOST_MISSES = 15
+_ORDER_TRIES = 4
 
 
 class Directory:
@@ -27,6 +31,8 @@ class Directory:
         self._version = 0
         self._records: dict[str, tuple[int, ReplicaRecord]] = {}
         self._excuses: list[tuple[str, int]] = []
+        self._orders: dict[str, PolicyOrder] = {}  # Those that the owner has not fetched yet.
+        self._obeyed: set[str] = set()
         self._changed = asyncio.Condition()
 
     async def publish(self, records: list[ReplicaRecord]) -> None:
@@ -46,11 +52,28 @@ class Directory:
             self._excuses.append((name, generation))
             self._changed.notify_all()
 
-    async def excuses(self, wait_seconds: float) -> tuple[list[tuple[str, int]], int]:
-        """Those that have come, and the number of replicas that are listed."""
-        await self._wait(lambda: self._excuses, wait_seconds)
-        excuses, self._excuses = self._excuses, []
-        return excuses, len(self._records)
+    async def order(self, name: str, order: PolicyOrder, wait_seconds: float) -> bool:
+        """Whether the owner has obeyed it within the wait."""
+        async with self._changed:
+            self._orders[name] = order
+            self._changed.notify_all()
+        await self._wait(lambda: name in self._obeyed, wait_seconds)
+        obeyed = name in self._obeyed
+        self._obeyed.discard(name)
+        return obeyed
+
+    async def obeyed(self, name: str) -> None:
+        async with self._changed:
+            self._obeyed.add(name)
+            self._changed.notify_all()
+
+    async def requests(
+        self, wait_seconds: float
+    ) -> tuple[list[tuple[str, int]], dict[str, PolicyOrder], int]:
+        """The excuses and the orders that have come, and the number of replicas that are listed."""
+        await self._wait(lambda: self._excuses or self._orders, wait_seconds)
+        excuses, orders, self._excuses, self._orders = self._excuses, self._orders, [], {}
+        return excuses, orders, len(self._records)
 
     async def _wait(self, condition: Any, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
@@ -106,12 +129,21 @@ class Lender:
                 for record in records.values():
                     self._note(record)
             try:
-                excuses, listed = await ask(self._cluster, actor, _SILENCE_SECONDS, "excuses", _POLL_SECONDS)
+                excuses, orders, listed = await ask(
+                    self._cluster, actor, _SILENCE_SECONDS, "requests", _POLL_SECONDS
+                )
             except ClusterError:
-                excuses, listed = [], 0
+                excuses, orders, listed = [], {}, 0
                 await asyncio.sleep(1)
             for excuse in excuses:
                 self._supervisor.excuse(*excuse)
+            for name, order in orders.items():
+                self._tasks.spawn(self._obey(actor, name, order))
+
+    async def _obey(self, actor: Any, name: str, order: PolicyOrder) -> None:
+        await self._supervisor.policy.obey(order)
+        with contextlib.suppress(ClusterError):  # The borrower asks again.
+            await ask(self._cluster, actor, _SILENCE_SECONDS, "obeyed", name)
 
     def close(self) -> None:
         self._tasks.cancel()
@@ -125,6 +157,8 @@ class Borrower:
         self._cluster = cluster
         self._directory = directory
         self._table = table
+        self._beacon: asyncio.Task[Any] | None = None
+        self._closed = False
         self._tasks = Tasks(lambda failure: self._give_up(failure.message))
 
     def start(self) -> None:
@@ -161,6 +195,42 @@ class Borrower:
 
         self._tasks.spawn(tell())
 
+    async def order(self, order: PolicyOrder) -> None:
+        """Have the owner obey it. Raises `ClosedError` if the owner is gone, or does not answer."""
+        name, problem = uuid.uuid4().hex, "it has not answered"
+        for _ in range(_ORDER_TRIES):
+            if self._closed:
+                break
+            try:
+                if isinstance(order, Pause):
+                    order = order._replace(beacon=await self._light_beacon())
+                if await ask(
+                    self._cluster, self._directory, _SILENCE_SECONDS, "order", name, order, _POLL_SECONDS
+                ):
+                    return
+            except ClusterError as error:
+                problem = str(error)
+                await asyncio.sleep(1)
+        if isinstance(order, Resume):
+            self._put_out_beacon()  # That ends the pause too.
+        raise ClosedError(f"The owner of these shards has shut them down, or cannot be reached: {problem}")
+
+    async def _light_beacon(self) -> Any:
+        if self._beacon is None or (self._beacon.done() and self._beacon.exception()):
+            self._beacon = asyncio.create_task(self._cluster.spawn(ActorSpec(Beacon, ())))
+        return await asyncio.shield(self._beacon)
+
+    def _put_out_beacon(self) -> None:
+        async def kill(beacon: asyncio.Task[Any]) -> None:
+            with contextlib.suppress(ClusterError):
+                await self._cluster.kill(await beacon)
+
+        if self._beacon is not None:
+            self._killing = asyncio.create_task(kill(self._beacon))
+            self._beacon = None
+
     def close(self) -> None:
+        self._closed = True
         self._tasks.cancel()
+        self._put_out_beacon()
         self.synced.set()

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -23,9 +23,18 @@ from shardgym.redaction import redact
 from shardgym.runtime.calls import ask
 from shardgym.runtime.reserving import NoRoomError
 from shardgym.shards.control.bundles import Bundles
+from shardgym.shards.control.policy import PolicyControl
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaStatus, ReplicaTable
 from shardgym.shards.control.restart_policy import GiveUp, RestartIn, after_death
-from shardgym.shards.messages import CLOSE_SECONDS, Assignment, Death, Report, death_of_actor
+from shardgym.shards.messages import (
+    CLOSE_SECONDS,
+    WAITING_FOR_SERVICES,
+    Assignment,
+    Death,
+    Life,
+    Report,
+    death_of_actor,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +55,8 @@ class Replica:
         cluster: Cluster,
         bundles: Bundles,
         table: ReplicaTable,
+        policy: PolicyControl,
+        actor_numbers: Iterator[int],
     ) -> None:
         self.layout = layout
         self.phase_began = 0.0
@@ -54,9 +65,13 @@ class Replica:
         self._cluster = cluster
         self._bundles = bundles
         self._table = table
+        self._policy = policy
+        self._actor_numbers = actor_numbers
+        self._actor_number = 0
         self._loop = cluster.loop_thread.loop
         self._actor: Any = None
         self._report: Report | None = None
+        self._notes_seen = 0
         self._generation = 0
         # Whether each generation's death counts against max_restarts.
         self._charged: dict[int, bool] = {}
@@ -93,30 +108,56 @@ class Replica:
                 serial=bool(report and report.serial),
                 death=None if ready else death or self.record.death,
                 extra=report.catalog.extra if report and report.catalog else {},
+                actor_number=self._actor_number,
             )
         )
 
     def _absorb(self, report: Report) -> None:
-        for line in report.notes[len(self._report.notes) if self._report else 0 :]:
+        for line in report.notes[self._notes_seen :]:
             logger.warning("%s: %s", self.layout.name, line)
-        self._report = report
+        self._report, self._notes_seen = report, len(report.notes)
         self._table.loads[self.layout.name] = report.loads
+        if report.traffic:
+            self._table.note_traffic(self.record, report.traffic)
+
+    async def steer(self) -> None:
+        """Tell an actor that has been started how the policy stands. Raises `ClusterError`."""
+        if self._actor is not None and self._report is not None:
+            await ask(
+                self._cluster, self._actor, self.layout.shard.health_timeout, "steer", self._policy.state
+            )
+
+    async def _catch_up(self, report: Report) -> None:
+        """Take a report, and make good an order that the actor has missed."""
+        self._absorb(report)
+        if report.policy_version < self._policy.state.version and report.death is None:
+            await self.steer()
+
+    def _adopt(self, actor: Any) -> None:
+        self._actor, self._actor_number, self._notes_seen = actor, next(self._actor_numbers), 0
 
     async def start(self, on_catalog: Callable[[Catalog], None]) -> Death | None:
         """The first start, whose deadline is the caller's. Returns why it failed, if it did."""
         began = self._loop.time()
         self._publish(phase="starting the actor", node_id=self._bundles.node_id(self.layout))
         try:
-            self._actor = await self._bundles.spawn(self.layout)
+            self._adopt(await self._bundles.spawn(self.layout))
         except ClusterError as error:
             return self._death_from(error)
         return await self._boot(began, on_catalog)
 
-    async def _boot(self, began: float, on_catalog: Callable[[Catalog], None] | None = None) -> Death | None:
+    async def _boot(
+        self, began: float | None, on_catalog: Callable[[Catalog], None] | None = None
+    ) -> Death | None:
         try:
-            report: Report = await self._cluster.call(self._actor, "start", self._assignment)
+            life = Life(self._generation, self._actor_number, self._policy.state)
+            report: Report = await (
+                ask(self._cluster, self._actor, _STOP_SECONDS, "start", self._assignment, life)
+                if began is None
+                else self._cluster.call(self._actor, "start", self._assignment, life)
+            )
             while True:
-                self._absorb(report)
+                await self._catch_up(report)
                 if on_catalog is not None and report.catalog is not None:
                     on_catalog(report.catalog)
                 facts: dict[str, Any] = {
@@ -127,7 +168,9 @@ class Replica:
                     "log_dir": report.log_dir or None,
                 }
                 if report.state == "ready":
-                    self._publish(state="ready", detail="", start_seconds=self._loop.time() - began, **facts)
+                    # A revival says nothing of how long rows may have to wait for the next start.
+                    seconds = self.status.start_seconds if began is None else self._loop.time() - began
+                    self._publish(state="ready", detail=report.detail, start_seconds=seconds, **facts)
                     return None
                 self._publish(detail=report.detail, **facts)
                 if report.death is not None:
@@ -162,7 +205,7 @@ class Replica:
                         self._publish(
                             death, state="failed", detail=f"Given up, as {verdict.why}. {death.reason}"
                         )
-                        await self._retire(death)
+                        await self._retire(replace(death, warm=False))
                         await self._bundles.vacate(self.layout)
                         return
                     await asyncio.sleep(verdict.seconds)
@@ -178,7 +221,15 @@ class Replica:
         try:
             while self._report is None or self._report.death is None:
                 seen = self._report.version if self._report else -1
-                self._absorb(await ask(self._cluster, self._actor, silence, "report", seen, silence / BEATS))
+                report = await ask(self._cluster, self._actor, silence, "report", seen, silence / BEATS)
+                await self._catch_up(report)
+                status = self.status
+                if report.death is None and (report.phase, report.detail) != (status.phase, status.detail):
+                    if report.phase == WAITING_FOR_SERVICES != status.phase:
+                        logger.warning(
+                            "%s: %s. Its rows wait until that is well.", status.name, report.detail
+                        )
+                    self._publish(phase=report.phase, detail=report.detail)
             return self._report.death
         except ClusterError as error:
             return self._death_from(error)
@@ -209,24 +260,29 @@ class Replica:
     async def _retire(self, death: Death) -> None:
         if self._actor is not None:
             if death.reachable:
-                await self._call_briefly("hand_over")
-            await self._cluster.kill(self._actor)
-            self._actor = None
+                await self._call_briefly("hand_over", death.warm)
+            if not death.warm:
+                await self._cluster.kill(self._actor)
+                self._actor = None
 
-    async def _call_briefly(self, method: str) -> None:
+    async def _call_briefly(self, method: str, *args: Any) -> None:
         with contextlib.suppress(ClusterError):
-            await ask(self._cluster, self._actor, _STOP_SECONDS, method)
+            await ask(self._cluster, self._actor, _STOP_SECONDS, method, *args)
 
     async def _restart(self, last: Death) -> Death | None:
         began = self._loop.time()
         self._generation += 1
-        self._report = None
-        self._publish(phase="starting the actor", restarts=self.status.restarts + 1)
+        self._report = self._report if last.warm else None
+        self._publish(
+            phase="reviving" if last.warm else "starting the actor", restarts=self.status.restarts + 1
+        )
         try:
             async with asyncio.timeout(self._plan.spinup_timeout + self._plan.placement_timeout) as budget:
-                self._actor = await self._bundles.respawn(self.layout, node_suspect=not last.reachable)
+                if not last.warm:
+                    self._adopt(await self._bundles.respawn(self.layout, node_suspect=not last.reachable))
                 budget.reschedule(self._loop.time() + self._plan.spinup_timeout)
-                return await self._boot(began)
+                death = await self._boot(None if last.warm else began)
+                return death and replace(death, warm=False)  # What could not be revived starts afresh.
         except TimeoutError:
             status = self.status
             return Death(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from shardgym.shards.messages import Death
+from shardgym.shards.messages import Death, Traffic
 
 State = Literal["starting", "ready", "restarting", "failed", "stopped"]
 
@@ -38,7 +38,7 @@ class ReplicaStatus:
 
 @dataclass(frozen=True)
 class ReplicaRecord:
-    """A replica's status, and what a dispatcher needs besides. Each new actor has a new `generation`."""
+    """A replica's status, and what a dispatcher needs besides. Each restart has a new `generation`."""
 
     status: ReplicaStatus
     generation: int = 0
@@ -46,6 +46,7 @@ class ReplicaRecord:
     serial: bool = False
     death: Death | None = None
     extra: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    actor_number: int = 0
 
 
 class ReplicaTable:
@@ -56,6 +57,8 @@ class ReplicaTable:
         self.listeners: list[Callable[[ReplicaRecord], None]] = []
         # Rows in flight by replica and client, as of the replica's last report. Only the owner has them.
         self.loads: dict[str, Mapping[str, int]] = {}
+        # What each actor's gateway has counted, by replica and actor. Those that have died still count.
+        self.traffic: dict[tuple[str, int], dict[str, Traffic]] = {}
         self._shards: dict[str, dict[int, ReplicaRecord]] = {}
         self._states: Counter[tuple[str, State]] = Counter()
         for record in records:
@@ -71,6 +74,13 @@ class ReplicaTable:
     def start_seconds(self, shard: str) -> float:
         """How long the slowest of the shard's replicas took for its last start."""
         return max(record.status.start_seconds or 0 for record in list(self.of(shard).values()))
+
+    def note_traffic(self, record: ReplicaRecord, traffic: Mapping[str, Traffic]) -> None:
+        """Counts come by several ways, so older ones may come later."""
+        known = self.traffic.setdefault((record.status.name, record.actor_number), {})
+        for model, new in traffic.items():
+            if model not in known or new[:4] >= known[model][:4]:
+                known[model] = new
 
     def update(self, record: ReplicaRecord) -> None:
         status = record.status

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import logging
+import secrets
 from collections.abc import Sequence
 
 from shardgym.backends.base import Catalog
@@ -16,6 +18,7 @@ from shardgym.placement.replicas import ReplicaLayout, demands_of
 from shardgym.runtime.reserving import NoRoomError
 from shardgym.shards.control import setup_errors
 from shardgym.shards.control.bundles import Bundles
+from shardgym.shards.control.policy import PolicyControl
 from shardgym.shards.control.replica import Replica
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaStatus, ReplicaTable
 from shardgym.shards.messages import Assignment, Death
@@ -45,8 +48,13 @@ class ShardSupervisor:
         self._layouts = layouts
         self._cluster = cluster
         self._bundles = Bundles(cluster, layouts, plan.placement_strategy, plan.placement_timeout)
+        self.policy = PolicyControl(cluster, self._steer_all)
+        # Rows' task indices begin with these. The offset keeps jobs apart that share a folder of token captures.
+        numbers = itertools.count(1 + secrets.randbelow(2**20))
         self._replicas = {
-            layout.name: Replica(plan, layout, assignment, cluster, self._bundles, self.table)
+            layout.name: Replica(
+                plan, layout, assignment, cluster, self._bundles, self.table, self.policy, numbers
+            )
             for layout, assignment in zip(layouts, assignments, strict=True)
         }
         self._tasks: list[asyncio.Task[None]] = []
@@ -58,6 +66,13 @@ class ShardSupervisor:
 
     def excuse(self, name: str, generation: int) -> None:
         self._replicas[name].excuse(generation)
+
+    async def _steer_all(self) -> None:
+        async def steer(replica: Replica) -> None:
+            with contextlib.suppress(ClusterError):  # It is told with its next report, or started again.
+                await replica.steer()
+
+        await asyncio.gather(*map(steer, self._replicas.values()))
 
     async def place(self) -> None:
         """Raises `ShardSetupError`. The caller calls `stop` after any failure."""
@@ -150,6 +165,7 @@ class ShardSupervisor:
         await asyncio.shield(self._stopping)
 
     async def _tear_down(self) -> None:
+        self.policy.close()
         for task in self._tasks:
             task.cancel()
         try:

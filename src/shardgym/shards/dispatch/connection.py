@@ -16,7 +16,7 @@ from shardgym.runtime.calls import ask
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.control.replica_table import ReplicaRecord
 from shardgym.shards.dispatch.records import Group, QueueSettings, ShardRow
-from shardgym.shards.messages import Death, Results, Rows, death_of_actor
+from shardgym.shards.messages import Death, Hold, News, Results, Rows, death_of_actor
 
 # A replica that runs rows in turn is given about this much work ahead. The rest stays free to go elsewhere.
 _LEAD_SECONDS = 0.02
@@ -34,19 +34,22 @@ class Connection:
         cluster: Cluster,
         record: ReplicaRecord,
         settings: QueueSettings,
-        on_results: Callable[["Connection", Results], None],
+        on_news: Callable[["Connection", News], None],
         on_death: Callable[["Connection", Death], None],
     ) -> None:
         self.record = record
         self.client = uuid.uuid4().hex
+        self.address = (record.generation, self.client)
         self.replica = record.status.replica
         self.rows: dict[int, ShardRow] = {}  # By id.
         self.last_turn = 0
+        self.hold: Hold | None = None
+        self.wanted = True  # If not, nobody waits for its hold to end.
         self._limit = self._long_limit = 1 if record.serial else settings.max_in_flight
         self._cluster = cluster
         self._settings = settings
         self._most_rows = settings.max_in_flight
-        self._on_results = on_results
+        self._on_news = on_news
         self._on_death = on_death
         self._tasks = Tasks(self._break)
         self._last_id = 0
@@ -97,6 +100,20 @@ class Connection:
             death = Death(death.reason, reachable=death.reachable, started=started)
         self._on_death(self, death)
 
+    def condemn(self, reason: str) -> None:
+        """Have this generation ended. Its death comes back as any other does."""
+
+        async def tell() -> None:
+            try:
+                silence = self._settings.health_timeout
+                await ask(
+                    self._cluster, self.record.actor, silence, "condemn", self.record.generation, reason
+                )
+            except ClusterError as error:
+                self.die(death_of_actor(error, self.record.status.node_id))
+
+        self._tasks.spawn(tell())
+
     def _break(self, failure: Failure) -> None:
         """Rows that were not sent fail too: a fault that comes with each try would send them round for ever."""
         self.die(Death(failure.message, deliberate=True, started=frozenset(self.rows)))
@@ -106,7 +123,8 @@ class Connection:
         return Rows(
             ids=[row.id for row in rows],
             groups=[
-                (self.client, g.rows[0].id) if (g := row.group) and len(g.rows) > 1 else None for row in rows
+                (self.client, g.rows[0].id, len(g.rows)) if (g := row.group) and len(g.rows) > 1 else None
+                for row in rows
             ],
             routes=[row.route for row in rows],
             timeouts=[row.call.timeout or self._settings.rollout_timeout for row in rows],
@@ -118,9 +136,8 @@ class Connection:
             while self._unsent or self._cancelled:
                 cancelled, self._cancelled = self._cancelled, set()
                 # No deadline of its own: a large batch takes long, and the collector notices silence.
-                await self._cluster.call(
-                    self.record.actor, "submit", self.client, self._take_unsent(), cancelled
-                )
+                rows = self._take_unsent()
+                await self._cluster.call(self.record.actor, "submit", *self.address, rows, cancelled)
         except ClusterError as error:
             self.die(death_of_actor(error, self.record.status.node_id))
         finally:
@@ -129,28 +146,21 @@ class Connection:
     async def _collect(self) -> None:
         silence = self._settings.health_timeout
         try:
-            while self.rows and not self._closed:
+            while (self.rows or (self.hold and self.wanted)) and not self._closed:
                 small = sum([len(row.payload) for row in self._unsent.values()]) <= _MOST_CARRIED_BYTES
                 carried = self._take_unsent() if small else Rows()
                 if not small and self._sender is None:
                     self._sender = self._tasks.spawn(self._send())
-                results, death = await ask(
-                    self._cluster,
-                    self.record.actor,
-                    silence,
-                    "collect",
-                    self.client,
-                    silence / BEATS,
-                    carried,
-                )
+                question = ("collect", *self.address, silence / BEATS, self.hold, carried)
+                news: News = await ask(self._cluster, self.record.actor, silence, *question)
                 # Their cancellation may have overtaken them.
                 self._call_off([row_id for row_id in carried.ids if row_id not in self.rows])
-                if results.ids:
-                    self._adapt(results)
-                    self._on_results(self, results)
-                if death is not None:
-                    self.die(death)
-                    await ask(self._cluster, self.record.actor, silence, "leave", self.client)
+                if news.results.ids:
+                    self._adapt(news.results)
+                self._on_news(self, news)
+                if news.death is not None:
+                    self.die(news.death)
+                    await ask(self._cluster, self.record.actor, silence, "leave", *self.address)
         except ClusterError as error:
             self.die(death_of_actor(error, self.record.status.node_id))
         finally:

@@ -35,7 +35,7 @@ class Dispatcher:
         self.loop_thread = cluster.loop_thread
         self.ledger = Ledger()
         self.table = table
-        self.metrics = Metrics(each.shard for each in settings)
+        self.metrics = Metrics((each.shard for each in settings), table)
         self.closed = False
         self.shard_count = len(settings)
         self._cluster = cluster

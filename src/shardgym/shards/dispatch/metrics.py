@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from shardgym.cluster.protocol import Measurement
 from shardgym.outcome import FAILURE_KINDS, FailureKind, Outcome
-from shardgym.shards.control.replica_table import ReplicaStatus
+from shardgym.shards.control.replica_table import ReplicaStatus, ReplicaTable
 
 # Quantiles are over this many of the latest rows.
 _LATENCY_WINDOW = 4096
@@ -37,7 +37,9 @@ class Metrics:
     A row that has no shard is counted under None.
     """
 
-    def __init__(self, shards: Iterable[str]) -> None:
+    def __init__(self, shards: Iterable[str], table: ReplicaTable) -> None:
+        self._table = table
+        self._reported_traffic: dict[tuple[str, str, str], float] = {}
         self._uncounted: deque[_Uncounted] = deque()
         self._tallies: dict[str | None, _Tally] = {shard: _Tally() for shard in (*shards, None)}
         self._reported: Counter[tuple[str | None, str]] = Counter()
@@ -78,6 +80,10 @@ class Metrics:
                 for name, share in _QUANTILES.items():
                     values[f"latency_{name}_seconds"] = ordered[round(share * (len(ordered) - 1))]
             flat |= {f"{shard}/{name}": value for name, value in values.items()}
+        for (shard, model), totals in _traffic(self._table).items():
+            if ended := totals.pop("ended"):
+                totals["latency_mean_seconds"] = totals["seconds"] / ended
+            flat |= {f"{shard}/models/{model}/{name}": value for name, value in totals.items()}
         return flat
 
     def since_last_report(self, statuses: Sequence[ReplicaStatus]) -> list[Measurement]:
@@ -101,7 +107,29 @@ class Metrics:
                     samples = latest[:: len(latest) // _MOST_SAMPLES + 1]
                     measurements.append(Measurement("shardgym_rows", "counter", tags, [new]))
                     measurements.append(Measurement("shardgym_latency_seconds", "histogram", tags, samples))
+        for (shard, model), totals in _traffic(self._table).items() if statuses else ():
+            tags = {"shard": shard, "model": model}
+            measurements.append(Measurement("shardgym_model_urls_down", "gauge", tags, [totals["urls_down"]]))
+            for name in ("requests", "repeats", "failures", "seconds"):
+                if (more := totals[name] - self._reported_traffic.get((shard, model, name), 0)) > 0:
+                    self._reported_traffic[shard, model, name] = totals[name]
+                    measurements.append(Measurement(f"shardgym_model_{name}", "counter", tags, [more]))
         return measurements
+
+
+def _traffic(table: ReplicaTable) -> dict[tuple[str, str], dict[str, float]]:
+    """By shard and model. `urls_down` is the most that any replica finds down now."""
+    sums: dict[tuple[str, str], dict[str, float]] = {}
+    for (name, actor_number), models in table.traffic.items():
+        record = table.records[name]
+        for model, traffic in models.items():
+            totals = sums.setdefault((record.status.shard, model), dict.fromkeys(traffic._fields, 0))
+            for key, value in traffic._asdict().items():
+                if key != "urls_down":
+                    totals[key] += value
+                elif actor_number == record.actor_number:
+                    totals[key] = max(totals[key], value)
+    return sums
 
 
 def _gauges(statuses: Sequence[ReplicaStatus]) -> dict[str, Counter[str]]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import heapq
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
@@ -11,11 +12,12 @@ from shardgym.runtime.calls import ask
 from shardgym.runtime.ledger import Ledger, fail, settle
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaTable
-from shardgym.shards.control.restart_policy import restart_wait_seconds
 from shardgym.shards.dispatch.connection import Connection
 from shardgym.shards.dispatch.crash_blame import Caught, Generation, judge
 from shardgym.shards.dispatch.records import Group, QueueSettings, ShardRow
-from shardgym.shards.messages import CLOSE_SECONDS, Death, Results, Rows
+from shardgym.shards.dispatch.stranding import Stranding
+from shardgym.shards.dispatch.vetting import TRICKLE_SECONDS, Vetting
+from shardgym.shards.messages import CLOSE_SECONDS, Death, News, Rows
 
 # A dying replica says which rows had begun once its processes are gone. We wait this long for that.
 _LAST_WORDS_SECONDS = CLOSE_SECONDS + 1
@@ -42,6 +44,7 @@ class ShardQueue:
         self._clock = cluster.loop_thread.loop.time
         self._tasks = Tasks(self.start_over)
         self._open: dict[int, Connection] = {}
+        self._usable: list[Connection] = []  # The open ones with no hold.
         self._connections: set[Connection] = set()
         # Ordered sets, so that a group that is cancelled leaves in one step.
         self._queue: OrderedDict[Group, None] = OrderedDict()
@@ -49,8 +52,9 @@ class ShardQueue:
         self._quarantine: Connection | None = None
         self._settled: list[ShardRow] = []
         self._turn = 0
-        self._outage_began = 0.0
-        self._alarms: dict[Group, asyncio.TimerHandle] = {}
+        self._stranding = Stranding(settings, table, self._tasks, self._give_up)
+        self._vetting = Vetting()
+        self._trickle: asyncio.TimerHandle | None = None
         self._refusal: Failure | None = None
 
     def loads(self) -> dict[int, tuple[str, int]]:
@@ -62,7 +66,7 @@ class ShardQueue:
         for group in groups:
             group.queued_at = now
             self._queue[group] = None
-        self._set_alarms(groups)
+        self._stranding.add(groups)
         self._pump()
 
     def follow(self, record: ReplicaRecord) -> None:
@@ -99,6 +103,7 @@ class ShardQueue:
         self._open.clear()
         self._tasks.cancel()
         for connection in self._connections:
+            connection.wanted = False
             rows = list(connection.rows.values())
             connection.cancel(list(connection.rows))
             self._fail(rows, failure)
@@ -109,10 +114,12 @@ class ShardQueue:
         fail([row for row in self._ledger.open_rows() if row.shard == self._shard], failure)
         for group in (*self._queue, *self._suspects):
             self._withdraw(group)
-        self._settled, self._quarantine = [], None
+        self._settled, self._quarantine, self._vetting = [], None, Vetting()
         self._open.clear()
+        self._survey()
         while self._connections:
             connection = self._connections.pop()
+            connection.wanted = False
             connection.cancel(list(connection.rows))
         for record in self._table.of(self._shard).values():
             self._connect(record)
@@ -125,26 +132,35 @@ class ShardQueue:
             self._cluster, record, self._settings, take, lose
         )
         self._connections.add(connection)
-        while self._alarms:
-            self._alarms.popitem()[1].cancel()
+        self._survey()
 
     def _disconnect(self, connection: Connection) -> None:
         if self._open.get(connection.replica) is connection:
             del self._open[connection.replica]
-            self._outage_began = self._clock()
-            if not self._open:
-                self._set_alarms([*self._suspects, *self._queue])
-        if self._quarantine is connection:
+            self._vetting.forget(connection)
+            self._survey()
+
+    def _survey(self) -> None:
+        """After a change in which replicas take rows."""
+        self._usable = [each for each in self._open.values() if each.hold is None]
+        if self._quarantine not in self._usable:
             self._quarantine = None
+        failures = [each.hold and each.hold.failure for each in self._open.values()]
+        if all(failures):
+            self._stranding.begin(itertools.chain(self._suspects, self._queue), next(iter(failures), None))
+        else:
+            self._stranding.end()
 
     def _pump(self) -> None:
         """Send what can be sent, and deliver what has settled."""
         if self._refusal is not None:
             self._fail_waiting([*self._suspects, *self._queue], self._refusal)
-        elif self._open:
+        elif self._usable:
             if self._suspects or self._quarantine is not None:
                 self._send_suspects()
-            if self._queue:
+            if self._queue and self._vetting.trial is not None:
+                self._send_by_lot()
+            if self._queue and self._vetting.trial is None:
                 self._send_queue()
         settled, self._settled = self._settled, []
         for row in settled:
@@ -159,7 +175,9 @@ class ShardQueue:
 
     def _send_queue(self) -> None:
         queue = self._queue
-        heap = [(len(c.rows), c.last_turn, n, c) for n, c in self._open.items() if c is not self._quarantine]
+        heap = [
+            (len(c.rows), c.last_turn, n, c) for n, c in enumerate(self._usable) if c is not self._quarantine
+        ]
         heapq.heapify(heap)
         parts = 2 * len(heap)
         while queue and heap:
@@ -172,11 +190,21 @@ class ShardQueue:
             else:
                 heapq.heappop(heap)
 
+    def _send_by_lot(self) -> None:
+        usable = [each for each in self._usable if each is not self._quarantine]
+        while self._queue and self._vetting.trial is not None:
+            usable.sort(key=lambda each: (len(each.rows), each.last_turn))
+            if (connection := self._vetting.choose(next(iter(self._queue)), usable, self._clock())) is None:
+                if self._trickle is not None:
+                    self._trickle.cancel()
+                if any(each.has_room(1) for each in usable):
+                    self._trickle = self._tasks.call_later(TRICKLE_SECONDS, self._pump)
+                return
+            self._send(connection, self._queue.popitem(last=False)[0])
+
     def _send_suspects(self) -> None:
         """Suspects get one replica to themselves, so that the next death shows which of them kills."""
-        connection = self._quarantine = self._quarantine or min(
-            self._open.values(), key=lambda c: len(c.rows)
-        )
+        connection = self._quarantine = self._quarantine or min(self._usable, key=lambda c: len(c.rows))
         inside = {row.group for row in connection.rows.values() if row.group}
         while self._suspects:
             group = next(iter(self._suspects))
@@ -189,33 +217,15 @@ class ShardQueue:
         if not any(group.blame.company_allowed for group in inside):
             self._quarantine = None
 
-    def _set_alarms(self, groups: Iterable[Group]) -> None:
-        """While no replica is up, each group waits for a bounded time."""
-        if not self._open and self._refusal is None:
-            start_seconds = self._table.start_seconds(self._shard)
-            for group in groups:
-                seconds = self._seconds_left(group, start_seconds)
-                self._alarms[group] = self._tasks.call_later(seconds, self._ring, group)
-
-    def _seconds_left(self, group: Group, start_seconds: float) -> float:
-        timeout = group.rows[0].call.timeout or self._settings.rollout_timeout
-        wait = restart_wait_seconds(row_timeout=timeout, start_seconds=start_seconds)
-        return max(group.queued_at, self._outage_began) + wait - self._clock()
-
-    def _ring(self, group: Group) -> None:
-        if self._seconds_left(group, self._table.start_seconds(self._shard)) > 1e-3:
-            self._set_alarms([group])  # A copy of the ShardSet learns only later how long a start takes.
-            return
-        cause = next((each.death.reason for each in self._table.of(self._shard).values() if each.death), "")
-        message = f"No replica of shard {self._shard!r} came back while the row waited. {cause}"
-        self._fail_waiting([group], Failure("crashed", message))
+    def _give_up(self, group: Group, failure: Failure) -> None:
+        self._fail_waiting([group], failure)
         self._pump()
 
     def _withdraw(self, group: Group) -> None:
         self._queue.pop(group, None)
         self._suspects.pop(group, None)
-        if alarm := self._alarms.pop(group, None):
-            alarm.cancel()
+        self._stranding.discard(group)
+        self._vetting.withdraw(group)
 
     def _fail_waiting(self, groups: list[Group], failure: Failure) -> None:
         for group in groups:
@@ -225,12 +235,25 @@ class ShardQueue:
                 row.replica, row.attempts = None, group.attempts
             self._settled += group.rows
 
-    def _take(self, connection: Connection, results: Results) -> None:
-        take = connection.rows.pop
-        for row_id, failure, payload, seconds in zip(*results, strict=True):
+    def _take(self, connection: Connection, news: News) -> None:
+        if news.traffic:
+            self._table.note_traffic(connection.record, news.traffic)
+        if news.hold != connection.hold:
+            connection.hold = news.hold
+            self._survey()
+        take, vetting = connection.rows.pop, self._vetting
+        watchful = vetting.streaks or vetting.trial or any(news.results.failures)
+        for row_id, failure, payload, seconds in zip(*news.results, strict=True):
             if (row := take(row_id, None)) is not None:
                 row.failure, row.result, row.seconds = failure, payload, seconds
+                if watchful and (verdict := vetting.observe(connection, row, self._usable)):
+                    verdict.suspect.condemn(verdict.reason)
+                    self._disconnect(verdict.suspect)
                 self._finish(row)
+        returned = (row.group for row_id in reversed(news.returned) if (row := take(row_id, None)))
+        for group in filter(None, dict.fromkeys(returned)):
+            group.attempts -= 1
+            self._requeue(group)
         self._pump()
 
     def _fail(self, rows: Iterable[ShardRow], failure: Failure) -> None:
@@ -260,7 +283,8 @@ class ShardQueue:
         else:
             self._queue[group] = None
             self._queue.move_to_end(group, last=False)
-        self._set_alarms([group])
+        self._vetting.withdraw(group)
+        self._stranding.add([group])
 
     def _lose(self, connection: Connection, death: Death) -> None:
         """Settle the rows of a replica that has died."""
@@ -299,7 +323,7 @@ class ShardQueue:
             if not same or lost.replica in self._open:
                 return
             try:
-                await ask(self._cluster, record.actor, silence, "submit", lost.client, Rows(), row_ids)
+                await ask(self._cluster, record.actor, silence, "submit", *lost.address, Rows(), row_ids)
             except ClusterError:
                 continue
             if records[lost.replica] is record:

@@ -2,16 +2,15 @@
 
 import asyncio
 import atexit
-import contextlib
 import faulthandler
 import os
-import resource
 import signal
 import socket
 import sys
 import traceback
 
 from shardgym.backends.registry import create_backend
+from shardgym.process.ports import allow_many_sockets
 from shardgym.shards.messages import Failed, Start
 from shardgym.shards.worker.frames import FrameReader, frame
 from shardgym.shards.worker.row_loop import RowLoop
@@ -19,7 +18,6 @@ from shardgym.shards.worker.runner import Runner
 from shardgym.shards.worker.shared_state import open_shared_state
 
 INTERRUPT_SIGNAL = signal.SIGRTMIN + 3
-_WANTED_OPEN_FILES = 65535
 
 
 def main() -> None:
@@ -32,9 +30,7 @@ def main() -> None:
     del sys.argv[1:]
     faulthandler.enable()
     # Each row in flight may hold a socket.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_OPEN_FILES)), hard))
+    allow_many_sockets()
     loop = RowLoop(shared)
     # Sync environments may run the thread's loop themselves, so that is another.
     asyncio.set_event_loop(asyncio.new_event_loop())

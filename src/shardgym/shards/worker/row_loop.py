@@ -10,6 +10,8 @@ from shardgym.shards.worker.shared_state import EXECUTING
 
 # Set in a row's task, and so inherited by the tasks that the row starts.
 ROW: contextvars.ContextVar[int] = contextvars.ContextVar("row", default=0)
+# They are started only as needed.
+_MOST_THREADS = 65_536
 
 
 class RowLoop(asyncio.SelectorEventLoop):
@@ -20,6 +22,8 @@ class RowLoop(asyncio.SelectorEventLoop):
         self._shared = shared
         self._thread_calls: dict[object, int] = {}
         super().__init__()
+        # The default has a few threads for each core, and rows would use up their deadlines waiting for one.
+        self.set_default_executor(ThreadPoolExecutor(_MOST_THREADS, "asyncio"))
 
     def has_threads(self, number: int) -> bool:
         """Whether a call that the row gave to a thread is under way. Cancelling the row does not end it."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import os
 import pickle
 import types
 from collections import Counter, deque
@@ -10,10 +11,11 @@ from collections.abc import Callable, Coroutine, Generator
 from pathlib import Path
 from typing import Any
 
-from shardgym.backends.base import Backend, BackendContext
+from shardgym.backends.base import Backend, BackendContext, Catalog, Ticket
 from shardgym.backends.blocking import outside_loop
 from shardgym.backends.masking import mask_of
-from shardgym.outcome import Failure, text_of
+from shardgym.backends.models import model_url, url_variable
+from shardgym.outcome import Failure, reward_mask, text_of
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.messages import (
     Announced,
@@ -22,9 +24,13 @@ from shardgym.shards.messages import (
     Checked,
     Failed,
     FromWorker,
+    GroupKey,
+    Models,
     Note,
     Progress,
     Ready,
+    Refusing,
+    Revive,
     Rows,
     Start,
     ToWorker,
@@ -37,7 +43,10 @@ from shardgym.shipping import dumps
 
 # Rows that block run back to back for this long, before cancellations and checks get a turn.
 _TURN_SECONDS = 0.005
+_CANCEL_SECONDS = 0.5
 _PLAIN_RESULTS = (dict, float, int, str, list, type(None))
+# A ticket's `task` has the actor's number above this many bits, and a row's number below.
+_ROW_BITS = 32
 _DROPPED = Failure("cancelled", "The row was cancelled before it began.")
 
 
@@ -66,6 +75,10 @@ class Runner:
         self._skipped: set[int] = set()
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._groups: Counter[object] = Counter()
+        self._places: dict[int, tuple[int, int]] = {}  # In its group, with that group's size.
+        self._actor_number = 0
+        self._catalog = Catalog()
+        self._halted = False
         self._most_rows = 0
         self._turn_due = False
         self._progress = Progress("", "")
@@ -75,7 +88,7 @@ class Runner:
 
     def receive(self, message: ToWorker) -> None:
         match message:
-            case Rows() if not self._abandoned:
+            case Rows() if not self._abandoned and not self._halted:
                 self._queue.append(message)
                 self._plan_turn()
             case CancelRows(numbers):
@@ -87,6 +100,8 @@ class Runner:
                 self._plan_turn()
             case Check():
                 self.chores.spawn(self._check())
+            case Revive(last_number):
+                self.chores.spawn(self._revive(last_number))
             case Start():
                 self.chores.spawn(self._start(message))
 
@@ -108,7 +123,7 @@ class Runner:
     async def close(self) -> None:
         self.abandon()
         if self._tasks:
-            await asyncio.wait(self._tasks.values(), timeout=0.5)
+            await asyncio.wait(self._tasks.values(), timeout=_CANCEL_SECONDS)
         if self._backend is not None:
             await self._backend.close()
 
@@ -118,6 +133,34 @@ class Runner:
     def _fail(self, reason: object) -> None:
         """Have the actor end this worker, and so settle all its rows."""
         self._send(Failed("crashed", text_of(reason)))
+
+    def _lose(self, reason: str, revivable: bool, by_rows: bool) -> None:
+        """No row begins after this, so what the actor then reads of who has begun is final."""
+        if not self._halted:
+            self._send(Failed("crashed", text_of(reason), revivable and self.ready, by_rows))
+            self._halted = True
+            self._queue.clear()
+            for task in self._tasks.values():
+                task.cancel()
+
+    async def _revive(self, last_number: int) -> None:
+        try:
+            if self._tasks:
+                await asyncio.wait(self._tasks.values(), timeout=_CANCEL_SECONDS)
+            self._first_number = self._next_number = last_number + 1
+            self._skipped.clear()
+            self._halted = False
+            await self._backend.revive()
+            self._send(Ready(self._catalog, bool(self._backend.serial)))
+        except BaseException as error:
+            if _is_own_cancellation(error):
+                raise
+            self._send(start_failure(error))
+
+    def _ticket(self) -> Ticket:
+        number = ROW.get()
+        place, size = self._places.get(number, (0, 1))
+        return Ticket(number, (self._actor_number << _ROW_BITS) + number - place, place, size)
 
     def _hold(self, seconds: float) -> None:
         self._shared[HELD_UNTIL] = int(min(self._loop.time() + seconds, 1e15) * 1000) if seconds else 0
@@ -131,7 +174,9 @@ class Runner:
         assignment = start.assignment
         try:
             shard, peers = pickle.loads(assignment.shipment)
-            self._most_rows = shard.max_in_flight
+            self._most_rows, self._actor_number = shard.max_in_flight, start.actor_number
+            for model in assignment.models if start.gateway_url else ():
+                os.environ[url_variable(model.name)] = model_url(start.gateway_url, model.name)
             if assignment.postprocess is not None:
                 self._report_progress("loading postprocess", "")
                 self._postprocess = pickle.loads(assignment.postprocess)
@@ -150,9 +195,14 @@ class Runner:
                 note=lambda line: self._send(Note(text_of(line))),
                 fail=self._fail,
                 hold=self._hold,
+                gateway_url=start.gateway_url,
+                add_models=lambda models, seconds: self._send(Models(tuple(models), seconds)),
+                ticket=self._ticket,
+                refuse=lambda reason: self._send(Refusing(text_of(reason))),
+                lose=self._lose,
             )
             self._backend = self._create(context)
-            catalog = await self._backend.start()
+            catalog = self._catalog = await self._backend.start()
             self.ready = True
             self._send(Ready(catalog, bool(self._backend.serial)))
         except BaseException as error:
@@ -194,6 +244,8 @@ class Runner:
                         self._skipped.remove(number)
                         self._write(frame_result(number, _DROPPED, None, 0.0))
                     elif not serial:
+                        if group is not None:
+                            self._places[number] = rows.ids[at] - group[1], group[2]
                         self._begin_task(
                             number, group, self._run_async(number, rows.routes[at], rows.payloads[at])
                         )
@@ -204,7 +256,7 @@ class Runner:
                 if queue:  # The row's code may have ended the worker.
                     queue.popleft()
 
-    def _run_blocking(self, number: int, group: object, route: str, payload: bytes) -> float:
+    def _run_blocking(self, number: int, group: GroupKey | None, route: str, payload: bytes) -> float:
         """Run one row, and return the time."""
         shared = self._shared
         began = self._loop.time()
@@ -234,10 +286,11 @@ class Runner:
         self._write(frame_result(number, ending[0], ending[1], ended - began))
         return ended
 
-    def _begin_task(self, number: int, group: object, coroutine: Coroutine[Any, Any, None]) -> None:
+    def _begin_task(self, number: int, group: GroupKey | None, coroutine: Coroutine[Any, Any, None]) -> None:
         def forget(task: asyncio.Task[None]) -> None:
             del self._tasks[number]
             if group is not None:
+                self._places.pop(number, None)
                 self._groups[group] -= 1
                 if not self._groups[group]:
                     del self._groups[group]
@@ -294,7 +347,7 @@ class Runner:
             result = self._postprocess(row, result)
             if inspect.isawaitable(result):
                 result = await self._on_loop(result)
-        return None, dumps(result)
+        return reward_mask(result), dumps(result)
 
     async def _on_loop(self, awaitable: Any) -> Any:
         if self._backend.serial:

@@ -1,0 +1,192 @@
+"""The gateway as its actor sees it: the models, the pause, and what became of each row's requests."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import socket
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from shardgym.backends.models import Model
+from shardgym.outcome import Failure
+from shardgym.process.ports import allow_many_sockets
+from shardgym.runtime.tasks import Tasks
+from shardgym.shards.gateway.setbacks import CONNECT_SECONDS
+from shardgym.shards.gateway.traces import RunningRows, Trace
+from shardgym.shards.gateway.upstream import Upstream
+from shardgym.shards.messages import PolicyState, Traffic
+
+if TYPE_CHECKING:
+    from shardgym.shards.gateway.server import Server
+
+_FILE_POLL_SECONDS = 0.5
+_START_POLL_SECONDS = 1.0
+
+
+class Gateway:
+    """It is in the actor, as users' code may block the worker. Until `open`, as on the fake, it has no URL."""
+
+    rows: RunningRows
+
+    def __init__(self, tasks: Tasks, endpoint_timeout: float, policy: PolicyState) -> None:
+        self.url = ""
+        # Other users of the host can reach the port, and the gateway adds the keys.
+        self.secret = secrets.token_hex(16)
+        self.tasks = tasks
+        self.policy = policy
+        self.upstreams: dict[str, Upstream] = {}
+        self.traces: dict[int, Trace] = {}
+        # Requests under way that name no running row: the model, the last row begun by then, the time, the outage.
+        self.unnamed: dict[object, tuple[Upstream, int, float, Callable[[], Failure | None]]] = {}
+        self._endpoint_timeout = endpoint_timeout
+        self._listener: socket.socket | None = None
+        self._server: Server | None = None
+
+    def open(self) -> None:
+        """Take a port. aiohttp takes 0.2 s to import, so the server comes with the first request."""
+        allow_many_sockets()
+        listener = self._listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
+        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}/{self.secret}"
+        asyncio.get_running_loop().add_reader(listener, self.tasks.call, self._serve, listener)
+
+    def _serve(self, listener: socket.socket) -> None:
+        from shardgym.shards.gateway.server import Server
+
+        asyncio.get_running_loop().remove_reader(listener)
+        self._server = Server(self)
+        self.tasks.spawn(self._server.listen(listener))
+
+    async def close(self) -> None:
+        listener, self._listener = self._listener, None
+        if listener is not None:
+            if self._server is None:
+                asyncio.get_running_loop().remove_reader(listener)
+            else:
+                await self._server.close()
+            listener.close()
+
+    def add(self, models: Iterable[Model]) -> None:
+        for model in models:
+            upstream = self.upstreams[model.name] = Upstream(model, self._endpoint_timeout)
+            self._apply(upstream, moved=True)
+            if model.url_file is not None:
+                self.tasks.spawn(self._follow_file(upstream, model.url_file))
+
+    def steer(self, policy: PolicyState) -> None:
+        moved, self.policy = policy.moves != self.policy.moves, policy
+        for upstream in self.upstreams.values():
+            self._apply(upstream, moved)
+
+    def _apply(self, upstream: Upstream, moved: bool) -> None:
+        if upstream.model.is_policy:
+            if moved and self.policy.urls:
+                upstream.move_to(self.policy.urls)
+            upstream.pause(self.policy.paused)
+
+    async def _follow_file(self, upstream: Upstream, path: str) -> None:
+        """As in Gym, a URL that has been withdrawn is used for a grace only: another job may get that host."""
+        clock = asyncio.get_running_loop().time
+        seen: tuple[str, float] | None = None
+        published_at = clock()
+        first = True
+        while True:
+            steered = upstream.model.is_policy and bool(self.policy.urls)
+            with contextlib.suppress(OSError):  # The file system's trouble is not the server's.
+                if (now := await asyncio.to_thread(_published, path)) is not None:
+                    published_at = clock()
+                    if now != seen and not (first and steered):  # Of the two, the later word holds.
+                        upstream.move_to([now[0]])
+                elif clock() - published_at > upstream.model.url_file_grace_seconds and not steered:
+                    upstream.move_to([])
+                seen, first = now, False
+            await asyncio.sleep(_FILE_POLL_SECONDS)
+
+    async def await_models(self, seconds: float, on_waiting: Callable[[str], None]) -> None:
+        """Return once each model has a URL that takes connections. Raises `TimeoutError`."""
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + seconds
+        while complaints := "; ".join(
+            filter(None, await asyncio.gather(*map(_absence, self.upstreams.values())))
+        ):
+            if clock() >= deadline:
+                raise TimeoutError(
+                    f"{complaints} after {seconds:g} s. Start that server, correct its URL, or raise "
+                    "model_endpoint_readiness_timeout_seconds (0 skips this wait)."
+                )
+            on_waiting(complaints)
+            await asyncio.sleep(_START_POLL_SECONDS)
+
+    def serves(self, url: str) -> bool:
+        """Whether the URL lies under that of a model which the backend calls only through us."""
+        ours = (one for each in self.upstreams.values() if each.model.is_gyms for one in each.urls)
+        return any(url.startswith(f"{one.address}/") for one in ours)
+
+    def traffic(self) -> Mapping[str, Traffic]:
+        return {name: upstream.traffic for name, upstream in self.upstreams.items() if upstream.requests}
+
+    def trace(self, number: int) -> Trace | None:
+        if number not in self.traces and self.rows.is_running(number):
+            self.traces[number] = Trace()
+        return self.traces.get(number)
+
+    def unaccounted(self, upstream: Upstream, last_begun: int) -> list[int]:
+        """The rows that a request with no row's number may belong to."""
+        return self.rows.begun(upstream.model.routes, last_begun)
+
+    def review(
+        self, number: int, route: str, failure: Failure | None, seconds: float
+    ) -> tuple[Failure | None, bool]:
+        """For a row that ends: its true failure, and whether the models are, or may be, the cause."""
+        if (trace := self.traces.pop(number, None)) is not None:
+            return trace.review(failure, seconds)
+        if failure is None or failure.kind != "timeout":
+            return failure, failure is not None and self._is_troubled(route)
+        for upstream, last_begun, began, held_up in self.unnamed.values():
+            may_be_its = number <= last_begun and _is_for(upstream, route)
+            if may_be_its and upstream.answered_at < began and (outage := held_up()):
+                return outage, True
+        # Only a backend that sends all its requests our way shows that a row waited for none.
+        return failure, bool(self.unnamed) or not any(each.model.is_gyms for each in self.upstreams.values())
+
+    def _is_troubled(self, route: str) -> bool:
+        return any(each.failed_last and _is_for(each, route) for each in self.upstreams.values())
+
+
+def _is_for(upstream: Upstream, route: str) -> bool:
+    return upstream.model.routes is None or route in upstream.model.routes
+
+
+def _published(path: str) -> tuple[str, float] | None:
+    try:
+        url = Path(path).read_text(encoding="utf-8-sig", errors="replace").strip()
+        return (url, os.stat(path).st_mtime) if url else None
+    except FileNotFoundError:
+        return None
+
+
+async def _absence(upstream: Upstream) -> str | None:
+    """Why no URL of the model can be reached, if that may change. As in Gym, an unknown host will not."""
+    if not upstream.model.is_gyms:
+        return None
+
+    async def error_of(address: str) -> str | None:
+        try:
+            parts = urlsplit(address)
+            async with asyncio.timeout(CONNECT_SECONDS):
+                _, writer = await asyncio.open_connection(
+                    parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+                )
+            writer.close()
+        except (ValueError, socket.gaierror):
+            return None
+        except OSError as error:
+            return f"{upstream.model.name} cannot reach {address} ({type(error).__name__})"
+        return None
+
+    errors = await asyncio.gather(*(error_of(url.address) for url in upstream.urls))
+    if not upstream.urls:
+        return f"{upstream.model.name} has no URL in {upstream.model.url_file}"
+    return "; ".join(filter(None, errors)) if all(errors) else None
