@@ -20,6 +20,8 @@ __all__ = ["compute_score", "compute_scores", "failure_counts", "score_pair", "s
 
 logger = logging.getLogger(__name__)
 
+GroundTruth = str | float | Decimal | numbers.Real
+
 _WORKERS_VARIABLE = "SHARDGYM_MATH_WORKERS"
 _WARMUP_ANSWERS = (
     "42",
@@ -59,9 +61,9 @@ os.register_at_fork(after_in_child=_Shared.reset)
 
 
 def compute_score(
-    model_output: str, ground_truth: str, timeout_score: float = 0.0, timeout: float = 30
+    model_output: str, ground_truth: GroundTruth, timeout_score: float = 0.0, timeout: float = 30
 ) -> float:
-    """1.0 if the output's answer equals the ground truth, and 0.0 if not, as verl's math-verify scorer.
+    """1.0 if the output's answer equals the ground truth, and 0.0 if not. Called as verl's scorer is.
 
     With no verdict, as after `timeout` seconds, this gives `timeout_score`, logs why, and counts it in
     `failure_counts`. Safe from any thread. Raises `ImportError` if math-verify is not installed.
@@ -73,9 +75,9 @@ def compute_score(
 
 
 def compute_scores(
-    model_outputs: Iterable[str], ground_truths: Iterable[str], timeout: float = 30
+    model_outputs: Iterable[str], ground_truths: Iterable[GroundTruth], timeout: float = 30
 ) -> list[Outcome[float]]:
-    """An outcome for each pair, in order, so that a timeout is never taken for a wrong answer.
+    """An outcome for each pair, in order, so that having no verdict is never taken for a wrong answer.
 
     Raises `ShardConfigError` if the lengths differ, and `ImportError` if math-verify is not installed.
     """
@@ -105,21 +107,14 @@ def shutdown() -> None:
         pool.shutdown(wait=True)
 
 
-def score_pair(pair: tuple[str, str]) -> float:
+def score_pair(pair: tuple[str, GroundTruth]) -> float:
     """Score `(model_output, ground_truth)` in this process, with no time limit: for a `WorkerPool`.
 
-    Raises `ValueError` for a ground truth in which math-verify finds no answer.
+    With no verdict this raises: `ValueError` for a ground truth that cannot be read, or what SymPy raised.
     """
-    from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse, verify
+    from shardgym.rewards.verdict import is_right
 
-    model_output, ground_truth = pair
-    # math-verify's own alarms stay off: it reports them as a wrong answer, and some hangs outlast them.
-    truths = parse(f"\\boxed{{{ground_truth}}}", [LatexExtractionConfig()], parsing_timeout=None)
-    if not truths:
-        raise ValueError(f"math-verify finds no answer in the ground truth {ground_truth!r:.80}")
-    answers = parse(model_output, [ExprExtractionConfig(), LatexExtractionConfig()], parsing_timeout=None)
-    # Each list ends with the answer as text. Equal texts settle it before any algebra can blow up.
-    return float(verify(truths[::-1], answers[::-1], timeout_seconds=None))
+    return float(is_right(*_pair(*pair)))
 
 
 def warmup() -> None:
@@ -127,22 +122,34 @@ def warmup() -> None:
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that its alarms are off.
     for answer in _WARMUP_ANSWERS:
         score_pair((f"The answer is $\\boxed{{{answer}}}$.", "x + 1"))
+    score_pair(("With no box, the answer is 42.", "x + 1"))
 
 
 def _pair(model_output: Any, ground_truth: Any) -> tuple[str, str]:
     if not isinstance(model_output, str):
         raise ShardConfigError(f"model_output must be text, not {shown(model_output)}.")
-    if isinstance(ground_truth, bool) or not isinstance(ground_truth, str | numbers.Real):
-        raise ShardConfigError(f"ground_truth must be text or a number, not {shown(ground_truth)}.")
-    if isinstance(ground_truth, str | numbers.Rational):
-        return str(model_output), str(ground_truth)
-    number = Decimal(str(ground_truth))
+    return str(model_output), _as_text(ground_truth)
+
+
+def _as_text(truth: Any) -> str:
+    if type(truth).__name__ == "ndarray" and truth.ndim == 0:
+        truth = truth[()]
+    if isinstance(truth, bool) or not isinstance(truth, str | numbers.Real | Decimal):
+        raise ShardConfigError(f"ground_truth must be text or a number, not {shown(truth)}.")
+    if isinstance(truth, numbers.Integral):
+        return f"{Decimal(int(truth)):f}"  # `str` refuses over 4,300 digits.
+    if isinstance(truth, str | numbers.Rational):
+        return str(truth)
+    number = Decimal(str(truth))
     if number.is_nan():
         raise ShardConfigError(
             "ground_truth is NaN, as for a missing cell. Drop the row, or give its answer."
         )
-    # As Python writes it, 1e-07 would read as Euler's number times 1, less 7.
-    return str(model_output), f"{number:f}".replace("Infinity", r"\infty")
+    if number.is_infinite():
+        return r"-\infty" if number < 0 else r"\infty"
+    # In full, as 2e-9 may also mean Euler's number, and with a point, which says that it may be rounded.
+    digits = f"{number:f}"
+    return digits if "." in digits else f"{digits}.0"
 
 
 def _note(outcome: Outcome, pair: tuple[str, str]) -> None:
