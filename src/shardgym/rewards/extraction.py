@@ -9,10 +9,11 @@ _SPARE_CHARS = 1000
 _SPARE_DEPTH = 12
 
 _BRACKET = re.compile(r"[()\[\]{}]")
+_OPENED_IN_A_LOOP = re.compile(rf"([(\[{{][^)\]}}]{{0,30}}?)\1{{{_SPARE_DEPTH},}}")
 _BOX = r"\\(?:boxed|fbox|framebox)"
 _BOX_START = re.compile(_BOX)
 _BRACES = re.compile(rf"(?P<box>{_BOX}\s*\{{)|\\[\\{{}}]|[{{}}]")
-_BOX_WITH_NO_BRACES = re.compile(r"\\boxed\s+([^\s${][^$\n]{0,80})\$")
+_BOX_WITH_NO_BRACES = re.compile(r"\\boxed\s+([^\s${][^$\n]{0,80})(?:\$|\Z)")
 _PERCENT_SIGN = re.compile(r"(?:\s|\\[,;! )]|\$){0,6}\\?%")
 _JOINING_WORD = re.compile(r"\b(?:and|or)\b|[,;]")
 _NEW_SENTENCE = re.compile(r"[.!?][\s$]+[A-Z]")
@@ -23,8 +24,8 @@ _STATED = re.compile(r"(?i:answer(?: is:?|:))\s*(.+)\Z")
 
 _MATH_OR_MISREAD_NUMBER = re.compile(
     r"\$\$[^$]{1,500}\$\$|\$[^$\n]{1,500}\$|\\\(.{1,500}?\\\)|\\\[[\s\S]{1,500}?\\\]"
-    r"|(?<![^\s=*])(?P<number>-?\d[\d,]{0,30}(?:\.\d+)?"
-    r"(?:[eE][-+]?\d+|\s?(?:[x×*]|\\times)\s?10\^(?:-?\d+|\{-?\d+\})|\s?\\?%"  # noqa: RUF001
+    r"|(?:(?<![^\s=*(])|(?<=[a-z]:))(?P<number>-?\d[\d,]{0,30}(?:\.\d+)?"
+    r"(?:[eE][-+]?\d+|\s?(?:[x×*]|\\times)\s?10(?:\^-?\d+|\^\{-?\d+\}|⁻?[⁰¹²³⁴-⁹]+)|\s?\\?%"  # noqa: RUF001
     r"|(?::\d\d){1,2}(?:\s?(?i:[ap]\.?m\b))?))"
 )
 
@@ -40,6 +41,8 @@ def marked_answer(output: str) -> str | None:
     """What a model boxed, put after `####` or wrote alone. None if its answer has to be searched for."""
     if boxes := _boxes(output):
         return None if _SECOND_THOUGHT.search(output, boxes[-1].end) else _last_answer(output, boxes)
+    if unbraced := _BOX_WITH_NO_BRACES.findall(output):
+        return str(unbraced[-1]).strip()
     if line := _GSM8K_OUTPUT.search(output[-200:]):
         return line[1]
     return output.strip() if len(output) <= 200 and _BARE_LATEX.fullmatch(output.strip()) else None
@@ -57,8 +60,12 @@ def truth_answer(truth: str) -> str:
     return stated[1] if stated else truth.strip()
 
 
-def with_numbers_as_latex(output: str) -> str:
-    """Puts dollars around `6.2e14`, `35%` and `2:30` in prose, where math-verify would take only a part."""
+def searchable(output: str) -> str:
+    """Puts dollars around `6.2e14`, `35%` and `2:30` in prose, where math-verify would take only a part.
+
+    Drops brackets that were opened in a loop, on which its parser would take minutes.
+    """
+    output = _OPENED_IN_A_LOOP.sub(" ? ", output)
     return _MATH_OR_MISREAD_NUMBER.sub(lambda found: f"${found[0]}$" if found["number"] else found[0], output)
 
 

@@ -8,6 +8,8 @@ import sympy
 
 from shardgym.rewards.values import same_value
 
+_USED = {"sympy_expr_eq", "sympy_numeric_eq", "sympy_symbolic_eq", "sympy_compare_symbols"}
+
 
 def _private_grader() -> ModuleType:
     """A second copy of math-verify's grader, which compares scalars our way.
@@ -20,9 +22,14 @@ def _private_grader() -> ModuleType:
     grader = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(grader)
     names = vars(grader)
-    if missing := {"sympy_expr_eq", "sympy_numeric_eq", "sympy_symbolic_eq"} - names.keys():
+    if missing := _USED - names.keys():
         raise ImportError(f"This math-verify has no {min(missing)}. Run: pip install 'math-verify==0.9.*'")
-    names.update(sympy_numeric_eq=_same_leaf, sympy_symbolic_eq=lambda *_: False)
+    same_name = grader.sympy_compare_symbols
+    names.update(
+        sympy_numeric_eq=_same_leaf,
+        sympy_symbolic_eq=lambda *_: False,
+        sympy_compare_symbols=lambda one, other: same_name(one, other) or _same_leaf(one, other),
+    )
     return grader
 
 

@@ -4,7 +4,9 @@ import re
 
 _TEXT = r"\\(?:text(?:bf|rm|it|normal)?|mbox|mathrm|operatorname) ?"
 _POWER = r"(?:\^ ?(?:\d|\{ ?-?\d ?\})|\{\^\d\})?"
-_SET_AS_TEXT = rf"(?:{_TEXT}\{{(?! ?(?:and|or) ?\}})(?:[^{{}}\d]|\^\d|\^\{{-?\d\}})+\}}|\\AA\b){_POWER}"
+_SET_AS_TEXT = (
+    rf"(?:{_TEXT}\{{(?! ?(?:and ?\}}|or\b|not\b))(?:[^{{}}\d]|\^\d|\^\{{-?\d\}})+\}}|\\AA\b){_POWER}"
+)
 _DEGREES = r"(?:\{ ?\})?\^ ?(?:\\circ|\{ ?\\circ ?\})|\\degree"
 _END = r"(?= ?(?:$|[,;)\]]|\\right|\\\}|\\text ?\{ ?(?:and|or) ?\}))"
 _WRITTEN_AS_UNIT = re.compile(

@@ -37,9 +37,10 @@ def same_value(one: Any, other: Any) -> bool:
 
 
 def _exact(value: Any) -> Any:
-    """Evaluated, with each decimal as the fraction that its digits spell."""
+    """Evaluated, with each decimal as the fraction that its digits spell, and `i` as the root of -1."""
     decimals = {each: sympy.Rational(str(each)) for each in value.atoms(sympy.Float)}
-    return value.xreplace(decimals).doit()
+    value = value.xreplace(decimals).doit()
+    return value.subs({each: sympy.I for each in value.free_symbols if str(each) == "i"})
 
 
 def _same_number(first: Any, second: Any) -> bool | None:

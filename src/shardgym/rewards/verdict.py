@@ -3,13 +3,9 @@
 import functools
 import re
 from dataclasses import dataclass, replace
-from decimal import Decimal
 from typing import Any
 
-import sympy
-from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse
-
-from shardgym.rewards import clock, extraction
+from shardgym.rewards import clock, extraction, parsing
 from shardgym.rewards.spelling import Spelling, spellings, tidy
 from shardgym.rewards.structure import is_undefined, same_answer
 
@@ -18,14 +14,14 @@ CACHED_VERDICTS = 8192
 CACHED_TRUTHS = 1024
 CACHED_CHARS = 400
 
-_SEARCH = [ExprExtractionConfig(), LatexExtractionConfig()]
-_WHOLE = [LatexExtractionConfig(normalization_config=replace(_SEARCH[1].normalization_config, units=False))]
-_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
 _MISSING = {"", "nan", "null", "<na>", "n/a"}
 _AS_TEXT = re.compile(r"\\(?:text[a-z]*|mbox|math(?:rm|bf|it)) ?\{([^{}]*)\}")
 _WORDS = re.compile(r"\(?([^\W\d_]+(?:[ '-][^\W\d_]+)*)\)?\.?")
 _PROSE = re.compile(r"(?<![\\a-zA-Z])(?!(?:and|or)\b)[a-zA-Z][a-z]+(?![a-zA-Z])")
 _COMMAND_WITH_WORDS = re.compile(r"\\(?:text[a-z]*|mbox|math[a-z]+|operatorname|begin|end) ?(?:\{[^{}]*\})+")
+_NO_SENTENCE = re.compile(r"(?!.*[a-zA-Z]{2}.* [a-zA-Z]{2}).{1,200}")
+_COMMAS_ONLY = re.compile(r"-?\d{1,3}(?:,\d{3})+")
+_LONG_RATIO = re.compile(r"\d{1,99}(?: ?: ?\d{1,99}){2,}")
 _IN_BASE = re.compile(r"\d+_\{?(\d+)\}?")
 
 
@@ -50,19 +46,21 @@ def is_right(output: str, ground_truth: str) -> bool:
 
 
 def _search(output: str, truth: str) -> bool:
-    # math-verify's own alarms stay off: it reports them as a wrong answer, and some hangs outlast them.
-    found = parse(extraction.with_numbers_as_latex(output), _SEARCH, parsing_timeout=None)
-    if not found:
+    if _NO_SENTENCE.fullmatch(whole := output.strip()) and _judge(whole, truth):
+        return True
+    value, text = parsing.search(extraction.searchable(output))
+    if not text:
         return False
-    value, text = found[0], found[-1] if isinstance(found[-1], str) else ""
-    if isinstance(value, str) or _is_misread(text) or clock.read_time(tidy(truth)):
-        return _judge(text, truth)
-    reading = _Reading(Spelling(text), value, text.replace(" ", ""))
-    return _any_match([reading], tidy(truth))
+    # Where we can read the text, our reading stands. math-verify joins what it finds in a row with "and".
+    answer = text.replace(" and ", ", ")
+    if value is None or _is_readable(tidy(answer)):
+        return _judge(answer, truth)
+    truth = tidy(truth)
+    return _any_match([_Reading(Spelling(text), value, text.replace(" ", ""))], truth, cased=False)
 
 
-def _is_misread(text: str) -> bool:
-    return ":" in text or spellings(tidy(text)) != [Spelling(text)]
+def _is_readable(answer: str) -> bool:
+    return bool(clock.read_time(answer)) or any(each.value is not None for each in _read(answer, cased=False))
 
 
 def _judge(answer: str, truth: str) -> bool:
@@ -71,16 +69,24 @@ def _judge(answer: str, truth: str) -> bool:
 
 
 def _verdict(answer: str, truth: str) -> bool:
-    answer, truth = tidy(answer), tidy(truth)
+    truth = tidy(truth)
+    if "," in truth and _COMMAS_ONLY.fullmatch(answer):  # Beside a list, 120,240 is a list.
+        answer = answer.replace(",", ", ")
+    answer = tidy(answer)
     if not answer:
         return False
-    if answer == truth or _words(answer) == _words(truth) is not None:
+    cased = parsing.needs_case(truth) or parsing.needs_case(answer)
+    if answer == truth or (_words(answer) == _words(truth) is not None and not _is_product(truth)):
         return True
     if (on_the_clock := _same_time(answer, truth)) is not None:
         return on_the_clock
+    if _LONG_RATIO.fullmatch(answer) or _LONG_RATIO.fullmatch(truth):
+        return _same_ratio(answer, truth)
+    if extraction.is_runaway(answer, truth):
+        return False
     bases = {found[1] for text in (answer, truth) if (found := _IN_BASE.fullmatch(text))}
     # The parser drops the base.
-    return len(bases) < 2 and not extraction.is_runaway(answer, truth) and _any_match(_read(answer), truth)
+    return len(bases) < 2 and _any_match(_read(answer, cased), truth, cased)
 
 
 _cached_verdict = functools.lru_cache(CACHED_VERDICTS)(_verdict)
@@ -98,8 +104,16 @@ def _same_time(answer: str, truth: str) -> bool | None:
     return None
 
 
-def _any_match(answers: list[_Reading], truth: str) -> bool:
-    truths = (_cached_truth if len(truth) <= CACHED_CHARS else _read_truth)(truth)
+def _same_ratio(answer: str, truth: str) -> bool:
+    """For three terms or more. The parser divides, so that 1:2:3 would be 1:3:2."""
+    if not (_LONG_RATIO.fullmatch(answer) and _LONG_RATIO.fullmatch(truth)):
+        return False
+    given, wanted = ([int(term) for term in text.split(":")] for text in (answer, truth))
+    return any(given) and [term * sum(wanted) for term in given] == [term * sum(given) for term in wanted]
+
+
+def _any_match(answers: list[_Reading], truth: str, cased: bool) -> bool:
+    truths = (_cached_truth if len(truth) <= CACHED_CHARS else _read_truth)(truth, cased)
     pairs = [(wanted, given) for wanted in truths for given in answers if _comparable(wanted, given)]
     # Equal texts settle it before any algebra can blow up.
     if any(wanted.text == given.text != "" for wanted, given in pairs):
@@ -119,41 +133,32 @@ def _comparable(truth: _Reading, answer: _Reading) -> bool:
     return not ((one.at_face and other.hundredths) or (one.hundredths and other.at_face))
 
 
-def _read(text: str) -> list[_Reading]:
-    return [_Reading(spelling, *_parse(spelling.latex)) for spelling in spellings(text)]
+def _read(text: str, cased: bool) -> list[_Reading]:
+    return [_Reading(each, *parsing.parse_whole(each.latex, cased=cased)) for each in spellings(text)]
 
 
-def _read_truth(truth: str) -> list[_Reading]:
+def _read_truth(truth: str, cased: bool) -> list[_Reading]:
     """With no value where the parser's would be nonsense: it takes prose for a product of letters."""
     return [
         replace(each, value=None)
         if each.value is not None and (is_undefined(each.value) or _is_prose(each.spelling.latex))
         else each
-        for each in _read(truth)
+        for each in _read(truth, cased)
     ]
 
 
 _cached_truth = functools.lru_cache(CACHED_TRUTHS)(_read_truth)
 
 
-def _parse(latex: str) -> tuple[Any, str]:
-    if number := _NUMBER.fullmatch(latex):
-        # `int` refuses a text of over 4,300 digits.
-        return sympy.Float(latex) if number[1] else sympy.Integer(int(Decimal(latex))), latex
-    # Without `first_match`, math-verify settles for any piece that parses.
-    found = extraction.has_balanced_braces(latex) and parse(
-        f"\\boxed{{{latex}}}", _WHOLE, extraction_mode="first_match", parsing_timeout=None
-    )
-    if not found:
-        return None, latex.replace(" ", "")
-    value = found[0] if isinstance(found[0], sympy.Basic | sympy.MatrixBase) else None
-    return value, (found[-1] if isinstance(found[-1], str) else latex).replace(" ", "")
-
-
 def _words(text: str) -> str | None:
     """An answer that is only words, such as `\\text{(B)}` or `No solution`, in one spelling."""
     found = _WORDS.fullmatch(" ".join(_AS_TEXT.sub(r"\1", text).split()))
     return found[1].casefold() if found else None
+
+
+def _is_product(truth: str) -> bool:
+    """Two letters such as `Mm`, which are no word."""
+    return len(truth) == 2 and parsing.needs_case(truth)
 
 
 def _is_label(truth: str) -> bool:
