@@ -5,6 +5,7 @@ It knows the answers to the rows that it is given. A prompt can also direct it: 
 """
 
 import asyncio
+import contextlib
 import importlib.metadata
 import json
 import re
@@ -45,14 +46,34 @@ def _call(name: str, number: int, **arguments: Any) -> Row:
 
 
 class ScriptedPolicy:
-    """Serves on a loopback port, from a thread, for as long as its `with` block. An answer takes `seconds`."""
+    """Serves on a loopback port, from a thread, for as long as its `with` block.
+
+    An answer takes `seconds`, and `hanging` requests wait for theirs. While `status` is set, each gets that instead.
+    """
 
     def __init__(self, rows: Iterable[Row] = (), port: int = 0, seconds: float = 0) -> None:
-        self.hanging = 0
+        self.requests = self.hanging = 0
+        self.seconds = seconds
+        self.status: int | None = None
         self.url = ""
-        self._port = port
-        self._seconds = seconds
+        self.port = port
+        self._aborted = asyncio.Event()
         self._known = {_prompt(row["responses_create_params"]["input"]): row for row in rows}
+
+    def abort(self) -> None:
+        """End the requests that are under way, as vLLM's `/pause` does."""
+        aborted, self._aborted = self._aborted, asyncio.Event()
+        self._loop.call_soon_threadsafe(aborted.set)
+
+    async def _is_aborted_within(self, seconds: float | None) -> bool:
+        aborted = self._aborted
+        self.hanging += 1
+        try:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(aborted.wait(), seconds)
+            return aborted.is_set()
+        finally:
+            self.hanging -= 1
 
     def reply(self, row: Row, messages: list[Row], directives: dict[str, str]) -> Row:
         """The assistant's next message."""
@@ -75,16 +96,14 @@ class ScriptedPolicy:
         body = await request.json()
         prompt = _prompt(body["messages"])
         directives = dict(_DIRECTIVE.findall(prompt))
-        if "status" in directives:
-            return web.json_response({"error": "scripted failure"}, status=int(directives["status"]))
-        if "hang" in directives:
-            self.hanging += 1
-            try:
-                await asyncio.Event().wait()
-            finally:
-                self.hanging -= 1
-        if self._seconds:
-            await asyncio.sleep(self._seconds)
+        self.requests += 1
+        if status := self.status or directives.get("status"):
+            return web.json_response({"error": "scripted failure"}, status=int(status))
+        answer = {"id": "scripted", "object": "chat.completion", "created": 0, "model": body["model"]}
+        seconds = None if "hang" in directives else self.seconds
+        if seconds != 0 and await self._is_aborted_within(seconds):
+            cut = {"index": 0, "message": {"role": "assistant", "content": "The"}, "finish_reason": "abort"}
+            return web.json_response({**answer, "choices": [cut]})
         row = self._known.get(_DIRECTIVE.sub("", prompt), {})
         message = {"role": "assistant", "content": None, **self.reply(row, body["messages"], directives)}
         if body.get("logprobs"):
@@ -93,22 +112,22 @@ class ScriptedPolicy:
             message["generation_token_ids"] = tokens
             message["generation_log_probs"] = [-0.5] * len(tokens)
         choice = {"index": 0, "message": message, "finish_reason": "stop"}
-        answer = {"id": "scripted", "object": "chat.completion", "created": 0, "model": body["model"]}
         return web.json_response({**answer, "choices": [choice]})
 
     async def _models(self, request: web.Request) -> web.Response:
         return web.json_response({"object": "list", "data": [{"id": "scripted", "object": "model"}]})
 
+    def routes(self) -> list[web.RouteDef]:
+        return [web.post("/v1/chat/completions", self._complete), web.get("/v1/models", self._models)]
+
     async def _open(self) -> None:
         app = web.Application(client_max_size=2**26)
-        app.add_routes(
-            [web.post("/v1/chat/completions", self._complete), web.get("/v1/models", self._models)]
-        )
+        app.add_routes(self.routes())
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", self._port, backlog=2048).start()
-        self._port = self._runner.addresses[0][1]
-        self.url = f"http://127.0.0.1:{self._port}/v1"
+        await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=2048).start()
+        self.port = self._runner.addresses[0][1]
+        self.url = f"http://127.0.0.1:{self.port}/v1"
 
     def __enter__(self) -> Self:
         self._loop = asyncio.new_event_loop()

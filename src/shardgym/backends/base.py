@@ -24,7 +24,7 @@ class Catalog:
     does so for a taskset. `refused` says why a hosted name cannot take rows. `servers` gives each server's
     type. `ray_users` are the servers that submit Ray tasks. `extra` is the backend's own.
     `agent_map` is Gym's setting of that name. `allowed_agents` has the kinds of agent that a verifier accepts,
-    if it says, and `pairings` each route's kind of agent and its own verifier.
+    if it says, and `pairings` each route's kind of agent and its own verifiers.
     """
 
     agents: tuple[str, ...] = ()
@@ -36,7 +36,7 @@ class Catalog:
     extra: Mapping[str, Any] = field(default_factory=dict, repr=False)
     agent_map: Mapping[str, str] = field(default_factory=dict)
     allowed_agents: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    pairings: Mapping[str, tuple[str, str | None]] = field(default_factory=dict)
+    pairings: Mapping[str, tuple[str, tuple[str, ...]]] = field(default_factory=dict)
 
 
 def agent_map_of(config: Mapping[str, Any]) -> dict[str, str]:

@@ -30,21 +30,46 @@ class Router:
         self._named = {shard: (shard, c.agents[0]) for shard, c in catalogs.items() if len(c.agents) == 1}
         self._named.update(self._sources)
         self._only = next(iter(self.agents.values())) if len(self.agents) == 1 else None
+        self._agent_map = {old: new for c in catalogs.values() for old, new in c.agent_map.items()}
+        self._allowed = {name: kinds for c in catalogs.values() for name, kinds in c.allowed_agents.items()}
+        self._pairings = {route: pair for c in catalogs.values() for route, pair in c.pairings.items()}
 
     def find(self, row: Any, route: str | None = None) -> tuple[str, str]:
         """The shard, and the route within it. Raises `NoRouteError`."""
+        name = source = None
         if type(row) is dict or isinstance(row, Mapping):
             if "task_input" in row and isinstance(task := row.get("task_id"), Mapping) and "taskset" in task:
-                return self._look_up("task_id.taskset", task["taskset"], self._tasksets)
+                return self._paired(self._look_up("task_id.taskset", task["taskset"], self._tasksets), None)
             if (reference := row.get("agent_ref")) is not None:
                 if not isinstance(reference, Mapping):
                     raise NoRouteError(
                         f'agent_ref must be a mapping such as {{"name": ...}}, not {reference!r:.60}.'
                     )
-                if reference.get("name") is not None:
-                    return self._look_up("agent_ref.name", reference["name"], self.agents)
-            if (source := row.get("task_source")) is not None:
-                return self._look_up("task_source", source, self._sources)
+                name = reference.get("name")
+            source = row.get("task_source")
+        found = self._choose(name, source, route)
+        return self._paired(found, source) if self._allowed else found
+
+    def _paired(self, found: tuple[str, str], source: object) -> tuple[str, str]:
+        """A verifier would give 0 to what a kind of agent that it does not accept produces."""
+        kind, verifiers = self._pairings.get(found[1], ("", ()))
+        for verifier in (source, *verifiers) if kind else ():
+            if isinstance(verifier, str) and kind not in (allowed := self._allowed.get(verifier, (kind,))):
+                raise NoRouteError(
+                    f"{found[1]!r} runs a {kind}, and the allowed_agents of {verifier!r} are {_listed(allowed)}. "
+                    "Route the row to such an agent, or set allow_unsupported_pairing: true."
+                )
+        return found
+
+    def _choose(self, name: object, source: object, route: str | None) -> tuple[str, str]:
+        if self._agent_map and (route is None or name is not None or source is not None):
+            for key in (name, source, "_default"):
+                if isinstance(key, str) and key in self._agent_map:
+                    return self._look_up(f"agent_map.{key}", self._agent_map[key], self.agents)
+        if name is not None:
+            return self._look_up("agent_ref.name", name, self.agents)
+        if source is not None:
+            return self._look_up("task_source", source, self._sources)
         if route is not None:
             return self._look_up("route", route, self._named)
         if self._only is None:

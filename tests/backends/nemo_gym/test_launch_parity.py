@@ -67,7 +67,7 @@ def test_six_environments_give_the_same_results_forked_and_stock():
     rows = [each for server in SERVERS for row in known[server] for each in right_and_wrong(server, row)]
     results = {}
     with ToolCaller(known["mcqa"] + known["gpqa_diamond"] + known["example_multi_step"]) as policy:
-        for launch, scripts in (("auto", 0), ("stock", 19)):
+        for launch, scripts in (("auto", 0), ("stock", 13)):
             cfg = gym_config(gym_shard("all", *SERVERS), server_launch=launch)
             with sg.build_sharded_gym_actors(cfg, base_urls=[policy.url], model_name="m") as gym:
                 commands = [Path(f"/proc/{pid}/cmdline").read_text().split("\0") for pid in footprint(gym)]

@@ -67,7 +67,7 @@ def test_two_shards_on_separate_nodes_score_the_wheels_rows_and_leave_nothing(tm
         processes = footprint(gym)
         ports = [port for port in listeners(processes) if 5000 <= port < 6000]  # The rest are Ray's.
     assert (tmp_path / "mcqa/1/mcqa_simple_agent.log").exists()
-    assert len(ports) == 15
+    assert len(ports) == 12
     assert all_gone(processes) and all(map(port_is_free, ports)) and not live_groups()
 
 
@@ -115,15 +115,16 @@ def test_a_run_outlives_bad_rows_dead_servers_and_a_dead_policy():
         assert kinds(outcomes) == ["crashed"] * 3 + ["ok"]
         assert "Server mcqa_simple_agent was killed by SIGKILL" in outcomes[0].failure.message
         assert kinds(gym.run_rollouts(rows)) == ["ok"] * 5
-        assert all_gone(processes)
+        (after,) = gym.status()
+        assert (after.restarts, after.worker_pid) == (1, before.worker_pid)
+        assert len(family(after.pid)) == len(processes)
 
         policy.__exit__()
         outcomes = list(gym.run_rollouts(rows))
         assert all(f"policy_model cannot reach {policy.url}" in out.failure.message for out in outcomes)
-        port = int(policy.url.split(":")[2].removesuffix("/v1"))
-        with proxy_with_no_backend(port):
+        with proxy_with_no_backend(policy.port):
             assert "ConnectionResetError" in next(gym.run_rollouts(rows[:1], timeout=60)).failure.message
-        with ScriptedPolicy(rows, port=port):
+        with ScriptedPolicy(rows, port=policy.port):
             assert kinds(gym.run_rollouts(rows)) == ["ok"] * 5
 
         processes = family(restarted(gym).pid)

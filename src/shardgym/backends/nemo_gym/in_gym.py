@@ -6,7 +6,7 @@ import pickle
 import runpy
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,6 @@ _SERVER_MODULES = (
     "uvicorn.loops.auto",
     "uvloop",
     "pydantic.v1",
-    "ray",  # Each agent's relay connects to Ray.
 )
 
 
@@ -60,13 +59,15 @@ def preload(for_servers: bool) -> None:
         os.environ["SHARDGYM_FORK_HAZARD"] = "importing Gym starts a thread"
 
 
-def resolve(reply_fd: int, config: Mapping[str, Any], peers: Mapping[str, Mapping[str, Any]]) -> None:
+def resolve(
+    reply_fd: int, config: Mapping[str, Any], peers: Mapping[str, Mapping[str, Any]], gateway_url: str
+) -> None:
     """Write the inventory or an error, the peers' entries, and any reason not to fork, to a file."""
     from shardgym.backends.nemo_gym import resolving
 
     reply: dict[str, Any] = {"hazard": os.environ.get("SHARDGYM_FORK_HAZARD"), "peers": {}}
     try:
-        reply["inventory"] = resolving.take_inventory(config)
+        reply["inventory"] = resolving.take_inventory(config, gateway_url)
         if reply["inventory"].dangling():
             reply["peers"] = {name: resolving.entry_names(peer) for name, peer in peers.items()}
     except Exception as error:
@@ -75,19 +76,10 @@ def resolve(reply_fd: int, config: Mapping[str, Any], peers: Mapping[str, Mappin
         pickle.dump(reply, file, 5)
 
 
-def serve_head(instances: Sequence[Mapping[str, Any]]) -> None:
-    from nemo_gym.server_utils import HeadServer
-
-    _, thread, head = HeadServer.run_webserver()
-    head.set_server_instances(list(instances))
-    head.mark_ready()
-    thread.join()
-    raise SystemExit(1)
-
-
 def serve(entrypoint: str) -> None:
     """Run a server's unmodified entrypoint, as `python app.py` in its folder would."""
     here = Path.cwd()
     sys.path[:0] = [str((here / entrypoint).parent), *os.environ["PYTHONPATH"].split(os.pathsep)]
     patches.settle_in(here)
+    patches.carry_rows()
     runpy.run_path(str(here / entrypoint), run_name="__main__")

@@ -2,8 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
+
+from shardgym.backends.models import Model
 
 HEAD = "head_server"
+# The head server's routes for a row's captures, before and after the row.
+CLEAR_PATH = "/shardgym/clear"
+FINISH_PATH = "/shardgym/finish"
 # The config travels in one environment variable, which Linux limits to 128 KiB with its name.
 MOST_CONFIG_BYTES = 128 * 1024 - len("NEMO_GYM_CONFIG_DICT=") - 1
 
@@ -24,7 +30,10 @@ class Reference:
 
 @dataclass(frozen=True)
 class Server:
-    """`folder` is None if the server's code is not found. `port` is set only if the config pins it."""
+    """`folder` is None if the server's code is not found. `port` is set only if the config pins it.
+
+    `uses_ray` says that it submits tasks. It joins Ray unless its `ray_enabled` is False.
+    """
 
     name: str
     type: str
@@ -35,18 +44,53 @@ class Server:
     port: int | None
     num_workers: int
     uses_ray: bool
+    ray_enabled: bool | None
     references: tuple[Reference, ...]
-    endpoints: tuple[str, ...] = field(repr=False)
     example_file: str | None = None
     venv: str = ""
     venv_command: str = ""
 
+    @property
+    def is_model(self) -> bool:
+        return self.type == "responses_api_models"
+
+
+@dataclass(frozen=True)
+class Route:
+    """`environment` is the name and kind of the server that Gym would send its rows to.
+
+    Its `verifiers` score `cohort` rows as one group. `captures` says that its model calls are recorded.
+    """
+
+    agent: str | None
+    agent_kind: str | None
+    verifiers: tuple[str, ...]
+    environment: tuple[str, str] | None
+    cohort: int
+    captures: bool
+
+
+@dataclass(frozen=True)
+class Collector:
+    """What Gym's rollout collector would do. `ignored` are the settings that we do not apply, with remedies."""
+
+    settings: Mapping[str, Any]
+    create_params: Mapping[str, Any]
+    allowed_agents: Mapping[str, tuple[str, ...]]
+    routes: Mapping[str, Route]
+    ignored: Mapping[str, str]
+
 
 @dataclass(frozen=True)
 class Inventory:
-    """`fronts` maps each route to the server that takes its `/run`. `idle` are entries that start nothing."""
+    """`fronts` maps each route to the server that takes its `/run`. `idle` are entries that start nothing.
+
+    `relays` only pass requests on to an agent. They are not launched, and their address is that agent's.
+    `versions` are those of Python and Ray. With a gateway, `model_yaml` is the model servers' own config.
+    """
 
     gym_version: str
+    versions: tuple[str, str]
     servers: Mapping[str, Server]
     head_port: int | None
     fronts: Mapping[str, str]
@@ -57,18 +101,27 @@ class Inventory:
     reuse_venvs: bool
     endpoint_wait_seconds: float
     env: Mapping[str, str] = field(repr=False)
+    relays: Mapping[str, str]
+    collector: Collector
     yaml: str = field(repr=False)
+    model_yaml: str = field(default="", repr=False)
+    models: tuple[Model, ...] = ()
 
-    def render(self, ports: Mapping[str, int]) -> str:
-        """The text that each server gets as its config."""
-        text = self.yaml
+    @property
+    def launched(self) -> dict[str, Server]:
+        return {name: server for name, server in self.servers.items() if name not in self.relays}
+
+    def render(self, ports: Mapping[str, int], *, for_models: bool = False) -> str:
+        """The text that a server gets as its config."""
+        text = (for_models and self.model_yaml) or self.yaml
         for name, port in ports.items():
             text = text.replace(port_mark(name), str(port))
         return text
 
     @property
     def config_bytes(self) -> int:
-        return len(self.render(dict.fromkeys([HEAD, *self.servers], 65535)).encode())
+        ports = dict.fromkeys([HEAD, *self.servers], 65535)
+        return max(len(self.render(ports, for_models=which).encode()) for which in (False, True))
 
     def dangling(self) -> list[tuple[Server, Reference]]:
         """The references that no server of this shard answers to."""

@@ -3,10 +3,16 @@
 This runs in Gym's interpreter, which may lack our packages. Nothing is imported until it is patched.
 """
 
+import contextvars
 import functools
 import importlib.metadata
+import json
+import os
 from pathlib import Path
 from typing import Any
+
+#: It holds the arguments of `carry_rows`, as JSON.
+CARRY_VARIABLE = "SHARDGYM_CARRY_ROWS"
 
 
 def lenient_parser() -> Any:
@@ -47,3 +53,47 @@ def settle_in(folder: Path) -> None:
         nemo_gym.WORKING_DIR = folder
         nemo_gym.CACHE_DIR, nemo_gym.RESULTS_DIR = folder / "cache", folder / "results"
     nemo_gym._augment_sys_path()
+
+
+def carry_rows() -> None:
+    """Have a server pass on, in each request that it makes, the header which names the row that it works for.
+
+    Gym has no way to tell which row a model's request is for. The header goes only to URLs with one of the
+    given beginnings, and gets `suffix` added.
+    """
+    import aiohttp
+    import fastapi
+
+    if CARRY_VARIABLE not in os.environ:
+        return
+    header, suffix, beginnings = json.loads(os.environ[CARRY_VARIABLE])
+    name, ours = header.encode(), tuple(beginnings)
+    row: contextvars.ContextVar[str] = contextvars.ContextVar("row", default="")
+    serve, request = fastapi.FastAPI.__call__, aiohttp.ClientSession.request
+
+    async def serve_row(self: Any, scope: Any, receive: Any, send: Any) -> None:
+        given = next((value for key, value in scope.get("headers", ()) if key == name), b"").decode("latin-1")
+        # Also when there is none: a connection's next request may inherit the context of its last.
+        row.set(given and given.removesuffix(suffix) + suffix)
+        await serve(self, scope, receive, send)
+
+    def send_row(self: Any, method: str, url: Any, **options: Any) -> Any:
+        if (value := row.get()) and str(url).startswith(ours):
+            options["headers"] = {**dict(options.get("headers") or ()), header: value}
+        return request(self, method, url, **options)
+
+    fastapi.FastAPI.__call__ = serve_row  # type: ignore[assignment,method-assign]
+    aiohttp.ClientSession.request = send_row  # type: ignore[method-assign]
+
+
+def attach_observations(
+    row: dict[str, Any], result: dict[str, Any], folders: list[Path], seconds: float
+) -> None:
+    """Add a row's recorded model calls to its result, by the private steps of Gym's collector."""
+    from nemo_gym import rollout_collection as collector
+
+    redacted = collector._has_observation_gap(result, "multimodal_history_redacted")
+    collector.merge_model_call_capture_into_record(result, folders, include_payloads=not redacted)
+    if any(key in result for key in ("ng_model_call_capture", "ng_agent_observations", "ng_trajectory")):
+        collector._attach_trajectory_record(row, result)
+    collector._attach_ng_perf(result, observability_enabled=True, rollout_latency_ms=1000 * seconds)

@@ -27,7 +27,7 @@ class PortBook:
         self.release()
         wanted = {
             HEAD: inventory.head_port,
-            **{name: server.port for name, server in inventory.servers.items()},
+            **{name: server.port for name, server in inventory.launched.items()},
         }
         pinned = set(wanted.values())
         free = (

@@ -1,7 +1,9 @@
 """What is wrong with a resolved shard, of the things that Gym's own parse lets through."""
 
+import platform
 from collections import Counter
 from collections.abc import Collection, Mapping
+from importlib.metadata import version
 
 from shardgym.backends.nemo_gym.inventory import MOST_CONFIG_BYTES, Inventory
 from shardgym.config.fields import did_you_mean
@@ -43,16 +45,33 @@ def find_problems(
         problems.append(
             f"{' and '.join(users)} both set port {port}. Remove `port`, and a free one is chosen."
         )
-    needed = len(servers) + 1 - pinned.total()
+    needed = len(inventory.launched) + 1 - pinned.total()
     if needed > sum(port not in pinned for port in ports):
         own = f"{ports.start}-{ports.stop - 1}"
         problems.append(
             f"Too few ports: shard {shard!r} needs {needed} for each replica, and a replica's slice ({own}) "
             f"has {len(ports)}. Widen port_range_low to port_range_high."
         )
+    if mismatch := ray_mismatch(inventory, declared=True):
+        problems.append(mismatch)
     if (size := inventory.config_bytes) > MOST_CONFIG_BYTES:
         problems.append(
             f"The config of shard {shard!r} is {size / 1024:.0f} KiB. Gym passes it in one environment "
             "variable, which is limited to 128 KiB. Split the shard, or move long texts into files."
         )
     return problems
+
+
+def ray_mismatch(inventory: Inventory, *, declared: bool) -> str | None:
+    """Ray refuses a process whose Python or Ray differs from its own.
+
+    This is about the servers that say that they join Ray, or else about those that say nothing.
+    """
+    names = [name for name, server in inventory.launched.items() if server.ray_enabled is (declared or None)]
+    if not names or inventory.versions == (ours := (platform.python_version(), version("ray"))):
+        return None
+    why = "joins Ray" if declared else "does not set ray_enabled = False, and so joins Ray"
+    return (
+        "{}: {}, which needs the cluster's Python {} and Ray {}. Its server_venv has Python {} and Ray {}. "
+        "Run the job on those, or take the server out."
+    ).format(", ".join(names), why, *ours, *inventory.versions)

@@ -4,13 +4,17 @@ import ast
 import contextlib
 import json
 import re
-import uuid
 from collections.abc import Mapping
 from typing import Any
 
 from shardgym.backends.base import RowFailedError
+from shardgym.backends.models import read_refusal
+from shardgym.backends.nemo_gym.inventory import Route
+from shardgym.backends.nemo_gym.numbering import ROLLOUT, ROLLOUT_ID, TASK
 from shardgym.outcome import Failure
 
+_IDENTITY = (TASK, ROLLOUT, ROLLOUT_ID, "_ng_attempt_index", "agent_ref", "task_source", "skills_ref")
+_MOST_CHARACTERS = 4000
 _QUOTED = re.compile(r"Hit an exception in (\S+) calling an inner server: (b'.*'|b\".*\")", re.DOTALL)
 
 
@@ -19,23 +23,28 @@ def is_task(row: Mapping[str, Any]) -> bool:
     return "task_input" in row and isinstance(row.get("task_id"), Mapping)
 
 
-def request_body(row: Any, agent: str | None) -> dict[str, Any]:
-    if not isinstance(row, Mapping):
-        raise TypeError(f"A NeMo Gym row is a mapping, not {type(row).__name__}.")
-    if not is_task(row):
-        named = isinstance(row.get("agent_ref"), Mapping) and row["agent_ref"].get("name")
-        return dict(row) if named or agent is None else {**row, "agent_ref": {"name": agent}}
-    indices = (row.get("_ng_task_index"), row.get("_ng_rollout_index"))
-    rollout_id = row.get("_ng_rollout_id") or (
-        uuid.uuid4().hex if None in indices else "{}-{}".format(*indices)
-    )
-    return {
-        "episode_id": {"rollout_id": rollout_id, "attempt": row.get("_ng_attempt_index", 0)},
-        "task": {"task_id": row["task_id"], "task_input": row["task_input"]},
-    }
+def prepared(row: dict[str, Any], route: Route, create_params: Mapping[str, Any]) -> dict[str, Any]:
+    """Change our copy of a row as Gym's collector would, and return what is sent for it."""
+    if is_task(row):
+        rollout_id = row.get(ROLLOUT_ID) or f"{row.get(TASK)}-{row[ROLLOUT]}"
+        return {
+            "episode_id": {"rollout_id": rollout_id, "attempt": row.get("_ng_attempt_index", 0)},
+            "task": {"task_id": row["task_id"], "task_input": row["task_input"]},
+        }
+    named = row["agent_ref"].get("name") if isinstance(row.get("agent_ref"), Mapping) else None
+    if route.agent is not None and named != route.agent:
+        row["agent_ref"] = {"name": route.agent}
+    if create_params and isinstance(row.get("responses_create_params"), Mapping):
+        row["responses_create_params"] = {**row["responses_create_params"], **create_params}
+    return row
 
 
-def result_of(row: Mapping[str, Any], answer: Any) -> Any:
+def identity(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that Gym's collector copies from a row to its result."""
+    return {key: row[key] for key in _IDENTITY if row.get(key) is not None}
+
+
+def result_of(row: Mapping[str, Any], route: Route, answer: Any) -> Any:
     """The row's result. Raises `RowFailedError` for a failure that Gym reports with status 200."""
     if not isinstance(answer, dict):
         return answer
@@ -43,8 +52,27 @@ def result_of(row: Mapping[str, Any], answer: Any) -> Any:
         if failure := answer.get("failure"):
             message = str(failure.get("failure_reason"))
             raise RowFailedError(Failure("error", message, failure.get("failure_kind"), result=answer))
-        return answer.get("result")
+        if not isinstance(answer.get("result"), dict):
+            message = "The environment server answered with neither a failure nor a result."
+            raise RowFailedError(Failure("error", message, "ValueError", result=answer))
+        answer = answer["result"] | {"_ng_task_id": answer.get("task_id")}
+    if route.environment is not None:
+        answer["_ng_environment_server"], answer["_ng_result_type"] = route.environment
+    answer.update(identity(row))
     return answer
+
+
+def http_failure(route: str, status: int, body: bytes) -> Failure:
+    """A model's own status and text, if its refusal is the cause."""
+    text = error_text(body)
+    if refusal := read_refusal(text):
+        model, status, text = refusal
+        return Failure(
+            "error", f"A request of {model} failed: {text[:_MOST_CHARACTERS]}", "HTTPError", None, status
+        )
+    return Failure(
+        "error", f"{route} answered {status}: {text[:_MOST_CHARACTERS]}", "HTTPError", None, status
+    )
 
 
 def error_text(body: bytes) -> str:

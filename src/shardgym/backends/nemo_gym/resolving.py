@@ -4,9 +4,10 @@ Importing Gym changes `sys.path`, `print` and the environment, so this runs in a
 """
 
 import os
-import re
+import platform
 import shlex
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,10 @@ from nemo_gym.config_types import ConfigError
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from shardgym.backends.nemo_gym import patches
+from shardgym.backends.nemo_gym import patches, ray_use
+from shardgym.backends.nemo_gym.collector_settings import read_collector
 from shardgym.backends.nemo_gym.inventory import HEAD, Inventory, Reference, Server, port_mark
+from shardgym.backends.nemo_gym.model_servers import reroute
 
 _AGENT, _RESOURCES, _MODEL, _ENVIRONMENT = _TYPES = (
     "responses_api_agents",
@@ -26,7 +29,7 @@ _AGENT, _RESOURCES, _MODEL, _ENVIRONMENT = _TYPES = (
     "responses_api_models",
     "environment_servers",
 )
-_RAY_ENABLED = re.compile(r"^\s+ray_enabled\b[^=\n]*=\s*(True|False)", re.MULTILINE)
+_RELAY = "legacy_agent"
 _UNASSIGNED_PORT = -1
 
 
@@ -70,7 +73,7 @@ def describe_error(error: Exception) -> str:
     return f"{type(error).__name__}: {text}"
 
 
-def take_inventory(config: Mapping[str, Any]) -> Inventory:
+def take_inventory(config: Mapping[str, Any], gateway_url: str = "") -> Inventory:
     """Resolve one replica's config. Reads files only. Raises what Gym raises."""
     env_before = dict(os.environ)
     head = {"port": _UNASSIGNED_PORT, **config.get(HEAD, {})}
@@ -89,20 +92,26 @@ def take_inventory(config: Mapping[str, Any]) -> Inventory:
         elif not parsed[name] or any(key in _TYPES for key in parsed[name]):
             idle.append(str(name))
     parsed.skip_venv_if_present = reuse_venvs
+    relays = _relays(servers)
     fronts, sources, refused = _routes(parsed, servers)
+    fronts = {route: relays.get(front, front) for route, front in fronts.items()}
     tasksets = dict(parsed.get("environment_server_routes") or {})
     wait_seconds = parsed.get("model_endpoint_readiness_timeout_seconds")
 
     for server in servers.values():
-        parsed[server.name][server.type][server.implementation].port = port_mark(server.name)
+        node = parsed[server.name][server.type][server.implementation]
+        node.port = port_mark(relays.get(server.name, server.name))
+        if server.name in relays:
+            node.host = servers[relays[server.name]].host
     parsed[HEAD].port = port_mark(HEAD)
-    parsed.disallowed_ports = [port_mark(name) for name in (HEAD, *servers)]
+    parsed.disallowed_ports = [port_mark(name) for name in (HEAD, *servers) if name not in relays]
     env = {name: value for name, value in os.environ.items() if env_before.get(name) != value}
     env["UV_CACHE_DIR"] = parsed.uv_cache_dir
     if parsed.get("uv_lock_timeout_seconds") is not None:
         env["UV_LOCK_TIMEOUT"] = str(parsed.uv_lock_timeout_seconds)
-    return Inventory(
+    inventory = Inventory(
         gym_version=version("nemo-gym"),
+        versions=(platform.python_version(), version("ray")),
         servers=servers,
         head_port=_pinned(head["port"]),
         fronts=fronts,
@@ -113,8 +122,25 @@ def take_inventory(config: Mapping[str, Any]) -> Inventory:
         reuse_venvs=reuse_venvs,
         endpoint_wait_seconds=600.0 if wait_seconds is None else float(wait_seconds),
         env=env,
+        relays=relays,
+        collector=read_collector(parsed, servers, fronts),
         yaml=OmegaConf.to_yaml(parsed),
     )
+    if not gateway_url or not (models := reroute(parsed, inventory, gateway_url)):
+        return inventory
+    # Only they get it: some agents hand a model server's URL on to a sandbox, which cannot reach our loopback.
+    return replace(inventory, models=models, model_yaml=OmegaConf.to_yaml(parsed))
+
+
+def _relays(servers: Mapping[str, Server]) -> dict[str, str]:
+    """Each with its agent. One whose port is pinned has a user whom we do not know."""
+    return {
+        server.name: reference.name
+        for server in servers.values()
+        if (server.type, server.implementation) == (_ENVIRONMENT, _RELAY) and server.port is None
+        for reference in server.references
+        if reference.field == "agent_server" and reference.name in servers
+    }
 
 
 def _pinned(port: Any) -> int | None:
@@ -136,8 +162,8 @@ def _server(name: str, parsed: DictConfig) -> Server | None:
     # Gym counts a folder only if it has a manifest; with a ready venv, none is needed.
     with_manifest = [p for p in found if (p / "requirements.txt").exists() or (p / "pyproject.toml").exists()]
     folder = next(iter(with_manifest + found), None)
-    urls = [value for key, value in values.items() if kind == _MODEL and str(key).endswith("base_url")]
-    flat = [url for value in urls for url in (value if isinstance(value, list) else [value])]
+    script = folder and folder / values["entrypoint"]
+    ray_enabled = ray_use.declared(script, component_search_roots()) if script else False
     return Server(
         name=name,
         type=kind,
@@ -147,9 +173,9 @@ def _server(name: str, parsed: DictConfig) -> Server | None:
         host=values.get("host") or parsed.get("default_host") or "127.0.0.1",
         port=_pinned(values.get("port")),
         num_workers=int(values.get("num_workers") or 1),
-        uses_ray=bool(folder and _uses_ray(folder / values["entrypoint"])),
+        uses_ray=ray_use.submits_tasks(script) if script and ray_enabled is None else bool(ray_enabled),
+        ray_enabled=ray_enabled,
         references=tuple(_references(values, "")),
-        endpoints=tuple(dict.fromkeys(url for url in flat if isinstance(url, str) and "://" in url)),
         example_file=_example_file(values.get("datasets") or []),
         venv=str(get_venv_path(folder, parsed)) if folder else "",
         venv_command=_venv_command(folder, parsed, name) if folder else "",
@@ -200,9 +226,7 @@ def _routes(
                 )
             else:
                 # The legacy relay passes bytes on unread, so rows skip that hop.
-                fronts[name] = (
-                    name if not before or before[0].implementation == "legacy_agent" else before[0].name
-                )
+                fronts[name] = name if not before or before[0].implementation == _RELAY else before[0].name
         elif server.type == _RESOURCES:
             pins = global_config.dataset_agent_pins(parsed, name)
             try:
@@ -216,10 +240,3 @@ def _routes(
             del sources[name]
             refused[name] = f"its agent {agent!r} cannot take rows"
     return fronts, sources, refused
-
-
-def _uses_ray(entrypoint: Path) -> bool:
-    """Gym leaves Ray on for a server that does not say, so then its code decides."""
-    if declared := _RAY_ENABLED.findall(entrypoint.read_text(errors="replace")):
-        return "True" in declared
-    return any(".remote(" in file.read_text(errors="replace") for file in entrypoint.parent.glob("*.py"))

@@ -2,26 +2,33 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import pickle
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from shardgym.backends.base import BackendContext, StartCrashError, StartError
+from shardgym.backends.base import RESOURCES, BackendContext, StartCrashError, StartError
+from shardgym.backends.models import JUDGING, ROW_HEADER
 from shardgym.backends.nemo_gym.inventory import HEAD, Inventory, Server
+from shardgym.backends.nemo_gym.patches import CARRY_VARIABLE
 from shardgym.backends.nemo_gym.ports import PortBook, listens
-from shardgym.backends.nemo_gym.problems import find_problems
+from shardgym.backends.nemo_gym.problems import find_problems, ray_mismatch
 from shardgym.backends.nemo_gym.venvs import PER_SERVER, Interpreter, main_interpreter, prepare_venv
 from shardgym.process.child import Child, spawn
 from shardgym.process.forking import ForkServer
 
 _IN_GYM = "shardgym.backends.nemo_gym.in_gym"
+_IN_HEAD = "shardgym.backends.nemo_gym.in_head"
+_STOCK_SITE = str(Path(__file__).with_name("stock_site"))
+# Rows would spend their deadlines in the queue for a connection.
+_NO_LIMITS = {"global_aiohttp_connector_limit": 0, "global_aiohttp_connector_limit_per_host": 0}
 _FORKABLE_VERSIONS = ("0.7.",)
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.03
 _STOP_GRACE_SECONDS = 2.0
 _MOST_PORT_CLASHES = 5
 
@@ -43,6 +50,10 @@ class Stack:
         self._parents: dict[Interpreter, ForkServer] = {}
         self._book = PortBook(context.ports)
         self._hazard: str | None = None
+        self._hosts: dict[str, str] = {}
+        self._ports: dict[str, int] = {}
+        self._pythons: dict[str, Interpreter] = {}
+        self._parent_of: dict[str, ForkServer] = {}
         # Gym sets these from its working directory at import; the servers must inherit one value.
         cache = str(Path.cwd() / "cache" / "huggingface")
         self._env = {"HF_HOME": cache, "HF_DATASETS_CACHE": cache, "PYTHONUNBUFFERED": "1", **os.environ}
@@ -66,7 +77,7 @@ class Stack:
     async def resolve(self) -> None:
         """Set `inventory`. Raises `StartError` with every problem of the config."""
         context = self._context
-        config = {"policy_api_key": "unused", **context.config}
+        config = {"policy_api_key": "unused", **_NO_LIMITS, **context.config}
         if config.get("use_absolute_ip") or not config.get("default_host"):
             config["default_host"] = context.node_address
         # Without this, each server that uses Ray starts a cluster of its own.
@@ -75,7 +86,7 @@ class Stack:
         with tempfile.TemporaryFile() as file:
             child = parent.fork(
                 f"{_IN_GYM}:resolve",
-                [config, context.peers],
+                [config, context.peers, context.gateway_url],
                 log=context.log_dir / "resolve.log",
                 pass_fds=[file.fileno()],
             )
@@ -88,6 +99,8 @@ class Stack:
         self.inventory = reply["inventory"]
         if problems := find_problems(context.shard.name, self.inventory, context.ports, reply["peers"]):
             raise StartError("\n".join(problems))
+        if doubt := ray_mismatch(self.inventory, declared=False):
+            context.note(doubt)
         self._hazard = reply["hazard"]
         if context.shard.server_launch == "auto" and not self.inventory.gym_version.startswith(
             _FORKABLE_VERSIONS
@@ -104,13 +117,22 @@ class Stack:
 
     async def launch(self) -> None:
         """Start every server, and return once each answers on a port that it owns."""
-        interpreters = await self._interpreters()
-        forked = self._choose_forked(interpreters)
+        self._pythons = await self._interpreters()
+        self._parent_of = {
+            name: self._parent(self._pythons[name]) for name in self._choose_forked(self._pythons)
+        }
+        self._parent_of[HEAD] = self._parents[self._main]
+        self._hosts = {
+            **{name: server.host for name, server in self.inventory.launched.items()},
+            HEAD: "127.0.0.1",
+        }
         taken: set[int] = set()
         while True:
-            ports = self._book.assign(self.inventory, taken)
+            self._ports = self._book.assign(self.inventory, taken)
+            for name, host in self._hosts.items():
+                self.urls[name] = f"http://{f'[{host}]' if ':' in host else host}:{self._ports[name]}"
             try:
-                return await self._boot(ports, interpreters, forked)
+                return await self._boot(self._hosts)
             except _PortTakenError as clash:
                 taken.add(clash.port)
                 if len(taken) > _MOST_PORT_CLASHES:
@@ -120,7 +142,7 @@ class Stack:
                 await asyncio.gather(*(child.stopped() for child in self.children.values()))
 
     async def _interpreters(self) -> dict[str, Interpreter]:
-        servers = self.inventory.servers.values()
+        servers = self.inventory.launched.values()
         if self._context.shard.server_venv != PER_SERVER:
             return {server.name: self._main for server in servers}
         builders = {server.venv: server for server in servers}
@@ -156,26 +178,28 @@ class Stack:
             self._context.note(f"launching {', '.join(unsuited)} as Gym does: num_workers is above 1")
         return chosen.difference(unsuited)
 
-    async def _boot(
-        self, ports: dict[str, int], interpreters: Mapping[str, Interpreter], forked: set[str]
-    ) -> None:
-        servers = self.inventory.servers
-        hosts = {HEAD: "127.0.0.1", **{name: server.host for name, server in servers.items()}}
-        self.urls = {
-            name: f"http://{f'[{host}]' if ':' in host else host}:{ports[name]}"
-            for name, host in hosts.items()
-        }
-        env = {**self.inventory.env, "NEMO_GYM_CONFIG_DICT": self.inventory.render(ports)}
-        parents = {name: self._parent(interpreters[name]) for name in forked} | {
-            HEAD: self._parents[self._main]
-        }
-        for name, server in servers.items():
-            self.children[name] = self._start(server, interpreters[name], parents.get(name), env)
-        instances = [self._instance(server, ports[name]) for name, server in servers.items()]
-        log = self._context.log_dir / f"{HEAD}.log"
-        self.children[HEAD] = parents[HEAD].fork(f"{_IN_GYM}:serve_head", [instances], env=env, log=log)
+    def can_revive(self, name: str) -> bool:
+        """A model server with no URL holds a vLLM, whose address others keep and whose GPUs Ray frees late."""
+        server, served = self.inventory.servers.get(name), {model.name for model in self.inventory.models}
+        owns_model = server is not None and server.is_model and name not in served
+        return not owns_model and all(parent.process.poll() is None for parent in self._parents.values())
 
-        waiting = set(hosts)
+    async def revive(self, name: str) -> None:
+        """Start this server again on its port, and any other that has died."""
+        await self.children[name].stopped()
+        dead = [each for each, child in self.children.items() if each == name or child.poll() is not None]
+        if unsafe := [each for each in dead if not self.can_revive(each)]:
+            raise StartCrashError(self.children[unsafe[0]].obituary(f"Server {unsafe[0]}"))
+        try:
+            await self._boot(dead)
+        except _PortTakenError as clash:
+            raise StartCrashError(f"Starting one server again failed: {clash}.") from None
+
+    async def _boot(self, names: Collection[str]) -> None:
+        hosts, ports = self._hosts, self._ports
+        for name in names:
+            self.children[name] = self._start(name)
+        waiting = set(names)
         while waiting:
             self._context.progress("waiting for servers", ", ".join(sorted(waiting)))
             await asyncio.sleep(_POLL_SECONDS)
@@ -183,21 +207,32 @@ class Stack:
                 if child.poll() is not None:
                     if "address already in use" in child.log_tail().lower():
                         raise _PortTakenError(name, ports[name])
-                    raise await self._death(f"Server {name}", child, parents.get(name))
+                    raise await self._death(f"Server {name}", child, self._parent_of.get(name))
                 if name in waiting and child.pid and await _accepts(hosts[name], ports[name]):
                     if listens(child.pid, ports[name]):
                         waiting.remove(name)
                     elif await _accepts(hosts[name], ports[name]):  # Not ours, which has just died.
                         raise _PortTakenError(name, ports[name])
 
-    def _start(
-        self, server: Server, python: Interpreter, parent: ForkServer | None, env: dict[str, str]
-    ) -> Child:
-        path = os.pathsep.join(filter(None, [server.folder, self._env.get("PYTHONPATH")]))
-        env = {**env, "NEMO_GYM_CONFIG_PATH": server.name, "PYTHONPATH": path}
-        log = self._context.log_dir / f"{server.name.replace('/', '_')}.log"
+    def _start(self, name: str) -> Child:
+        inventory, parent = self.inventory, self._parent_of.get(name)
+        server = inventory.servers.get(name)
+        config = inventory.render(self._ports, for_models=server is not None and server.is_model)
+        env = {**inventory.env, "NEMO_GYM_CONFIG_DICT": config}
+        log = self._context.log_dir / f"{name.replace('/', '_')}.log"
+        if server is None:
+            instances = [self._instance(each, self._ports[each.name]) for each in inventory.launched.values()]
+            return self._parent_of[HEAD].fork(f"{_IN_HEAD}:serve", [instances], env=env, log=log)
+        folders = [None if parent else _STOCK_SITE, server.folder, self._env.get("PYTHONPATH")]
+        ours = [f"{url}/" for url in (*self.urls.values(), self._context.gateway_url)]
+        env |= {
+            "NEMO_GYM_CONFIG_PATH": name,
+            "PYTHONPATH": os.pathsep.join(filter(None, folders)),
+            CARRY_VARIABLE: json.dumps([ROW_HEADER, JUDGING * (server.type == RESOURCES), ours]),
+        }
         if parent is not None:
             return parent.fork(f"{_IN_GYM}:serve", [server.entrypoint], env=env, cwd=server.folder, log=log)
+        python = self._pythons[name]
         command = [*python.launcher, python.python, server.entrypoint]
         return spawn(command, env={**self._env, **env}, cwd=server.folder, log=log)
 
@@ -217,19 +252,19 @@ class Stack:
             "start_time": time.time(),
         }
 
-    async def first_death(self) -> str:
-        """Wait until a server dies, and say which and how."""
+    async def first_death(self) -> tuple[str, str]:
+        """Wait until a server dies. Returns its name, and how it died."""
         exits = {asyncio.ensure_future(child.exited()): name for name, child in self.children.items()}
         try:
             done, _ = await asyncio.wait(exits, return_when=asyncio.FIRST_COMPLETED)
         finally:
             for waiter in exits:
                 waiter.cancel()
+        name = exits[done.pop()]
         for parent in self._parents.values():
             if parent.process.poll() is not None:
-                return parent.process.obituary("The servers' warm parent")
-        name = exits[done.pop()]
-        return self.children[name].obituary(f"Server {name}")
+                return name, parent.process.obituary("The servers' warm parent")
+        return name, self.children[name].obituary(f"Server {name}")
 
     async def stop(self) -> None:
         await asyncio.gather(*(child.stopped(_STOP_GRACE_SECONDS) for child in self.children.values()))

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from shardgym.backends.base import MODEL
 from shardgym.backends.nemo_gym.inventory import Inventory
 from shardgym.backends.nemo_gym.offline import Resolved
-from shardgym.backends.nemo_gym.problems import find_problems
-from shardgym.backends.routing import find_clashes
+from shardgym.backends.nemo_gym.problems import find_problems, ray_mismatch
+from shardgym.backends.routing import NoRouteError, Router, find_clashes
 from shardgym.checks.job import Job
 from shardgym.checks.registry import register_check
 from shardgym.checks.report import CannotCheckError, Finding, fatal, passed, skipped, warn
@@ -39,8 +39,10 @@ def shards_resolve(job: Job) -> Iterator[Finding]:
             for problem in _problems(job, shard, resolved):
                 named = f"shard {shard.name!r}" in problem.lower()
                 yield fatal(problem if named else f"shard {shard.name!r}: {problem}")
+            if resolved.inventory and (doubt := ray_mismatch(resolved.inventory, declared=False)):
+                yield warn(doubt)
     sizes = [
-        f"{shard.name} has {counted(len(found.servers), 'server')} in {found.config_bytes / 1024:.0f} KiB"
+        f"{shard.name} has {counted(len(found.launched), 'server')} in {found.config_bytes / 1024:.0f} KiB"
         for shard, found in _inventories(job)
     ]
     yield passed(", ".join(sizes[:8]) + ", ..." * (len(sizes) > 8))
@@ -66,6 +68,26 @@ def _problems(job: Job, shard: ShardSpec, resolved: Resolved) -> Iterator[str]:
         if server.type == MODEL and "model" in settings and settings["model"] is None:
             key = job.need_plan().key(f"{name}.{MODEL}.{server.implementation}.model")
             yield f"{name} has model: null, and cannot start. Give it a value, as with ++{key}=MODEL."
+
+
+@register_check("gym_settings", applies=lambda job: job.gym_shards, timeout_seconds=GYM_SECONDS)
+def settings_are_applied(job: Job) -> Iterator[Finding]:
+    inventories = list(_inventories(job))
+    for _, inventory in inventories:
+        for key, remedy in inventory.collector.ignored.items():
+            yield warn(f"Gym's setting {key} has no effect here.", remedy)
+    catalogs, unknown = job.catalogs()
+    if unknown:
+        yield skipped(unknown)
+        return
+    router = Router(catalogs)
+    for catalog in catalogs.values():
+        for name in dict.fromkeys([*catalog.agent_map, *(catalog.agents if catalog.allowed_agents else ())]):
+            try:
+                router.find({"agent_ref": {"name": name}})
+            except NoRouteError as error:
+                yield warn(f"rows for {name!r} would be unroutable.", str(error))
+    yield passed("each one is applied")
 
 
 @register_check("overlays", applies=lambda job: job.gym_shards, timeout_seconds=GYM_SECONDS)
