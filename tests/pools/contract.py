@@ -41,6 +41,17 @@ class PoolContract:
         assert [(outcome.index, outcome.value) for outcome in outcomes] == [(n, n) for n in range(20_000)]
         assert pool.map([]) == []
 
+    def test_a_reward_that_is_no_number_is_masked_with_its_result(self, pool):
+        bad = [{"reward": float("inf"), "n": 1}, {"reward": None}]
+        outcomes = [*pool.map(bad), pool.submit(bad[0]).result()]
+        with pool.lease() as worker:
+            outcomes.append(worker.run(bad[1]))
+        assert [(out.failure.kind, out.failure.result) for out in outcomes] == [
+            ("masked", r) for r in bad * 2
+        ]
+        good = [{"reward": 0}, {"reward": [1.0, None]}, {"score": None}, None]
+        assert [out.value for out in pool.map(good)] == good
+
     def test_queue_time_does_not_count(self, pool):
         outcomes = pool.map([("sleep", 0.2)] * 40)
         assert kinds(outcomes) == [0.2] * 40

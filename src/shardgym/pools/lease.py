@@ -39,7 +39,7 @@ class Lease:
 
     def run(self, item: Any, *, timeout: float | None = None) -> Outcome:
         """Run one item, as the pool would."""
-        return outcome_of(self._send(item, None, timeout).result(), UNLOADABLE)
+        return outcome_of(self._send(item, None, timeout).result(), UNLOADABLE, masks=True)
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> Outcome:
         """Call any method of the worker's object."""
@@ -47,7 +47,7 @@ class Lease:
 
     async def arun(self, item: Any, *, timeout: float | None = None) -> Outcome:
         """The awaitable `run`."""
-        return outcome_of(await asyncio.wrap_future(self._send(item, None, timeout)), UNLOADABLE)
+        return outcome_of(await asyncio.wrap_future(self._send(item, None, timeout)), UNLOADABLE, masks=True)
 
     async def acall(self, method: str, /, *args: Any, **kwargs: Any) -> Outcome:
         """The awaitable `call`."""

@@ -54,7 +54,7 @@ class Single(Call):
         self._supervisor.ledger.discard(self)
         if self.is_wanted():
             self._supervisor.callbacks.hand_over(
-                lambda: self.future.set_result(outcome_of(rows[0], UNLOADABLE))
+                lambda: self.future.set_result(outcome_of(rows[0], UNLOADABLE, masks=True))
             )
 
 
@@ -63,6 +63,7 @@ class Items(Stream):
 
     CLOSED = "The pool was shut down"
     UNLOADABLE = UNLOADABLE
+    MASKS = True
 
     def __init__(self, supervisor: PoolSupervisor, items: Any, timeout: float, holder: object) -> None:
         super().__init__(supervisor, items, timeout, holder)

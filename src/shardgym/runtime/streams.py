@@ -18,7 +18,7 @@ from typing import Any, Protocol
 from shardgym.cluster.loop_thread import LoopThread, post
 from shardgym.cluster.reply import SIGNAL_POLL_SECONDS
 from shardgym.errors import ClosedError
-from shardgym.outcome import Outcome
+from shardgym.outcome import Outcome, reward_mask
 from shardgym.runtime.ledger import Call, Ledger, Row
 from shardgym.shipping import failure_of, from_signal_handler
 
@@ -46,6 +46,8 @@ class Stream(Call):
     #: The words for what has been shut down, and for a result that does not load.
     CLOSED: str
     UNLOADABLE: str
+    #: Whether results are looked at here for a reward that is none. A replica has done that already.
+    MASKS = False
     #: A group of this many rows that has been begun is read to its end.
     group_size = 1
 
@@ -211,19 +213,21 @@ class Stream(Call):
         self.flush()
 
     def _decode(self, rows: list[Row]) -> list[Outcome]:
-        outcomes = [outcome_of(row, self.UNLOADABLE) for row in rows]
+        outcomes = [outcome_of(row, self.UNLOADABLE, self.MASKS) for row in rows]
         self._yielded += len(rows)
         self._top_up_to = self._read + len(rows)
         self.count(rows, outcomes)
         return outcomes
 
 
-def outcome_of(row: Row, unloadable: str) -> Outcome:
+def outcome_of(row: Row, unloadable: str, masks: bool = False) -> Outcome:
     """A settled row's outcome. `unloadable` are the words for a result that cannot be unpickled."""
     failure, value = row.failure, None
     try:
         if failure is None or row.result is not None:
             value = pickle.loads(row.result)  # type: ignore[arg-type]
+            if masks:
+                failure = reward_mask(value)
     except BaseException as error:
         own = failure_of(error, unloadable)
         failure = failure or own
