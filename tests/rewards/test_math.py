@@ -23,6 +23,23 @@ PAIRS = [
     ("I give up.", "42", 0.0),
     ("", "42", 0.0),
 ]
+GSM8K_CELL = "She sells 16 - 3 - 4 = <<16-3-4=9>>9 eggs, at $2 each.\n#### 9"
+# What math-verify alone gets wrong, and what must stay apart from a wrong answer.
+HARD = [
+    ("35", r"35\%", 1.0),
+    ("0.35", r"35\%", 1.0),
+    (r"35.0\%", r"35\%", 1.0),
+    ("0.0", 2e-9, 0.0),
+    (r"5.5 \times 10^{-12}", 2.1e-9, 0.0),
+    (r"\frac{1}{3^{50}}", r"\frac{1}{3^{45}}", 0.0),
+    (r"6.2 \times 10^{14}", "6.2e14", 1.0),
+    ("2:00", "02:00", 1.0),
+    ("9", GSM8K_CELL, 1.0),
+    ("25", "025", 1.0),
+    (r"\frac{?}{", GSM8K_CELL, 0.0),
+    ("9", r"\frac{1}{", "error"),
+    ("9", "see the solution above", "error"),
+]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -61,6 +78,27 @@ def test_a_batch_tells_a_wrong_answer_from_no_verdict():
     outcomes = math.compute_scores(outputs, ["1", "1", "1", "1", "", "1"], timeout=1)
     assert kinds(outcomes) == [1.0, "timeout", 0.0, "timeout", "error", 1.0]
     assert "ground truth" in outcomes[4].failure.message
+
+
+def test_a_pool_on_ray_gives_verdicts_and_failures_where_there_is_none(ray_cluster):
+    pairs = [(rf"So it is $\boxed{{{answer}}}$.", truth) for answer, truth, _ in HARD]
+    with sg.WorkerPool(math.score_pair, 1, 60, warmup=math.warmup) as pool:
+        hung = pool.submit((BEYOND_THE_ALARM, "1"), timeout=0.3).result()
+        assert kinds([hung, *pool.map(pairs)]) == ["timeout", *(row[2] for row in HARD)]
+
+
+def test_answers_that_stand_alone_get_the_same_verdicts():
+    outputs, truths, expected = zip(*HARD, strict=True)
+    assert kinds(math.compute_scores(outputs, truths)) == list(expected)
+
+
+def test_scoring_leaves_math_verify_as_it_was_for_its_other_users():
+    from math_verify import parse, verify
+
+    assert math.score_pair((r"\boxed{0.0}", "0.000000002")) == 0.0
+    assert verify(
+        parse("0.000000002", parsing_timeout=None), parse("0.0", parsing_timeout=None), timeout_seconds=None
+    )
 
 
 def test_a_tower_outlasts_math_verifys_own_alarm_without_reading_as_wrong():

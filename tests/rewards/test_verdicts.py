@@ -128,7 +128,25 @@ DATA_SETS = [
     ("odd", [r"\text{Odd}"], [r"\text{even}"]),
     (r"y = c_1 e^{x} + c_2 \cos 4x", [r"y = c_2 \cos(4x) + c_1 e^x"], ["y = c_1 e^{-x/5} + c_2 e^{x/2}"]),
 ]
-ROWS = [*PERCENT, *MAGNITUDES, *NUMBERS, *MINERVA, *CLOCK, *DATA_SETS]
+NOTATION = [
+    (r"\frac{M}{m}", ["M m^{-1}"], [r"\frac{m}{M}", "1"]),
+    (r"\frac{L_{\odot}}{M_\odot}", [r"L_\odot M_{\odot}^{-1}"], ["1"]),
+    ("3e8", [r"3 \times 10^8 \frac{\text{m}}{\text{s}}", r"\approx 3 \times 10^8"], ["3"]),
+    ("1:2:3", ["2:4:6"], ["1:3:2", r"\frac{1}{6}", "0:0:0"]),
+    ("120, 240", ["120,240", "240, 120"], ["120240"]),
+    ("204", ["200 + 4 = 204", "m + n = 204"], [r"204 \text{ or } 205", r"\text{not } 204", "200 4"]),
+    ("6", ["(2)(3)"], ["(2)(4)"]),
+    (r"1 + \sqrt{3} i", [r"2e^{i\pi/3}"], [r"1 - \sqrt{3} i"]),
+    (r"\emptyset", [r"\varnothing", r"\{\}"], ["0"]),
+]
+RELATIONS = [
+    ("5x - 7y + 4 = 0", ["7y = 5x + 4", "10x - 14y = -8"], ["5x - 7y = 4", "0 = 0", "x = x"]),
+    ("xy = 1", [r"x = \frac{1}{y}"], ["xy = 2"]),
+    ("x^2 + 1 = 0", ["2x^2 = -2"], ["x^2 + 2 = 0", "e^x = 0"]),
+    ("x > 3", ["6 < 2x", "-x < -3", r"(3, \infty)"], [r"x \ge 3", "-2x > -6", "2x = 6", "ix > 3i"]),
+    ("x + y = 2e-9", ["2x + 2y = 4e-9"], ["x + y = 3e-9", "x + y = 0"]),
+]
+ROWS = [*PERCENT, *MAGNITUDES, *NUMBERS, *MINERVA, *CLOCK, *DATA_SETS, *NOTATION, *RELATIONS]
 
 
 def boxed(answer):
@@ -188,6 +206,13 @@ def test_an_integer_may_have_more_digits_than_python_prints():
         (r"\boxed{4}. Let me check that this is right: \boxed{\frac{8", "4", 1),
         (r"\boxed{\boxed{4}}", "4", 1),
         (r"We have $4$, so \boxed{??}", "4", 0),
+        (r"Of 3 and 4, it is \boxed 3", "3", 1),
+        ("Of 3 runners, the answer is Evelyn.", r"\text{Evelyn}", 1),
+        ("Answer: (B)", r"\text{(B)}", 1),
+        ("Answer: B or C", r"\text{(B)}", 0),
+        ("The answer is $4t$.", "4t", 1),
+        ("The answer is $4t$.", "4", 0),
+        ("The answer is $" + "(" * 300 + "8$", "7", 0),
     ],
 )
 def test_the_final_answer_is_found(output, truth, score):
@@ -198,21 +223,33 @@ def test_the_final_answer_is_found(output, truth, score):
     "truth",
     [
         *("", " ", "nan", "$$", GSM8K_CELL, r"\boxed{}", r"\frac{1}{", "5}{", "1 +", "???", "1/0"),
-        r"\frac{0}{0}",
+        *(r"\frac{0}{0}", "None", "1.2.3"),
         r"\text{apples} + \frac{1}{2} +",
         "see the solution above",
         "She sells 13 eggs for 9 dollars",
     ],
 )
 def test_a_ground_truth_that_cannot_be_read_gives_no_verdict(truth):
-    with pytest.raises(ValueError, match="ground truth"):
-        score_pair((boxed("9"), truth))
+    for output in (boxed("9"), "It is 9.", "I give up.", "", boxed("2:00"), boxed("1:2:3"), boxed("(" * 50)):
+        with pytest.raises(ValueError, match="ground truth"):
+            score_pair((output, truth))
 
 
-def test_an_unreadable_truth_still_settles_the_same_text_and_no_answer():
+@pytest.mark.parametrize("error", [MemoryError, RecursionError, NotImplementedError])
+@pytest.mark.parametrize("form", ["%s", "(1, 2, %s)", "x + y = %s", "0 < x < %s"])
+def test_a_comparison_that_raises_gives_no_verdict(form, error, monkeypatch):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr("shardgym.rewards.structure.same_value", fail)
+    with pytest.raises(error):
+        score_pair((boxed(form % r"\sqrt{3 + 2\sqrt{2}}"), form % r"1 + \sqrt{2}"))
+
+
+def test_an_unreadable_truth_still_settles_the_same_text():
     truth = r"\{x \mid x \neq 1\}"
     assert score_pair((boxed(r"\left\{x\mid x\neq 1\right\}"), truth)) == 1.0
-    assert score_pair(("I give up.", truth)) == 0.0
+    assert score_pair((boxed(r"\text{none}"), "None")) == 1.0
 
 
 GARBAGE = [
@@ -220,6 +257,7 @@ GARBAGE = [
     *(r"\text{no idea}", "x < y < z < 1", r"x \neq 7", r"\emptyset", r"\mathbb{R}", "(-1)!", r"\log_1 5"),
     *(r"\begin{pmatrix} 1 & 2 \end{pmatrix}^{-1}", r"\sqrt{\sin^2 1 + \cos^2 1 - 1}", r"\gcd(x, 1.5)"),
     *(r"\lim_{x \to \infty} \sin x", r"\max(i, 1)", r"(\max(i, 1), 2)", "f(1)", "(" * 300 + "7" + ")" * 300),
+    *(r"x + y = \gcd(x, 1.5)", r"x + y = \frac{1}{0}", r"x + y = \max(i, 1)", r"1 < x < \log_1 5", "x = x"),
 ]
 TRUTHS = [
     *("5", "0.25", r"\sqrt{2}", "x + 1", "(1, 2)", "(1, 2, 3)", r"\{1, 2\}", r"(0, 1] \cup [2, 3)", "02:00"),

@@ -56,8 +56,13 @@ def truth_answer(truth: str) -> str:
         return str(unbraced[-1]).strip()
     if "####" in truth:
         return truth.rpartition("####")[2].strip().partition("\n")[0]
-    stated = _STATED.search(truth.strip())
-    return stated[1] if stated else truth.strip()
+    return stated_answer(truth) or truth.strip()
+
+
+def stated_answer(text: str) -> str | None:
+    """What follows `answer is` or `Answer:` on the last line."""
+    stated = _STATED.search(text.strip())
+    return stated[1] if stated else None
 
 
 def searchable(output: str) -> str:

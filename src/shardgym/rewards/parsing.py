@@ -22,7 +22,7 @@ _SEARCH = [ExprExtractionConfig(), LatexExtractionConfig(normalization_config=_K
 
 _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
 _FRACTION = re.compile(r"(-?)\\frac\{([0-9]{1,99})\}\{([1-9][0-9]{0,98})\}")
-_NUMBERS_SIDE_BY_SIDE = re.compile(r"[\d. ]+")
+_NUMBERS_SIDE_BY_SIDE = re.compile(r"(?=.*(?: |\..*\.))[\d. ]+")
 _NOT_VARIABLES = re.compile(r"\\(?:text[a-z]*|mbox|begin|end) ?\{[^{}]*\}|\\[a-zA-Z]+")
 _CHAIN = re.compile(r"(?:[^=,;]*[^=,;<>!]=){2,}([^=,;]+)")
 
@@ -34,7 +34,7 @@ def parse_whole(latex: str, *, cased: bool) -> tuple[Any, str]:
         return sympy.Float(latex) if number[1] else sympy.Integer(int(Decimal(latex))), latex
     if fraction := _FRACTION.fullmatch(latex):
         return sympy.Rational(int(fraction[1] + fraction[2]), int(fraction[3])), latex
-    if _NUMBERS_SIDE_BY_SIDE.fullmatch(latex) and " " in latex:  # The parser would add them up.
+    if _NUMBERS_SIDE_BY_SIDE.fullmatch(latex):  # The parser would add them up.
         return None, latex
     text = normalize_latex(latex, _AS_IT_STANDS)
     value = _value(text, cased) if has_balanced_braces(text) else None

@@ -36,6 +36,8 @@ _RULE_TEXTS: list[tuple[str, _Replacement]] = [
     (r"\\?\$|\\(?:displaystyle|euro|pounds)|(?<!\\)\\[()\[\]!]", ""),
     (r"(?<!\\)\\(?:[,;: ]|q?quad)", " "),
     (r"\\[dtc]frac", r"\\frac"),
+    (r"\\varnothing|∅", r"\\emptyset "),
+    (r"_ ?(?:\\odot|\{ ?\\odot ?\})", "_{sun}"),
     (rf"{_TEXT}\s*\{{\s*\}}", " "),
     (r" {2,}", " "),
     (r"^ ?\*\*(.+)\*\*\.? ?$", r"\1"),

@@ -9,6 +9,7 @@ _SET_AS_TEXT = (
 )
 _DEGREES = r"(?:\{ ?\})?\^ ?(?:\\circ|\{ ?\\circ ?\})|\\degree"
 _END = r"(?= ?(?:$|[,;)\]]|\\right|\\\}|\\text ?\{ ?(?:and|or) ?\}))"
+_FRACTION_OF_UNITS = re.compile(rf"(?<=[\d}} ])\\frac ?\{{({_SET_AS_TEXT})\}} ?\{{({_SET_AS_TEXT})\}}$")
 _WRITTEN_AS_UNIT = re.compile(
     rf"(?<=[\w}})\]%]) ?(?:(?:{_DEGREES}) ?(?:[CF]|{_TEXT}\{{ ?[CF]\}})"
     rf"|(?:(?:{_DEGREES}|/|\\mu) ?)?{_SET_AS_TEXT}(?: ?(?:(?:/|\\cdot) ?)?{_SET_AS_TEXT}){{0,8}}){_END}"
@@ -36,7 +37,7 @@ _SCALE = re.compile(rf" ?(?:{_TEXT}\{{ ?)?({'|'.join(_SCALES)})\b")
 
 def without_units(text: str) -> list[str]:
     """The answer with no unit. Two readings where it is unclear, as for `5 m` or `2 million`."""
-    text = _SYMBOL_IN_A_LIST.sub("", text)
+    text = _FRACTION_OF_UNITS.sub(r"\1/\2", _SYMBOL_IN_A_LIST.sub("", text))
     if written := _WRITTEN_AS_UNIT.search(text):
         return [_WRITTEN_AS_UNIT.sub("", text).strip(), *_scaled(text, written.start())]
     bare = _BARE.search(text)

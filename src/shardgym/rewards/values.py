@@ -36,6 +36,17 @@ def same_value(one: Any, other: Any) -> bool:
     return bool(sympy.simplify(first - second).is_zero)
 
 
+def factor_between(one: Any, other: Any) -> Any:
+    """The number, not 0, by which `one` is a multiple of `other`. None if there is none, or no variable."""
+    first, second = _exact(one), _exact(other)
+    if not first.free_symbols or first.free_symbols != second.free_symbols:
+        return None
+    factor = _at_a_point(first / second)
+    if factor is None or not (factor.is_number and factor.is_finite) or factor.is_zero:
+        return None
+    return factor if same_value(first, factor * second) else None
+
+
 def _exact(value: Any) -> Any:
     """Evaluated, with each decimal as the fraction that its digits spell, and `i` as the root of -1."""
     decimals = {each: sympy.Rational(str(each)) for each in value.atoms(sympy.Float)}
@@ -57,18 +68,26 @@ def _same_number(first: Any, second: Any) -> bool | None:
 
 def _differ_at_a_point(first: Any, second: Any) -> bool:
     """Spares most wrong answers `simplify`, which can take so long that they would get no verdict."""
-    difference = first - second
-    if difference.has(sympy.Derivative, sympy.Integral, sympy.Sum, sympy.Product, sympy.Limit):
-        return False
-    # The point is put in exactly, which is cheap only for low powers.
-    if any(power.exp.is_Rational and abs(power.exp) > _MAX_POWER for power in difference.atoms(sympy.Pow)):
-        return False
-    symbols = sorted(difference.free_symbols, key=str)
-    point = {symbol: sympy.Rational(37 + 14 * place, 53) for place, symbol in enumerate(symbols)}
+    difference = _at_a_point(first - second)
     try:
-        return _same_number(difference.xreplace(point), sympy.S.Zero) is False
+        return difference is not None and _same_number(difference, sympy.S.Zero) is False
     except (TypeError, ValueError):  # The point is outside a function's domain.
         return False
+
+
+def _at_a_point(value: Any) -> Any:
+    """With a fraction in place of each variable. None where that would be wrong or slow."""
+    if value.has(sympy.Derivative, sympy.Integral, sympy.Sum, sympy.Product, sympy.Limit):
+        return None
+    # The point is put in exactly, which is cheap only for low powers.
+    if any(power.exp.is_Rational and abs(power.exp) > _MAX_POWER for power in value.atoms(sympy.Pow)):
+        return None
+    symbols = sorted(value.free_symbols, key=str)
+    point = {symbol: sympy.Rational(37 + 14 * place, 53) for place, symbol in enumerate(symbols)}
+    try:
+        return value.xreplace(point)
+    except (TypeError, ValueError):
+        return None
 
 
 def _stands_for(decimal: Fraction, value: Any) -> bool:

@@ -9,7 +9,7 @@ from shardgym.rewards import clock, extraction, parsing
 from shardgym.rewards.spelling import Spelling, spellings, tidy
 from shardgym.rewards.structure import is_undefined, same_answer
 
-# The answers to one question repeat. Both caches are bounded in entries, and their keys in length.
+# The answers to one question repeat. The caches are bounded in entries, and their keys in length.
 CACHED_VERDICTS = 8192
 CACHED_TRUTHS = 1024
 CACHED_CHARS = 400
@@ -40,14 +40,30 @@ def is_right(output: str, ground_truth: str) -> bool:
     if truth.strip("$ ").lower() in _MISSING:
         raise ValueError(f"There is no answer in the ground truth {ground_truth!r:.80}")
     answer = extraction.marked_answer(output)
-    if answer is None:
-        return _search(output, truth)
-    return answer == truth or _judge(answer, truth)
+    right = _search(output, truth) if answer is None else (answer == truth or _judge(answer, truth))
+    if not right and not (_cached_is_legible if len(truth) <= CACHED_CHARS else _is_legible)(truth):
+        raise ValueError(f"math-verify cannot read the ground truth {truth!r:.80}")
+    return right
+
+
+def _is_legible(truth: str) -> bool:
+    """Whether an answer that does not match this truth is known to be wrong."""
+    truth = tidy(truth)
+    if truth == "None":  # An answer in some data sets, and a missing cell in more.
+        return False
+    if clock.read_time(truth) or _LONG_RATIO.fullmatch(truth) or _is_label(truth):
+        return True
+    return any(each.value is not None for each in _truths(truth, parsing.needs_case(truth)))
+
+
+_cached_is_legible = functools.lru_cache(CACHED_TRUTHS)(_is_legible)
 
 
 def _search(output: str, truth: str) -> bool:
     if _NO_SENTENCE.fullmatch(whole := output.strip()) and _judge(whole, truth):
         return True
+    if (stated := extraction.stated_answer(output[-200:])) and _words(stated) and _judge(stated, truth):
+        return True  # math-verify finds no words.
     value, text = parsing.search(extraction.searchable(output))
     if not text:
         return False
@@ -113,13 +129,11 @@ def _same_ratio(answer: str, truth: str) -> bool:
 
 
 def _any_match(answers: list[_Reading], truth: str, cased: bool) -> bool:
-    truths = (_cached_truth if len(truth) <= CACHED_CHARS else _read_truth)(truth, cased)
+    truths = _truths(truth, cased)
     pairs = [(wanted, given) for wanted in truths for given in answers if _comparable(wanted, given)]
     # Equal texts settle it before any algebra can blow up.
     if any(wanted.text == given.text != "" for wanted, given in pairs):
         return True
-    if all(wanted.value is None for wanted in truths) and not _is_label(truth):
-        raise ValueError(f"math-verify cannot read the ground truth {truth!r:.80}")
     return any(
         same_answer(wanted.value, given.value)
         for wanted, given in pairs
@@ -135,6 +149,10 @@ def _comparable(truth: _Reading, answer: _Reading) -> bool:
 
 def _read(text: str, cased: bool) -> list[_Reading]:
     return [_Reading(each, *parsing.parse_whole(each.latex, cased=cased)) for each in spellings(text)]
+
+
+def _truths(truth: str, cased: bool) -> list[_Reading]:
+    return (_cached_truth if len(truth) <= CACHED_CHARS else _read_truth)(truth, cased)
 
 
 def _read_truth(truth: str, cased: bool) -> list[_Reading]:
