@@ -141,6 +141,7 @@ class AsyncEnv(SyncEnv):
     def __init__(self, **options):
         super().__init__(**options)
         self.running = 0
+        self.meeting = threading.Barrier(64)
         self.peers = defaultdict(list)
 
     async def run(self, row):
@@ -171,6 +172,12 @@ class AsyncEnv(SyncEnv):
             await asyncio.gather(stick())
         elif how == "stick in a thread":
             await asyncio.to_thread(time.sleep, 1000)
+        elif how == "meet in a thread":
+            await asyncio.to_thread(self.meeting.wait)
+        elif how == "block":
+            await asyncio.sleep(0.1)
+            time.sleep(0.4)
+            await asyncio.sleep(0.1)
         while how == "ignore cancel":
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.sleep(1000)

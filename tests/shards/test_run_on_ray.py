@@ -250,3 +250,14 @@ def test_metrics_reach_rays_exporter(ray_cluster):
     with sg.build_sharded_gym_actors(config(shard("watched"))) as gym:
         list(gym.run_rollouts([*numbered(3), {"do": "raise"}]))
         eventually(exported, 60)
+
+
+def test_rows_do_not_wait_for_a_thread(tmp_path):
+    with build(keys={"max_in_flight": 64}, folder=tmp_path) as gym:
+        rows = [{"n": n, "do": "meet in a thread"} for n in range(64)]
+        assert kinds(gym.run_rollouts(rows, timeout=30)) == ["ok"] * 64
+
+
+def test_rows_that_block_the_loop_do_not_use_up_each_others_deadlines():
+    with build() as gym:
+        assert kinds(gym.run_rollouts(numbered(12, do="block"), timeout=2)) == ["ok"] * 12
