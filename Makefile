@@ -18,8 +18,9 @@ else
 endif
 
 # The oldest Python and Ray that pyproject.toml admits.
-test-oldest: .venv-oldest/.ready
-	.venv-oldest/bin/python -m pytest tests/cluster/test_contract.py tests/cluster/ray
+test-oldest: .venv-oldest/.ready .venv-test/.ready
+	.venv-oldest/bin/python -m pytest tests/cluster/test_contract.py tests/cluster/ray \
+		tests/backends/nemo_gym/from_older_python.py
 	.venv-oldest/bin/python -m shardgym.smoke
 
 lint: .venv-test/.ready

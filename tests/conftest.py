@@ -1,6 +1,7 @@
 import os
 import signal
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import settings
 import shardgym as sg
 from shardgym.cli.app import main
 from shardgym.testing import FakeCluster
+from tests.envs import by_index
 from tests.support import HAS_GYM, ROOT, SHARED_NODES, eventually, family, live_groups, need
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -53,6 +55,13 @@ def ray_cluster(shared_cluster):
     eventually(lambda: ray.available_resources().get("CPU") == 12)
     yield shared_cluster
     eventually(lambda: not live_groups(), 10)
+
+
+@pytest.fixture
+def begin(gym):
+    """Run rows in a thread. The future has their outcomes, in order."""
+    with ThreadPoolExecutor() as threads:
+        yield lambda rows, **options: threads.submit(lambda: by_index(gym.run_rollouts(rows, **options)))
 
 
 @pytest.fixture

@@ -63,7 +63,7 @@ def test_a_sound_job_passes_and_leaves_no_trace(write, tmp_path):
     )
     assert done.returncode == 0 and done.stderr == "", done.stdout + done.stderr
     for line in (
-        "gym: quiz has 4 servers",
+        "gym: quiz has 3 servers",
         "overlays",
         "duplicates",
         "gpu_servers: one copy each of judge",
@@ -104,7 +104,7 @@ def faulty(tmp_path_factory):
     shards += [
         gym_shard("quiz", MCQA),
         gym_shard("paths", *paths),
-        gym_shard("narrow", MULTI_STEP, replicas=2, port_range_low=7000, port_range_high=7007),
+        gym_shard("narrow", MULTI_STEP, replicas=2, port_range_low=7000, port_range_high=7005),
     ]
     return sg.preflight(job(*shards, **SHARED), data=[{"task_source": "mcqa"}])
 
@@ -121,7 +121,7 @@ def faulty(tmp_path_factory):
         r"in_list.judges\[1\] needs responses_api_models/'nobody'",
         "there is no resources_servers/no_such_server/app.py",
         "one and two both set port 5901",
-        "Too few ports: shard 'narrow' needs 5.*has 4",
+        "Too few ports: shard 'narrow' needs 4.*has 3",
         "shard 'huge' is 13. KiB.*128 KiB",
         r"unset_judge has model: null.*\+\+env.nemo_gym.unset_judge.responses_api_models.local_vllm_model.model=",
         "shard 'almost'.*domain",
@@ -197,7 +197,7 @@ def test_a_shard_is_resolved_in_its_own_venv_and_environment(write, tmp_path, mo
     own = gym_shard(
         "a", "mine.yaml", runtime_env={"env_vars": {"NEMO_GYM_EXTRA_ROOTS": str(tmp_path / "root")}}
     )
-    assert_finds(sg.preflight(job(own, server_venv=sys.prefix)), "gym", "ok", "4 servers")
+    assert_finds(sg.preflight(job(own, server_venv=sys.prefix)), "gym", "ok", "3 servers")
 
 
 def test_a_venv_with_no_packages_at_all_is_told_to_lack_gym(tmp_path):
@@ -250,3 +250,14 @@ def test_a_server_that_submits_tasks_without_declaring_it_is_found(write, tmp_pa
         job(gym_shard("a", MCQA, overrides={"own": server})), nodes=[{"count": 1, "cpus": 8}]
     )
     assert_finds(report, "ray_tasks", "fatal", "own submits Ray tasks")
+
+
+@pytest.mark.nemo
+def test_settings_that_are_ignored_and_rows_that_would_be_unroutable_are_named():
+    shard = gym_shard("quiz", MCQA, overrides=environment("picky", allowed_agents=["other"]))
+    cfg = job(shard, num_repeats=4, interleave_repeats=False, agent_map={"old": "mcqa_simple_agnt"})
+    report = sg.preflight(cfg, data=[{"agent_ref": {"name": "picky_agent"}}])
+    for pattern in ("setting num_repeats has no effect", "rows for 'old'", "rows for 'picky_agent'"):
+        assert_finds(report, "gym_settings", "warn", pattern)
+    assert len(report["gym_settings"].findings) == 3
+    assert_finds(report, "data", "fatal", "allowed_agents of 'picky' are")

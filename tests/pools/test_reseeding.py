@@ -3,6 +3,7 @@
 import os
 import random
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -132,20 +133,19 @@ def test_seeded_global_generators_go_on_from_where_loading_left_them(earlier):
     assert global_draws(next_draw) == [expected] * 3
 
 
-@pytest.mark.parametrize("seed", [None, 7])
-def test_torchs_default_generator_repeats_only_if_seeded(seed):
-    torch = pytest.importorskip("torch")
+@pytest.mark.parametrize(("seed", "distinct"), [(67280421310721, 3), (7, 1)])
+def test_torchs_default_generator_repeats_only_if_seeded(seed, distinct):
+    """torch is too large for the tests' venv. This stands in for it, first with the seed that it starts with."""
 
     def warmup():
-        if seed is not None:
-            torch.manual_seed(seed)
+        generator = SimpleNamespace(initial_seed=lambda: seed, state=seed)
+        generator.seed = lambda: setattr(generator, "state", os.urandom(8))
+        sys.modules["torch"] = SimpleNamespace(default_generator=generator)
 
-    with sg.WorkerPool.local(lambda item: torch.rand(1, dtype=float).item(), 1, warmup=warmup) as pool:
-        draws = from_leases(pool)
-    if seed is None:
-        assert len(set(draws)) == 3
-    else:
-        assert draws == [torch.rand(1, dtype=float, generator=torch.Generator().manual_seed(7)).item()] * 3
+    with sg.WorkerPool.local(
+        lambda item: sys.modules["torch"].default_generator.state, 1, warmup=warmup
+    ) as pool:
+        assert len(set(from_leases(pool))) == distinct
 
 
 def test_a_worker_has_no_numpy_and_a_plain_random_module():

@@ -78,3 +78,38 @@ assert str(eval(LOOK)) == theirs, (eval(LOOK), theirs)
 """
     (tmp_path / "server").mkdir()
     holds(script, tmp_path / "server", cwd=tmp_path)
+
+
+def test_carry_rows(tmp_path):
+    """Gym's own client must pass the header on, to our URLs only, and never from an earlier request."""
+    script = """
+import asyncio, json, os
+import fastapi, httpx
+from aiohttp import web
+from nemo_gym import server_utils
+
+async def main():
+    async def echo(request):
+        return web.json_response(request.headers.get("x-row"))
+
+    runner = web.ServerRunner(web.Server(echo))
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    root = f"http://127.0.0.1:{runner.addresses[0][1]}"
+    os.environ[patches.CARRY_VARIABLE] = json.dumps(["x-row", ";judging", [f"{root}/ours/"]])
+    patches.carry_rows()
+    app = fastapi.FastAPI()
+
+    @app.get("/")
+    async def ask():
+        return [await (await server_utils.request("GET", f"{root}/{to}/")).json() for to in ("ours", "other")]
+
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://server")
+    seen = [(await client.get("/", headers=headers)).json() for headers in ({"x-row": "7"}, {})]
+    assert seen == [["7;judging", None], [None, None]], seen
+    await server_utils.get_global_aiohttp_client().close()
+
+os.environ["NEMO_GYM_CONFIG_DICT"] = "{}"
+asyncio.run(main())
+"""
+    holds(script, cwd=tmp_path)

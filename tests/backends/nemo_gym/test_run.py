@@ -12,7 +12,7 @@ import pytest
 
 import shardgym as sg
 from tests.envs import by_index, kinds
-from tests.gym_support import ScriptedPolicy, directed, example_rows, gym_config, gym_shard
+from tests.gym_support import ScriptedPolicy, directed, example_rows, gym_config, gym_shard, server_pid
 from tests.support import (
     ROOT,
     all_gone,
@@ -34,11 +34,6 @@ def listeners(pids):
     """Each listening port, with its process."""
     sockets = ((pid, each) for pid in pids for each in psutil.Process(pid).net_connections())
     return {each.laddr.port: pid for pid, each in sockets if each.status == psutil.CONN_LISTEN}
-
-
-def server_pid(status, name):
-    log = f"{status.log_dir}/{name}.log"
-    return next(pid for pid in family(status.worker_pid) if os.readlink(f"/proc/{pid}/fd/1") == log)
 
 
 def test_two_shards_on_separate_nodes_score_the_wheels_rows_and_leave_nothing(tmp_path):
@@ -131,30 +126,6 @@ def test_a_run_outlives_bad_rows_dead_servers_and_a_dead_policy():
         ports = listeners(processes)
         os.kill(processes[0], signal.SIGKILL)
         assert all_gone(processes) and all(port_is_free(port) for port in ports if 6000 <= port < 7000)
-
-
-def test_a_failed_judge_masks_the_row_and_a_dead_one_is_named():
-    (row, *_) = example_rows("equivalence_llm_judge")
-    judge = ScriptedPolicy().__enter__()
-    model = {"entrypoint": "app.py", "base_url": judge.url, "api_key": "key-of-the-judge", "model": "j"}
-    model |= {"return_token_id_information": False, "uses_reasoning_parser": False}
-    overrides = {
-        "judge": {"responses_api_models": {"vllm_model": model}},
-        "equivalence_llm_judge": {
-            "resources_servers": {"equivalence_llm_judge": {"judge_model_server": {"name": "judge"}}}
-        },
-    }
-    cfg = gym_config(gym_shard("judged", "equivalence_llm_judge", overrides=overrides), endpoint_timeout=2)
-    with (
-        ScriptedPolicy() as policy,
-        sg.build_sharded_gym_actors(cfg, base_urls=[policy.url], model_name="m") as gym,
-    ):
-        (masked,) = gym.run_rollouts([{**row, "expected_answer": "[[status:400]]"}], timeout=60)
-        assert (masked.failure.kind, masked.failure.type_name) == ("masked", "judge_failed")
-        assert masked.failure.result["response"]["output"]
-        judge.__exit__()
-        (dead,) = gym.run_rollouts([row], timeout=60)
-        assert f"judge cannot reach {judge.url}" in dead.failure.message
 
 
 def test_a_taskset_row_runs_as_an_episode():

@@ -63,6 +63,16 @@ def test_a_row_without_a_home_fails_alone_and_never_falls_through(routed):
     assert routed.metrics()["unroutable_rows"] == 3
 
 
+def test_agent_map_goes_by_the_agent_then_the_source_then_the_default(cluster):
+    mapped = {"old": "b", "a": "c", "source": "a", "_default": "b"}
+    with sg.build_sharded_gym_actors(
+        config(shard(routes=list("abc")), agent_map=mapped), cluster=cluster
+    ) as gym:
+        rows = [{"agent_ref": {"name": name}, "task_source": "source"} for name in ("old", "a", "c")]
+        assert [out.route for out in by_index(gym.run_rollouts([*rows, {}]))] == ["b", "c", "a", "b"]
+        assert next(gym.run_rollouts([{}], route="c")).route == "c"
+
+
 def test_require_routes_counts_the_rows_for_each_cause(routed):
     rows = [{"task_source": "math"}, *[{"task_source": "chess"}] * 3, {}]
     with pytest.raises(

@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -46,13 +45,6 @@ def policy(gym):
     with ModelServer() as policy:
         gym.set_policy([policy.url])
         yield policy
-
-
-@pytest.fixture
-def begin(gym):
-    """Run rows in a thread. The future has their outcomes, in order."""
-    with ThreadPoolExecutor() as threads:
-        yield lambda rows, **options: threads.submit(lambda: by_index(gym.run_rollouts(rows, **options)))
 
 
 def one(gym, row, **options):

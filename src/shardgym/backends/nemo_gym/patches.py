@@ -1,4 +1,4 @@
-"""Every patch of NeMo Gym. `tests/backends/nemo_gym/test_patches.py` holds each to what it relies on.
+"""Every patch of NeMo Gym. `test_patches.py` and `test_collector.py` hold each to what it relies on.
 
 This runs in Gym's interpreter, which may lack our packages. Nothing is imported until it is patched.
 """
