@@ -1,4 +1,7 @@
-"""Send rows through replicas while killing child processes, actors and a node. Raises if a promise breaks."""
+"""Send rows through replicas while killing child processes, actors and a node. Raises if a promise breaks.
+
+With NeMo Gym, a server is also frozen, and the policy has the faults of `policy_faults.py`.
+"""
 
 import argparse
 import contextlib
@@ -25,16 +28,20 @@ if not __package__:  # Run as a script.
 import shardgym as sg
 from benchmarks import envs
 from benchmarks.harness import Comparison, interleave, show
+from benchmarks.nemo import MCQA_SERVERS, config_paths, server_pid
+from benchmarks.policy_faults import Policies
+from examples.nemo_gym.scripted_policy import directed, example_rows
 
 REPLICAS = 4
 SLOTS = 16
-NODE_ALLOWANCE_SECONDS = 5
+# What it takes to notice these faults.
+ALLOWANCE_SECONDS = {"Killed node": 5, "Frozen server": 5}
 
 
 class Saboteur(threading.Thread):
     """Strikes when the count of outcomes passes each of some seeded marks, and times each recovery."""
 
-    def __init__(self, cluster: Any, rows: int, faults: int, seed: int) -> None:
+    def __init__(self, cluster: Any, rows: int, faults: int, seed: int, policies: Policies | None) -> None:
         super().__init__(daemon=True)
         self.gym: Any = None
         self.outcomes = 0
@@ -43,8 +50,16 @@ class Saboteur(threading.Thread):
         self.down: dict[str, tuple[str, float, int]] = {}
         self._cluster = cluster
         self._dice = random.Random(seed)
-        kinds = ["node", *(("child", "actor")[n % 2] for n in range(faults - 1))]
+        kinds = ["Killed node", *(("Killed child", "Killed actor")[n % 2] for n in range(faults - 1))]
+        self._policy_faults = policies.faults if policies else {}
+        if policies:  # Two of each, in place of kills.
+            own = ["Frozen server", *policies.faults] * 2
+            kinds[1 : 1 + len(own)] = own
+        if len(kinds) > faults:
+            raise ValueError(f"Pass --faults={len(kinds)} or more.")
         self._dice.shuffle(kinds)
+        self.strikes = sum(kind not in self._policy_faults for kind in kinds)
+        self.finished = False
         # One mark in each stretch of the run, and none so late that the run would end first.
         stretch = 0.85 * rows / faults
         self._plan = [((n + self._dice.random()) * stretch, kind) for n, kind in enumerate(kinds)]
@@ -69,20 +84,26 @@ class Saboteur(threading.Thread):
         for mark, kind in self._plan:
             while self.outcomes < mark or not (statuses := self.serving()):
                 time.sleep(0.02)
+            if kind in self._policy_faults:
+                self._policy_faults[kind](self.gym)
+                continue
             victim = self._dice.choice(statuses)
             self.down[victim.name] = (kind, time.perf_counter(), victim.restarts)
-            if kind == "node":
+            if kind == "Killed node":
                 self._cluster.kill_node(victim.node_id)
-            elif kind == "actor":
+            elif kind == "Frozen server":
+                os.kill(server_pid(victim, self._dice.choice(MCQA_SERVERS)), signal.SIGSTOP)
+            elif kind == "Killed actor":
                 os.kill(victim.pid, signal.SIGKILL)
             else:
                 self._dice.choice(psutil.Process(victim.pid).children(recursive=True)).kill()
+        self.finished = True
 
 
 def workload(
     args: argparse.Namespace, stack: contextlib.ExitStack
-) -> tuple[Any, dict[str, Any], list[Any], list[float]]:
-    """A function from a replica count to a config, the build's options, the rows, and their right rewards."""
+) -> tuple[Any, Policies | None, list[Any], list[float]]:
+    """A function from a replica count to a config, the policy, the rows, and their right rewards."""
     keys = {"max_restarts": args.faults, "max_in_flight": SLOTS, "placement_strategy": "STRICT_SPREAD"}
     # Rows are slow enough to leave about `gap` between faults.
     seconds = args.gap * args.faults * REPLICAS * SLOTS / args.rows
@@ -90,34 +111,31 @@ def workload(
         rows = [{"n": n} for n in range(args.rows)]
         return (
             lambda count: envs.config("Square", count, {"seconds": seconds}, **keys),
-            {},
+            None,
             rows,
             [n**2 for n in range(args.rows)],
         )
-    from benchmarks.nemo import config_paths
-    from examples.nemo_gym.scripted_policy import ScriptedPolicy, directed, example_rows
-
     known = example_rows("mcqa")
-    url = stack.enter_context(ScriptedPolicy(known, seconds=seconds)).url
     rows = [known[n % 5] if n % 3 else directed(known[n % 5], "wrong") for n in range(args.rows)]
     shard = {"name": "env", "config_paths": config_paths(["mcqa"]), "actor_cpus": 1}
     return (
         lambda count: {"shards": [{**shard, "replicas": count}], "server_venv": "current", **keys},
-        {"base_urls": [url], "model_name": "scripted"},
+        stack.enter_context(Policies(known, seconds)),
         rows,
         [float(n % 3 > 0) for n in range(args.rows)],
     )
 
 
 def run_faults(args: argparse.Namespace, cluster: Any, stack: contextlib.ExitStack) -> list[Comparison]:
-    config, options, rows, right = workload(args, stack)
+    config, policies, rows, right = workload(args, stack)
+    options = {"base_urls": policies.urls, "model_name": "scripted"} if policies else {}
     starts = []
     for _ in range(args.cold_starts):
         with sg.build_sharded_gym_actors(config(1), **options) as gym:
             starts.append(gym.status()[0].start_seconds)
     cold = statistics.median(starts)
 
-    saboteur = Saboteur(cluster, args.rows, args.faults, args.seed)
+    saboteur = Saboteur(cluster, args.rows, args.faults, args.seed, policies)
     seen: Counter[int] = Counter()
     wrong = []
     with sg.build_sharded_gym_actors(config(REPLICAS), on_progress=saboteur.on_progress, **options) as gym:
@@ -128,7 +146,7 @@ def run_faults(args: argparse.Namespace, cluster: Any, stack: contextlib.ExitSta
             seen[out.index] += 1
             if not out.ok or out.value["reward"] != right[out.index]:
                 wrong.append(out)
-        in_time = not saboteur.is_alive()
+        in_time = saboteur.finished
         deadline = time.monotonic() + 120
         while (saboteur.is_alive() or saboteur.down) and time.monotonic() < deadline:
             time.sleep(0.1)
@@ -139,7 +157,7 @@ def run_faults(args: argparse.Namespace, cluster: Any, stack: contextlib.ExitSta
         "every fault struck during the run": in_time,
         "each row has exactly one outcome": seen == Counter(range(args.rows)),
         f"every outcome is right {wrong[:3]}": not wrong,
-        f"every replica came back ({recovered} of {args.faults})": recovered == args.faults,
+        f"every replica came back ({recovered} of {saboteur.strikes})": recovered == saboteur.strikes,
         f"no process is left {left}": all(each.status() == psutil.STATUS_ZOMBIE for each in left),
         "no placement group is left": all(
             g["state"] == "REMOVED" for g in ray.util.placement_group_table().values()
@@ -150,9 +168,9 @@ def run_faults(args: argparse.Namespace, cluster: Any, stack: contextlib.ExitSta
     print(f"{args.rows} rows, {args.faults} faults: one right outcome each; no process left")
     comparisons = []
     for kind, seconds in sorted(saboteur.recoveries.items()):
-        extra = NODE_ALLOWANCE_SECONDS * (kind == "node")
+        extra = ALLOWANCE_SECONDS.get(kind, 0)
         beside = f"twice a cold start{f', plus {extra} s' * bool(extra)}"
-        name = f"Killed {kind} to serving again{', NeMo Gym' * args.gym}"
+        name = f"{kind} to serving again{', NeMo Gym' * args.gym}"
         comparisons.append(
             Comparison(name, beside, "s", seconds, [2 * cold + extra] * len(seconds), 1, at_most=True)
         )

@@ -2,7 +2,9 @@
 
 import argparse
 import asyncio
+import logging
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -19,8 +21,10 @@ from examples.nemo_gym.scripted_policy import ScriptedPolicy, example_rows
 
 POLICY = "responses_api_models/vllm_model/configs/vllm_model_for_training.yaml"
 # 7 and 4 servers: a policy proxy each, and a resources server, an agent and a relay for each environment.
+# shardgym launches no relay.
 SHARDS = {"a": ["mcqa", "example_multi_step"], "b": ["example_session_state_mgmt"]}
 ROLLOUTS = 500
+MCQA_SERVERS = ["mcqa", "mcqa_simple_agent", "policy_model"]
 
 
 def config_paths(servers: list[str]) -> list[str]:
@@ -134,7 +138,7 @@ def lives(url: str, venvs: Path, rounds: int) -> list[Comparison]:
     ours, theirs = (list(zip(*got[name], strict=True)) for name in ("ours", "theirs"))
     beside = "Gym's `RunHelper` in Ray actors"
     return [
-        Comparison("Start of two Gym shards, 11 servers", beside, "s", ours[0], theirs[0], 3, inverse=True),
+        Comparison("Start of two Gym shards, 11 servers", beside, "s", ours[0], theirs[0], 4, inverse=True),
         Comparison("Their memory (PSS)", beside, "MB", ours[1], theirs[1], 0.75, at_most=True),
         Comparison("Their shutdown", beside, "s", ours[2], theirs[2], 5, inverse=True),
     ]
@@ -156,7 +160,40 @@ def rollouts(url: str, venvs: Path, rounds: int) -> Comparison:
         got = interleave(contenders, rounds)
     ray.get(stock.stop.remote())
     return Comparison(
-        "mcqa, instant policy", "plain `run_examples`", "rollouts/s", got["ours"], got["theirs"], 1.0
+        "mcqa, instant policy, through the gateway",
+        "plain `run_examples`",
+        "rollouts/s",
+        got["ours"],
+        got["theirs"],
+        1.0,
+    )
+
+
+def server_pid(status: sg.ReplicaStatus, name: str) -> int:
+    log = f"{status.log_dir}/{name}.log"
+    family = psutil.Process(status.worker_pid).children(recursive=True)
+    return next(each.pid for each in family if os.readlink(f"/proc/{each.pid}/fd/1") == log)
+
+
+def revival(url: str, rounds: int) -> Comparison:
+    """Each kind of server in turn. Both times end when a row has its right reward."""
+    rows = example_rows("mcqa")[:1]
+
+    def seconds_to_reward(gym: sg.ShardSet, began: float) -> float:
+        if next(gym.run_rollouts(rows, retries=1)).value["reward"] != 1:
+            raise RuntimeError("a wrong reward")
+        return time.perf_counter() - began
+
+    warm, cold = [], []
+    for server in MCQA_SERVERS * rounds:
+        began = time.perf_counter()
+        with build({"a": ["mcqa"]}, url) as gym:
+            cold.append(seconds_to_reward(gym, began))
+            pid, began = server_pid(gym.status()[0], server), time.perf_counter()
+            os.kill(pid, signal.SIGKILL)
+            warm.append(seconds_to_reward(gym, began))
+    return Comparison(
+        "Killed Gym server to serving again", "a cold start", "s", warm, cold, 0.3, at_most=True
     )
 
 
@@ -169,7 +206,12 @@ def main(argv: list[str]) -> list[Comparison]:
         ScriptedPolicy(example_rows("mcqa")) as policy,
         tempfile.TemporaryDirectory() as venvs,
     ):
-        return [*lives(policy.url, Path(venvs), rounds), rollouts(policy.url, Path(venvs), rounds + 2)]
+        logging.getLogger("shardgym").setLevel(logging.ERROR)
+        return [
+            *lives(policy.url, Path(venvs), rounds),
+            rollouts(policy.url, Path(venvs), rounds + 2),
+            revival(policy.url, rounds),
+        ]
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ PROGRAMS = {
     "api-python-2": "",
     "gymnasium-python-1": r"(\d+\.0\n){10}",
     "gymnasium-python-2": r"1\.0\n",
+    "models-python-1": "",
     "pools-python-5": "",
 }
 PROGRAMS_WITH_NO_CLUSTER = {
@@ -230,3 +231,8 @@ def test_the_rayjob_labels_its_workers_as_the_example_selects_them():
     [workers] = data("slurm-yaml-4")["spec"]["rayClusterSpec"]["workerGroupSpecs"]
     label, value = workers["rayStartParams"]["labels"].split("=")
     assert {label: value} == data("slurm-yaml-2")["nodes"]
+
+
+def test_a_python_shards_judges():
+    (shard,) = sg.parse_shard_plan(data("models-yaml-1")).shards
+    assert len(shard.settings["judges"]["grader"]["base_urls"]) == 2
