@@ -19,7 +19,7 @@ SUITES: dict[str, tuple[str, list[str]]] = {
     "scale": ("scale", []),
     "check": ("check", []),
     "chaos": ("chaos", []),
-    "chaos-gym": ("chaos", ["--gym", "--no-memory", "--rows=2000", "--gap=12"]),
+    "chaos-gym": ("chaos", ["--gym", "--no-memory", "--rows=3000", "--faults=25", "--gap=12"]),
     "pools": ("pools", []),
     "vector": ("vector", []),
 }
