@@ -6,9 +6,10 @@ from decimal import Decimal
 from typing import Any
 
 import sympy
+from antlr4 import PredictionMode  # type: ignore[import-untyped]
 from latex2sympy2_extended.latex2sympy2 import (  # type: ignore[import-untyped]
     ConversionConfig,
-    latex2sympy,
+    _Latex2Sympy,
     normalize_latex,
 )
 from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse
@@ -25,6 +26,18 @@ _FRACTION = re.compile(r"(-?)\\frac\{([0-9]{1,99})\}\{([1-9][0-9]{0,98})\}")
 _NUMBERS_SIDE_BY_SIDE = re.compile(r"(?=.*(?: |\..*\.))[\d. ]+")
 _NOT_VARIABLES = re.compile(r"\\(?:text[a-z]*|mbox|begin|end) ?\{[^{}]*\}|\\[a-zA-Z]+")
 _CHAIN = re.compile(r"(?:[^=,;]*[^=,;<>!]=){2,}([^=,;]+)")
+
+
+class _QuickParser(_Latex2Sympy):  # type: ignore[misc]
+    """Predicts in ANTLR's SLL mode, which gives the tree of its default mode or a syntax error.
+
+    The default mode does not cache what it finds for a bracket or a comma, and spends most of a verdict on it.
+    """
+
+    def create_parser(self, latex_str: str) -> Any:
+        parser = super().create_parser(latex_str)
+        parser._interp.predictionMode = PredictionMode.SLL
+        return parser
 
 
 def parse_whole(latex: str, *, cased: bool) -> tuple[Any, str]:
@@ -61,10 +74,12 @@ def _value(text: str, cased: bool) -> Any:
     # Or the x of `x + 2 i` would be another variable than that of `x + 2i`.
     is_real = not should_treat_as_complex(re.sub(r"\bi\b", "", text))
     config = ConversionConfig(lowercase_symbols=not cased)
-    try:
-        value = latex2sympy(text, is_real=is_real, normalization_config=None, conversion_config=config)
-    except MemoryError:
-        raise
-    except Exception:  # Its syntax errors have no class of their own.
-        return None
-    return value if isinstance(value, sympy.Basic | sympy.MatrixBase) else None
+    for parser in (_QuickParser, _Latex2Sympy):
+        try:
+            value = parser(is_real=is_real, config=config).parse(text)
+        except MemoryError:
+            raise
+        except Exception:  # Its syntax errors have no class of their own.
+            continue
+        return value if isinstance(value, sympy.Basic | sympy.MatrixBase) else None
+    return None
