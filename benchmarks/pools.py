@@ -2,7 +2,8 @@
 
 Every pool runs the same function on the same items, in workers that are already warm. The pools that fork
 live in a process of their own, which has math-verify loaded and none of Ray's threads. With hangs only pebble
-takes part: the other two cannot end an item, so two hangs stop them for good.
+takes part: the other two cannot end an item, so two hangs stop them for good. The one exception
+to the same function is `groups`, which sets our scorer beside plain math-verify: see `math_groups.py`.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from functools import partial
 from typing import Any
 
 import shardgym as sg
+from benchmarks import math_groups
 from benchmarks.harness import Comparison, interleave, show
 from shardgym.rewards.math import score_pair, warmup
 
@@ -206,6 +208,20 @@ def race(
     return [Comparison(workload, name, "/s", rates[OURS], rates[name], targets.get(name)) for name in others]
 
 
+def scorers(count: int, rounds: int) -> list[Comparison]:
+    plain, ours = math_groups.plain_math_verify, score_pair
+    pools = {name: forking_pool(name, plain, partial(math_groups.warm, plain)) for name in (PEBBLE, TUNED)}
+    pools[OURS] = our_pool(ours, partial(math_groups.warm, ours))
+    with contextlib.ExitStack() as stack:
+        measures = {name: stack.enter_context(pool) for name, pool in pools.items()}
+        for measure in measures.values():
+            measure(math_groups.items(count // 4, seed=-2)[0])
+        counts = dict.fromkeys(measures, count)
+        return race(
+            "Math answers, 8 for each truth", measures, math_groups.items, counts, {PEBBLE: 3}, rounds
+        )
+
+
 def hang_or_clock(hang: bool) -> float:
     return sum(itertools.repeat(0, 10**13)) if hang else time.monotonic()
 
@@ -251,7 +267,7 @@ def kill_to_ready(rounds: int) -> list[Comparison]:
 
 
 def main(argv: Sequence[str] = ()) -> list[Comparison]:
-    workloads = ["noop", "math", "hangs", "kill"]
+    workloads = ["noop", "math", "hangs", "groups", "kill"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.pools", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=workloads, default=workloads)
     parser.add_argument("--rounds", type=int, default=7)
@@ -281,6 +297,8 @@ def main(argv: Sequence[str] = ()) -> list[Comparison]:
                     counts = dict.fromkeys([OURS, PEBBLE, TUNED], scaled(400))
                     targets = {PEBBLE: 3.5, TUNED: 1.0}
                     results += race("math-verify, 1% hangs", pools, hanging_items, counts, targets, rounds)
+        if "groups" in options.only:
+            results += scorers(scaled(800), rounds)
         if "kill" in options.only:
             results += kill_to_ready(2 * rounds + 1)
     return results
