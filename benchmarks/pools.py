@@ -2,8 +2,10 @@
 
 Every pool runs the same function on the same items, in workers that are already warm. The pools that fork
 live in a process of their own, which has math-verify loaded and none of Ray's threads. With hangs only pebble
-takes part: the other two cannot end an item, so two hangs stop them for good. The one exception
-to the same function is `groups`, which sets our scorer beside plain math-verify: see `math_groups.py`.
+takes part: the other two cannot end an item, so two hangs stop them for good.
+
+`math` and `hangs` compare pools, so all run plain math-verify, whose hang no signal handler can interrupt. Only
+`groups` compares scorers, ours in our pool beside plain math-verify in pebble: see `math_groups.py`.
 """
 
 import argparse
@@ -23,7 +25,7 @@ from typing import Any
 import shardgym as sg
 from benchmarks import math_groups
 from benchmarks.harness import Comparison, interleave, show
-from shardgym.rewards.math import score_pair, warmup
+from shardgym.rewards.math import score_pair
 
 WORKERS = 2
 LIMIT_SECONDS = 1.0
@@ -75,9 +77,9 @@ def noop_items(count: int, seed: int) -> tuple[list[Any], list[Any]]:
 
 
 def warm_math() -> None:
-    warmup()
+    math_groups.warm(math_groups.plain_math_verify)
     for item in math_items(30, seed=-1)[0]:
-        score_pair(item)
+        math_groups.plain_math_verify(item)
 
 
 def timed(run: Runner, items: Sequence[Any]) -> tuple[float, list[Any]]:
@@ -289,7 +291,8 @@ def main(argv: Sequence[str] = ()) -> list[Comparison]:
                 results += race("No-op items", pools, noop_items, counts, {PEBBLE: 5, ACTORS: 40}, rounds)
         if {"math", "hangs"} & set(options.only):
             with contextlib.ExitStack() as stack:
-                pools = open_pools(stack, score_pair, warm_math, math_items(scaled(60), seed=-2)[0])
+                plain = math_groups.plain_math_verify
+                pools = open_pools(stack, plain, warm_math, math_items(scaled(60), seed=-2)[0])
                 if "math" in options.only:
                     counts = dict.fromkeys(pools, scaled(500))
                     results += race("math-verify", pools, math_items, counts, {PEBBLE: 1.0}, rounds)
