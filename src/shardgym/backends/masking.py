@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from shardgym.backends.models import read_refusal
 from shardgym.outcome import Failure, reward_mask, text_of
 
 
@@ -16,6 +17,6 @@ def mask_of(result: Any) -> Failure | None:
         return reward_mask(result)
     kind = result.get("failure_kind") or result.get("_ng_failure_class")
     reason = result.get("failure_reason") or result.get("_ng_failure_message")
-    return Failure(
-        "masked", text_of(reason or "the environment set mask_sample"), text_of(kind) if kind else None
-    )
+    message = text_of(reason or "the environment set mask_sample")
+    refusal = read_refusal(message)
+    return Failure("masked", message, text_of(kind) if kind else None, None, refusal[1] if refusal else None)

@@ -30,7 +30,7 @@ class Router:
         self._named = {shard: (shard, c.agents[0]) for shard, c in catalogs.items() if len(c.agents) == 1}
         self._named.update(self._sources)
         self._only = next(iter(self.agents.values())) if len(self.agents) == 1 else None
-        self._agent_map = {old: new for c in catalogs.values() for old, new in c.agent_map.items()}
+        self._agent_maps = {shard: c.agent_map for shard, c in catalogs.items() if c.agent_map}
         self._allowed = {name: kinds for c in catalogs.values() for name, kinds in c.allowed_agents.items()}
         self._pairings = {route: pair for c in catalogs.values() for route, pair in c.pairings.items()}
 
@@ -62,10 +62,9 @@ class Router:
         return found
 
     def _choose(self, name: object, source: object, route: str | None) -> tuple[str, str]:
-        if self._agent_map and (route is None or name is not None or source is not None):
-            for key in (name, source, "_default"):
-                if isinstance(key, str) and key in self._agent_map:
-                    return self._look_up(f"agent_map.{key}", self._agent_map[key], self.agents)
+        mappable = self._agent_maps and (route is None or name is not None or source is not None)
+        if mappable and (mapped := self._mapped(name, source)):
+            return mapped
         if name is not None:
             return self._look_up("agent_ref.name", name, self.agents)
         if source is not None:
@@ -78,6 +77,21 @@ class Router:
                 f"Hosted: {_listed(self.agents)}."
             )
         return self._only
+
+    def _mapped(self, name: object, source: object) -> tuple[str, str] | None:
+        """One shard's map must not take another's rows. Only a row that no shard hosts is open to all maps."""
+        keys = [key for key in (name, source) if isinstance(key, str)]
+        home = next((self._sources[key][0] for key in keys if key in self._sources), None)
+        maps = [agent_map for shard, agent_map in self._agent_maps.items() if home in (shard, None)]
+        for key in (*keys, "_default"):
+            agents = {agent_map[key] for agent_map in maps if key in agent_map}
+            if len(agents) > 1:
+                raise NoRouteError(
+                    f"The shards' agent_map.{key} differ: {_listed(agents)}. Name a hosted agent in the row."
+                )
+            if agents:
+                return self._look_up(f"agent_map.{key}", agents.pop(), self.agents)
+        return None
 
     def require(self, rows: Iterable[tuple[str, Any]], route: str | None = None) -> None:
         """Raises `UnroutableRowsError` if any of these rows, each given with its place, has no route."""

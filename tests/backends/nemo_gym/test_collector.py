@@ -30,6 +30,8 @@ class Policy(ScriptedPolicy):
         body = await request.json()
         self.temperatures |= {body.get("temperature")}
         if "response_1" in (pair := body.get("metadata") or {}):
+            if "99" in (pair["response_1"], pair["response_2"]):
+                return web.json_response({"message": "Over the maximum context length."}, status=400)
             scores = {"score_1": int(pair["response_1"]), "score_2": int(pair["response_2"]), "ranking": 3}
             choice = {"index": 0, "finish_reason": "stop"}
             choice["message"] = {"role": "assistant", "content": json.dumps(scores)}
@@ -91,6 +93,8 @@ def test_rows_are_numbered_so_that_genrm_and_sessions_work(ray_cluster):
             assert [(each["reward"], each["_ng_task_index"]) for each in again] == [
                 (n, 7) for n in (4, 3, 2, 1)
             ]
+            for outcome in gym.run_rollouts(picks(1, 2, 3, 99), **options):
+                assert outcome.failure.http_status == 400 and "context length" in outcome.failure.message
             (alone,) = gym.run_rollouts(picks(1), route="genrm_agent")
             assert "Pass group_size=4" in alone.failure.message
 

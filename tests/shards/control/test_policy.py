@@ -48,6 +48,57 @@ def test_a_copy_that_is_shut_down_ends_its_pause(gym):
     block.__exit__()
 
 
+def test_a_pause_whose_beacon_dies_warns_and_the_next_one_holds(cluster, gym, caplog):
+    with pickle.loads(pickle.dumps(gym)) as copy:
+        with copy.paused():
+            borrower = copy._borrower
+            cluster.portal.run(borrower._cluster.kill(borrower._beacon.result()))
+            cluster.advance(5)
+            assert "its holder has gone" in caplog.text
+        with copy.paused():
+            cluster.advance(5)
+            assert phases(gym) == {"paused"}
+
+
+def test_a_cancelled_row_that_waits_out_a_pause_does_not_cost_the_worker(cluster):
+    async def run(row):
+        try:
+            await asyncio.sleep(row["sleep"])
+        except asyncio.CancelledError:
+            await asyncio.sleep(600)
+
+    cluster.host("env", run=run)
+    with sg.build_sharded_gym_actors(config(), cluster=cluster) as gym:
+        stream = gym.run_rollouts([{"sleep": 1}, {"sleep": 1000}], timeout=30)
+        next(stream)
+        with gym.paused():
+            stream.close()
+            cluster.advance(610)
+        assert gym.status()[0].restarts == 0
+
+
+def test_a_gated_policy_may_be_down_in_a_pause_and_move_but_a_service_beside_it_is_watched(cluster):
+    health, sandbox = "http://old:8000/health", "http://old:8000/sandbox/health"
+    well = {health, sandbox}
+    for url in (health, sandbox):
+        cluster.serve(url, lambda now, url=url: (200 if url in well else 503, {}))
+    services = [{"name": "policy", "url": health}, {"name": "sandbox", "url": sandbox}]
+    cfg = config(external_service_readiness={"services": services})
+    with sg.build_sharded_gym_actors(cfg, base_urls=["http://old:8000/v1"], cluster=cluster) as gym:
+        stream = gym.run_rollouts([{}, {"sleep": 20}])
+        next(stream)
+        with gym.paused():
+            well.remove(health)
+            cluster.advance(10)
+            gym.set_policy("http://new:8000/v1")
+        assert next(stream).ok
+        cluster.kill_actor("env")
+        cluster.advance(60)
+        assert kinds(gym.run_rollouts(numbered(2), timeout=10)) == ["ok"] * 2
+        well.remove(sandbox)
+        assert next(gym.run_rollouts([{}], timeout=10)).failure.type_name == "ServiceDown"
+
+
 def test_a_replica_that_restarts_during_a_pause_is_paused(cluster, gym):
     with gym.paused():
         cluster.kill_actor("env")

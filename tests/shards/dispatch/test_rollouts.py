@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import shardgym as sg
+from shardgym.backends.base import Catalog
+from shardgym.backends.routing import NoRouteError, Router
 from shardgym.testing.fake_world import FakeSession
 from tests.envs import by_index, config, kinds, numbered, shard
 
@@ -71,6 +73,19 @@ def test_agent_map_goes_by_the_agent_then_the_source_then_the_default(cluster):
         rows = [{"agent_ref": {"name": name}, "task_source": "source"} for name in ("old", "a", "c")]
         assert [out.route for out in by_index(gym.run_rollouts([*rows, {}]))] == ["b", "c", "a", "b"]
         assert next(gym.run_rollouts([{}], route="c")).route == "c"
+
+
+def test_one_shards_agent_map_leaves_the_rows_of_the_others_alone():
+    def router(**maps):
+        agents = {"one": ("a", "b"), "two": ("c", "d")}
+        return Router({name: Catalog(agents[name], agent_map=maps.get(name, {})) for name in agents})
+
+    rows = [{"agent_ref": {"name": name}} for name in ("a", "c", "retired")]
+    assert [router(one={"_default": "b"}).find(row)[1] for row in rows] == ["b", "c", "b"]
+    both = router(one={"_default": "b"}, two={"_default": "d"})
+    assert [both.find(row)[1] for row in rows[:2]] == ["b", "d"]
+    with pytest.raises(NoRouteError, match="differ: b, d"):
+        both.find(rows[2])
 
 
 def test_require_routes_counts_the_rows_for_each_cause(routed):

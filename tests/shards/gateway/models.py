@@ -78,6 +78,15 @@ class ModelEnv:
         base = os.environ[f"SHARDGYM_{row.get('model', 'policy').upper()}_URL"]
         url = row["url"].format(base=base, root=base.removesuffix("/v1")) if "url" in row else None
         url = url or base + row.get("path", "/chat/completions")
+        try:
+            async with asyncio.timeout(row.get("patience")):
+                return await self._ask(url, row)
+        except TimeoutError:
+            if row.get("swallow"):
+                return {"reward": 0.0}
+            raise
+
+    async def _ask(self, url, row):
         async with self.session.request(row.get("method", "POST"), url, json=row.get("body")) as response:
             if row.get("first piece"):
                 return {"text": (await response.content.readany()).decode()}

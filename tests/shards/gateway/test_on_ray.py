@@ -30,7 +30,9 @@ def ray_cluster(shared_cluster, judge):
     judges = {"judge": {"base_urls": [judge.url], "api_key": "key-of-the-judge"}}
     shard = {"name": "env", "backend": "python", "entrypoint": "tests.shards.gateway.models:ModelEnv"}
     keys = {"endpoint_timeout": ENDPOINT_TIMEOUT, "max_in_flight": 256, "policy_api_key": "key-of-the-policy"}
-    with sg.build_sharded_gym_actors(config({**shard, "judges": judges}, rollout_timeout=60, **keys)) as gym:
+    with sg.build_sharded_gym_actors(
+        config({**shard, "judges": judges}, rollout_timeout=60, health_timeout=3, **keys)
+    ) as gym:
         yield gym
     eventually(lambda: not live_groups(), 10)
 
@@ -135,6 +137,41 @@ def test_a_deadline_that_passes_in_an_outage_names_the_outage(gym, policy):
     policy.status = 503
     failure = one(gym, chat("q"), timeout=1).failure
     assert (failure.kind, failure.http_status) == ("crashed", 503)
+
+
+def test_a_client_that_gives_up_in_an_outage_or_a_pause_gives_no_reward(gym, policy, begin):
+    policy.status = 503
+    failure = one(gym, chat("q", patience=0.5, swallow=True)).failure
+    assert (failure.kind, failure.http_status) == ("crashed", 503)
+    policy.status, policy.seconds = None, 1000
+    outcomes = begin([chat("q", patience=3, swallow=True)])
+    eventually(lambda: policy.hanging == 1)
+    with gym.paused():
+        assert "paused" in outcomes.result()[0].failure.message
+
+
+def test_a_client_that_gives_up_on_a_slow_policy_costs_no_restart(gym, policy):
+    (before,) = gym.status()
+    rows = [chat(f"question {n}", patience=0.5) for n in range(8)]
+    assert kinds(gym.run_rollouts(rows)) == ["ok"] * 8
+    policy.seconds = 1000
+    for _ in range(8):
+        assert kinds(gym.run_rollouts(rows)) == ["error"] * 8
+    assert gym.status()[0].restarts == before.restarts
+
+
+def test_a_row_that_is_cancelled_in_a_pause_costs_no_other(gym, policy, begin):
+    policy.seconds = 1000
+    kept = begin(questions(2))
+    stream = gym.run_rollouts([{"method": "GET", "path": "/x"}, chat("q")])
+    next(stream)
+    eventually(lambda: policy.hanging == 3)
+    with gym.paused():
+        stream.close()
+        eventually(lambda: policy.hanging == 2)
+        policy.seconds = 0
+        policy.abort()
+    assert kinds(kept.result()) == ["ok"] * 2
 
 
 def test_rows_move_off_a_dead_url_and_return_to_it(gym, policy, begin):

@@ -78,7 +78,8 @@ def carry_rows() -> None:
         await serve(self, scope, receive, send)
 
     def send_row(self: Any, method: str, url: Any, **options: Any) -> Any:
-        if (value := row.get()) and str(url).startswith(ours):
+        # A verifier that judges from a context of its own, as GenRM does, still says that it is judging.
+        if (value := row.get() or suffix) and str(url).startswith(ours):
             options["headers"] = {**dict(options.get("headers") or ()), header: value}
         return request(self, method, url, **options)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from shardgym.backends.base import Catalog, StartError
 from shardgym.cluster.protocol import Site
+from shardgym.config.plan import Readiness
 from shardgym.outcome import Failure
 from shardgym.redaction import redact
 from shardgym.runtime.tasks import Tasks
@@ -103,7 +104,9 @@ class ReplicaActor:
         addresses = (site.node_address, site.cluster_address, gateway.url)
         self._worker.send(Start(assignment, self._worker.log_dir, *addresses, life.actor_number))
         if (readiness := assignment.readiness) is not None:
-            self._await("services", lambda on_waiting: pass_gate(readiness, self._fetch(), on_waiting))
+            # As for the models' endpoints, a restart does not wait for a policy that is paused or has moved.
+            gate = (lambda: self._unserved(readiness)) if self._is_restart else (lambda: readiness)
+            self._await("services", lambda on_waiting: pass_gate(gate, self._fetch(), on_waiting))
         return self._report()
 
     async def _revive(self, life: Life) -> Report:
@@ -311,15 +314,19 @@ class ReplicaActor:
         self._awaited[what] = "not asked yet"
         self._tasks.spawn(see_through())
 
+    def _unserved(self, readiness: Readiness) -> Readiness:
+        """The gateway sees the true answers of its own models, and waits for them."""
+        services = tuple(each for each in readiness.services if not self._gateway.serves(each.url))
+        return replace(readiness, services=services)
+
     def _watch_services(self) -> None:
-        """Once start-up is through. The gateway sees the true answers of its own models, and waits for them."""
+        """Once start-up is through."""
         readiness = self._assignment.readiness
         if readiness is None or self._services is not None or self._awaited or not self._backend_ready:
             return
-        if services := tuple(each for each in readiness.services if not self._gateway.serves(each.url)):
-            watch = ServiceWatch(replace(readiness, services=services), self._fetch(), self._take_complaints)
-            self._services = self._deadlines.services = watch
-            self._lasting.spawn(watch.run())
+        watch = ServiceWatch(lambda: self._unserved(readiness), self._fetch(), self._take_complaints)
+        self._services = self._deadlines.services = watch
+        self._lasting.spawn(watch.run())
 
     def _take_complaints(self, complaints: str) -> None:
         complaints = self._redact(complaints)

@@ -32,14 +32,17 @@ async def fetch_over_http(service: Service) -> tuple[int, bytes]:
         raise OSError(str(error) or type(error).__name__) from None
 
 
-async def pass_gate(readiness: Readiness, fetch: Fetch, on_waiting: Callable[[str], None]) -> None:
+async def pass_gate(
+    current: Callable[[], Readiness], fetch: Fetch, on_waiting: Callable[[str], None]
+) -> None:
     """Return once all services pass in one round. Raises `TimeoutError`, or `StartError` for a refused key."""
+    readiness = current()
     complaints = f"no answer yet from {', '.join(service.name for service in readiness.services)}"
     on_waiting(complaints)
     try:
         async with asyncio.timeout(readiness.timeout_seconds):
             while True:
-                complaints = await complaints_of(readiness, fetch, starting=True)
+                complaints = await complaints_of(current(), fetch, starting=True)
                 on_waiting(complaints)
                 if not complaints:
                     return

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -22,6 +23,8 @@ from shardgym.shards.worker.shared_state import EXECUTING, INTERRUPT, STARTED
 _TICK_SECONDS = 0.05
 # Where rows run in turn, results wait this long at most for half of their client's rows to be done.
 _GATHER_SECONDS = 0.15
+# The time that the gateway gets to see that a client has closed a connection.
+_CLOSING_SECONDS = 0.25
 _OWN_FAILURES = ("error", "timeout", "masked")
 
 
@@ -68,6 +71,7 @@ class RowDeadlines:
         self._clocks = RowClocks(tasks, self._expire)
         self._reprieved: set[int] = set()
         self._stragglers = Stragglers(worker, health_timeout, on_unfit)
+        self._dropped_at = -math.inf
         self._streaks = FailureStreaks(health_timeout)
         self._hold: Hold | None = None
         self._ticker: asyncio.TimerHandle | None = None
@@ -108,17 +112,22 @@ class RowDeadlines:
         for at, number in enumerate(results.ids):
             if (arrival := self._rows.get(number)) is None:
                 self._stragglers.discard(number)
+                self._dropped_at = self._loop.time()
                 continue
             left = self._clocks.drop(number) if timed else None
             # It may have ended between its deadline and our next look.
             timeout = arrival.timeouts[number - arrival.first]
             if results.seconds[at] > timeout and (left is None or left < 2 * _TICK_SECONDS):
                 results.failures[at], results.payloads[at] = self._timeout(timeout), None
-        if self.services is None:
+        in_doubt = self._gateway.may_yet_fail_rows()
+        if self.services is None and not in_doubt:
             self._deliver(results)
         elif ended := {n: p for n, p in zip(results.ids, results.payloads, strict=True) if n in self._rows}:
             self._unvouched |= ended
-            self.services.vouch(min(results.seconds), functools.partial(self._deliver, results))
+            deliver: Callable[[], None] = functools.partial(self._deliver, results)
+            if self.services is not None:
+                deliver = functools.partial(self.services.vouch, min(results.seconds), deliver)
+            self._tasks.call_later(_CLOSING_SECONDS * in_doubt, deliver)
 
     def _deliver(self, results: Results) -> None:
         if self.ending:  # The errors that dropping the rows causes are not their outcomes.
@@ -167,6 +176,12 @@ class RowDeadlines:
     def begun(self, routes: frozenset[str] | None, up_to: int) -> list[int]:
         rows = (item for item in self._rows.items() if item[0] <= up_to)
         return [n for n, arrival in rows if routes is None or arrival.routes[n - arrival.first] in routes]
+
+    def are_being_dropped(self) -> bool:
+        """Whether a request may be ending only because its row has."""
+        return (
+            self.ending or bool(self._stragglers) or self._loop.time() - self._dropped_at < _CLOSING_SECONDS
+        )
 
     def fail(self, numbers: list[int], failure: Failure) -> None:
         """Give rows this outcome, with any result that they have, and end their work."""
@@ -275,7 +290,8 @@ class RowDeadlines:
         # One that is past its deadline is being ended, and the rows beside it are dealt with as that goes.
         self._clocks.sample(executing if crowded and executing in self._rows else 0)
         if self._stragglers:
-            self._stragglers.tick(_TICK_SECONDS, self._rows)
+            # During a pause, one may be in a thread that waits for the policy.
+            self._stragglers.tick(_TICK_SECONDS * self._clocks.run, self._rows)
         waiting = next(reversed(self._rows), 0) > self._last_timed
         if waiting and len(self.mailboxes) > 1:
             self._drop_the_absent()

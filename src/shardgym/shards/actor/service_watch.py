@@ -17,19 +17,24 @@ _LEAST_GAP_SECONDS = 0.01
 
 
 class ServiceWatch:
-    """`on_news(complaints)` is called after each round, with "" if all is well."""
+    """`current()` has the services to ask. `on_news(complaints)` follows each round, with "" if all is well."""
 
-    def __init__(self, readiness: Readiness, fetch: Fetch, on_news: Callable[[str], None]) -> None:
-        self._readiness = readiness
+    def __init__(
+        self, current: Callable[[], Readiness], fetch: Fetch, on_news: Callable[[str], None]
+    ) -> None:
+        self._current = current
         self._fetch = fetch
         self._on_news = on_news
         self._clock = asyncio.get_running_loop().time
         self._waiting: list[Callable[[], None]] = []
-        self._gap_seconds = readiness.poll_interval_seconds
+        self._gap_seconds = self._poll_seconds = current().poll_interval_seconds
         self._hurry = asyncio.Event()
 
     def vouch(self, row_seconds: float, then: Callable[[], None]) -> None:
         """Call `then` after the first round that begins from now on, and after that round's `on_news`."""
+        if not self._current().services:
+            then()
+            return
         self._waiting.append(then)
         self._gap_seconds = min(self._gap_seconds, max(_DELAY_SHARE * row_seconds, _LEAST_GAP_SECONDS))
         self._hurry.set()
@@ -42,8 +47,8 @@ class ServiceWatch:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(left):
                         await self._hurry.wait()
-            asked_at, self._gap_seconds = self._clock(), self._readiness.poll_interval_seconds
+            asked_at, self._gap_seconds = self._clock(), self._poll_seconds
             waiting, self._waiting = self._waiting, []
-            self._on_news(await complaints_of(self._readiness, self._fetch, starting=False))
+            self._on_news(await complaints_of(self._current(), self._fetch, starting=False))
             for then in waiting:
                 then()

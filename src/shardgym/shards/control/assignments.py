@@ -62,7 +62,7 @@ def _models(shard: ShardSpec) -> tuple[Model, ...]:
         url for url in (given if isinstance(given, list | tuple) else [given]) if isinstance(url, str)
     )
     return Model(POLICY, urls, key if isinstance(key, str) else None, is_policy=True), *(
-        Model(name, tuple(judge["base_urls"]), judge["api_key"])
+        Model(name, tuple(judge["base_urls"]), judge["api_key"], is_policy=tuple(judge["base_urls"]) == urls)
         for name, judge in shard.settings.get("judges", {}).items()
     )
 

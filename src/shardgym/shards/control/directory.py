@@ -218,7 +218,15 @@ class Borrower:
     async def _light_beacon(self) -> Any:
         if self._beacon is None or (self._beacon.done() and self._beacon.exception()):
             self._beacon = asyncio.create_task(self._cluster.spawn(ActorSpec(Beacon, ())))
-        return await asyncio.shield(self._beacon)
+        beacon = await asyncio.shield(self._beacon)
+        try:
+            await ask(self._cluster, beacon, _SILENCE_SECONDS, "wait", 0)
+        except ActorUnreachableError:
+            pass  # It may be slow to start, and another pause may rest on it.
+        except ClusterError:  # It has died alone, and would end the pause at once.
+            self._put_out_beacon()
+            raise
+        return beacon
 
     def _put_out_beacon(self) -> None:
         async def kill(beacon: asyncio.Task[Any]) -> None:

@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from shardgym.cluster.protocol import ActorUnreachableError, Cluster, ClusterError, Site
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.messages import PolicyState
+
+logger = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 60.0
 # Ray calls an actor unavailable long before it says that its node has died.
@@ -93,6 +96,7 @@ class PolicyControl:
                 await asyncio.sleep(1)
             except ClusterError:
                 break
+        logger.warning("A pause of the policy has ended, as its holder has gone.")
         self._tasks.spawn(self.obey(Resume(pause.name)))
 
     def close(self) -> None:

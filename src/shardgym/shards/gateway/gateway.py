@@ -120,9 +120,18 @@ class Gateway:
             await asyncio.sleep(_START_POLL_SECONDS)
 
     def serves(self, url: str) -> bool:
-        """Whether the URL lies under that of a model which the backend calls only through us."""
-        ours = (one for each in self.upstreams.values() if each.model.is_gyms for one in each.urls)
-        return any(url.startswith(f"{one.address}/") for one in ours)
+        """Whether it is a page, such as `/health`, of a model whose requests come through us, now or once."""
+        steered = self.policy.paused or bool(self.policy.urls)
+        return any(
+            _is_page_of(url, address)
+            for each in self.upstreams.values()
+            if each.model.is_gyms or each.requests or (each.model.is_policy and steered)
+            for address in (*each.model.urls, *(one.address for one in each.urls))
+        )
+
+    def may_yet_fail_rows(self) -> bool:
+        """A client that gives up on a request may get its result to us before we see its connection close."""
+        return bool(self.unnamed) and any(each.holds_requests for each in self.upstreams.values())
 
     def traffic(self) -> Mapping[str, Traffic]:
         return {name: upstream.traffic for name, upstream in self.upstreams.items() if upstream.requests}
@@ -157,6 +166,12 @@ class Gateway:
 
 def _is_for(upstream: Upstream, route: str) -> bool:
     return upstream.model.routes is None or route in upstream.model.routes
+
+
+def _is_page_of(url: str, address: str) -> bool:
+    """A deeper path beside the model's may be another service behind the same ingress."""
+    address = address.rstrip("/")
+    return url.startswith(f"{address}/") or url.rpartition("/")[0] == address.removesuffix("/v1")
 
 
 def _published(path: str) -> tuple[str, float] | None:

@@ -82,8 +82,15 @@ class Server:
                 answer = await exchange.run()
             except asyncio.CancelledError:
                 # The client has a time limit of its own, and may go on to score what it did not get.
-                if trace is not None and (cause := _pause_of(upstream) or outage()):
-                    trace.note(name, call.body, judging, cause)
+                cause = _pause_of(upstream) or outage()
+                if trace is not None:
+                    trace.was_impatient = True
+                    if cause is not None:
+                        trace.note(name, call.body, judging, cause)
+                elif not gateway.rows.are_being_dropped():
+                    upstream.count(True, clock() - began)
+                    if cause is not None and (upstream.paused or upstream.answered_at < began):
+                        gateway.rows.fail(gateway.unaccounted(upstream, last_begun), cause)
                 raise
             except ValueError as error:  # A URL or a header that HTTP does not allow.
                 answer = Setback("unreachable", exchange.url.address if exchange.url else "", str(error))
@@ -121,8 +128,8 @@ class Server:
             response = web.Response(status=answer.status, headers=answer.headers, body=answer.body)
         if answer.status >= 400:
             full = is_full_context(answer.status, answer.body)
-            later_turn = len(keys_of(call.body)) > 1 if trace is None else trace.has_generated
-            if full and later_turn and not judging:  # An ordinary end of a long episode.
+            later_turn = len(keys_of(call.body)) > 1 if trace is None else name in trace.homes
+            if full and later_turn and upstream.model.is_policy and not judging:  # A long episode's end.
                 return response, False
             text = answer.body.decode(errors="replace")
             refusal = refusal_failure(name, answer.status, text)
@@ -133,7 +140,6 @@ class Server:
             trace.note(name, call.body, judging, refusal)
             if refusal is None and exchange.url is not None:
                 trace.homes[name] = exchange.url
-                trace.has_generated |= not judging
         return response, refusal is not None
 
 

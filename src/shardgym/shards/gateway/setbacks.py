@@ -83,6 +83,7 @@ class Patience:
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self._lost = 0.0
+        self._spent = 0.0
         self._throttled = 0.0
         self._backoff = _FIRST_BACKOFF_SECONDS
         self._flaky = 0
@@ -93,12 +94,14 @@ class Patience:
         if setback.kind == "flaky":
             self._flaky += 1
             return None if self._flaky > _FLAKY_REPEATS else 0 if has_other_url else _FLAKY_SECONDS
-        if took_seconds > SERVED_SECONDS and setback.kind != "unreachable":
+        if took_seconds > SERVED_SECONDS and setback.kind not in ("unreachable", "throttled"):
             self._lost, self._backoff = 0.0, _FIRST_BACKOFF_SECONDS
             # Each weight update may abort a long generation, however many there are.
-            self._lost_generations += setback.kind != "aborted"
-            if self._lost_generations > _MOST_LOST_GENERATIONS:
-                return None
+            if setback.kind != "aborted":
+                self._lost_generations += 1
+                self._spent += took_seconds
+                if self._lost_generations > _MOST_LOST_GENERATIONS and self._spent >= self.seconds:
+                    return None
         else:
             self._lost += took_seconds
         if has_other_url:

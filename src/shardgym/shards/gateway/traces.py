@@ -19,6 +19,8 @@ class RunningRows(Protocol):
 
     def last_begun(self) -> int: ...
 
+    def are_being_dropped(self) -> bool: ...
+
     def fail(self, numbers: list[int], failure: Failure) -> None: ...
 
 
@@ -31,7 +33,7 @@ class Trace:
     """
 
     homes: dict[str, Url] = field(default_factory=dict)
-    has_generated: bool = False
+    was_impatient: bool = False  # Its client gave up on a request.
     refusals: dict[tuple[str, int | None], tuple[Failure, bool]] = field(default_factory=dict)
     waits: dict[object, Callable[[], Failure | None]] = field(default_factory=dict)
     model_seconds: float = 0.0
@@ -50,7 +52,7 @@ class Trace:
             if outage is not None or not self.refusals:
                 return outage or failure, bool(self.waits) or self.model_seconds > seconds / 2
         if not self.refusals:
-            return failure, False
+            return failure, self.was_impatient
         refusal, judging = next(iter(self.refusals.values()))
         if judging and refusal.kind == "error" and (failure is None or failure.kind == "masked"):
             return replace(

@@ -69,6 +69,10 @@ class Upstream:
         down = sum(not url.is_well for url in self.urls)
         return Traffic(self.requests, self.repeats, self.failures, self.ended, self.seconds, down)
 
+    @property
+    def holds_requests(self) -> bool:
+        return self.paused or self._outage is not None
+
     def count(self, failed: bool, seconds: float) -> None:
         """Take the end of a request."""
         self.ended += 1
