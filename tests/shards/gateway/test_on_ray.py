@@ -30,9 +30,11 @@ def ray_cluster(shared_cluster, judge):
     judges = {"judge": {"base_urls": [judge.url], "api_key": "key-of-the-judge"}}
     shard = {"name": "env", "backend": "python", "entrypoint": "tests.shards.gateway.models:ModelEnv"}
     keys = {"endpoint_timeout": ENDPOINT_TIMEOUT, "max_in_flight": 256, "policy_api_key": "key-of-the-policy"}
-    with sg.build_sharded_gym_actors(
-        config({**shard, "judges": judges}, rollout_timeout=60, health_timeout=3, **keys)
-    ) as gym:
+    with ModelServer() as first:
+        judges["twin"] = {"base_urls": [first.url]}
+        cfg = config({**shard, "judges": judges}, rollout_timeout=60, health_timeout=3, **keys)
+        gym = sg.build_sharded_gym_actors(cfg, base_urls=[first.url])
+    with gym:
         yield gym
     eventually(lambda: not live_groups(), 10)
 
@@ -73,6 +75,10 @@ def test_any_request_passes_with_the_real_key(gym, policy):
         ("POST", "/tokenize", 5_000_002, "Bearer key-of-the-policy"),
         ("PUT", "/v1/x", 0, "Bearer key-of-the-judge"),
     ]
+
+
+def test_a_judge_with_the_policys_urls_moves_with_it(gym, policy):
+    assert one(gym, chat("q", model="twin")).ok and policy.requests == 1
 
 
 def test_a_request_without_the_gateways_secret_gets_no_key(gym, policy):
