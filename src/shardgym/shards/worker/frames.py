@@ -1,5 +1,6 @@
 """Pickled messages over a byte stream."""
 
+import itertools
 import pickle
 import struct
 from typing import Any
@@ -25,10 +26,12 @@ class FrameReader:
         self._buffer = bytearray()
 
     def feed(self, data: bytes | memoryview) -> list[Any]:
-        """The messages that this data completes. The results among them come first, as one `Results`."""
+        """The messages that this data completes, with each run of results as one `Results`.
+
+        They keep their order: a result that follows `Failed` is only the error of a row that was dropped.
+        """
         self._buffer += data
-        messages: list[Any] = []
-        results: list[Any] = []
+        loaded: list[Any] = []
         start = 0
         with memoryview(self._buffer) as view:
             size = len(view)
@@ -36,8 +39,10 @@ class FrameReader:
                 end = body + _HEADER.unpack_from(view, start)[0]
                 if end > size:
                     break
-                message = pickle.loads(view[body:end])
-                (results if type(message) is tuple else messages).append(message)
+                loaded.append(pickle.loads(view[body:end]))
                 start = end
         del self._buffer[:start]
-        return [Results._make(map(list, zip(*results, strict=True))), *messages] if results else messages
+        messages: list[Any] = []
+        for kind, run in itertools.groupby(loaded, type):
+            messages += [Results._make(map(list, zip(*run, strict=True)))] if kind is tuple else run
+        return messages
