@@ -44,5 +44,8 @@ class FrameReader:
         del self._buffer[:start]
         messages: list[Any] = []
         for kind, run in itertools.groupby(loaded, type):
-            messages += [Results._make(map(list, zip(*run, strict=True)))] if kind is tuple else run
+            if kind is tuple:
+                messages.append(Results._make(map(list, zip(*run, strict=True))))
+            else:
+                messages += run
         return messages
