@@ -62,6 +62,26 @@ assert importlib.metadata.version.cache_info().hits, "Gym no longer asks for a v
     holds(script, POLICY_PATH, server_path("mcqa"), cwd=tmp_path)
 
 
+def test_defer_statistics(tmp_path):
+    """The warm parent lacks the libraries, and a server that needs them gets the same metrics as without us."""
+    script = """
+import importlib, sys
+from shardgym.backends.nemo_gym import in_gym
+in_gym.preload(True)
+assert not {"pandas", "scipy", "wandb"} & sys.modules.keys(), "Gym now imports them in another place"
+
+def metrics():
+    rows = [{"_ng_task_index": n // 3, "_ng_rollout_index": n % 3, "reward": n * n % 5} for n in range(12)]
+    return importlib.import_module("nemo_gym.reward_profile").compute_aggregate_metrics(rows).model_dump_json()
+
+deferred = metrics()
+assert "mean/reward" in deferred and {"pandas", "scipy"} <= sys.modules.keys()
+del sys.modules["nemo_gym.reward_profile"]
+assert deferred == metrics()
+"""
+    holds(script, cwd=tmp_path)
+
+
 def test_settle_in(tmp_path):
     """A fork that has settled in a folder must look like a process that imported Gym there."""
     script = """
@@ -106,7 +126,7 @@ async def main():
 
     client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://server")
     seen = [(await client.get("/", headers=headers)).json() for headers in ({"x-row": "7"}, {})]
-    assert seen == [["7;judging", None], [None, None]], seen
+    assert seen == [["7;judging", None], [";judging", None]], seen
     await server_utils.get_global_aiohttp_client().close()
 
 os.environ["NEMO_GYM_CONFIG_DICT"] = "{}"

@@ -1,6 +1,6 @@
 """What runs in Gym's interpreter, in or below a warm parent. That interpreter may lack our packages."""
 
-import importlib
+import importlib.metadata
 import os
 import pickle
 import runpy
@@ -14,6 +14,8 @@ from shardgym.backends.nemo_gym import patches
 
 OLDEST_GYM = (0, 7)
 OLDEST_PYTHON = (3, 13, 14)
+#: Those whose source we have read, and so may fork and trim.
+KNOWN_VERSIONS = ("0.7.",)
 # What nearly every server imports. None of these reads the config, or starts a thread.
 _SERVER_MODULES = (
     "nemo_gym.base_resources_server",
@@ -29,14 +31,12 @@ _SERVER_MODULES = (
 
 def missing_gym() -> str | None:
     """Why this interpreter cannot run NeMo Gym, with the remedy; None if it can."""
-    from importlib.metadata import PackageNotFoundError, version
-
     try:
-        found = version("nemo-gym")
+        found = importlib.metadata.version("nemo-gym")
         if tuple(map(int, found.split(".")[:2])) >= OLDEST_GYM:
             return None
         problem = f"{sys.executable} has nemo-gym {found}, and shardgym needs 0.7 or newer."
-    except PackageNotFoundError:
+    except importlib.metadata.PackageNotFoundError:
         problem = f"NeMo Gym is not installed for {sys.executable}."
     if sys.version_info < OLDEST_PYTHON:
         return (
@@ -50,6 +50,8 @@ def preload(for_servers: bool) -> None:
     if problem := missing_gym():
         raise SystemExit(problem)
     importlib.import_module("nemo_gym.server_utils")
+    if for_servers and importlib.metadata.version("nemo-gym").startswith(KNOWN_VERSIONS):
+        patches.defer_statistics()
     for name in _SERVER_MODULES if for_servers else ():
         try:
             importlib.import_module(name)

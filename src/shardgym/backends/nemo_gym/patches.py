@@ -3,16 +3,21 @@
 This runs in Gym's interpreter, which may lack our packages. Nothing is imported until it is patched.
 """
 
+import builtins
 import contextvars
 import functools
 import importlib.metadata
+import importlib.util
 import json
 import os
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 #: It holds the arguments of `carry_rows`, as JSON.
 CARRY_VARIABLE = "SHARDGYM_CARRY_ROWS"
+_STATISTICS = ("pandas", "scipy", "wandb")
 
 
 def lenient_parser() -> Any:
@@ -43,6 +48,37 @@ def cache_reads() -> None:
 
     importlib.metadata.version = functools.cache(importlib.metadata.version)
     OmegaConf.load = staticmethod(functools.cache(OmegaConf.load))  # type: ignore[assignment,method-assign]
+
+
+class _Deferred:
+    """A module's name that is imported once it is called or looked into."""
+
+    def __init__(self, module: str, name: str) -> None:
+        self._load = lambda: getattr(__import__(module, fromlist=[name]), name)
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self._load()(*args, **options)
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(self._load(), attribute)
+
+
+def defer_statistics() -> None:
+    """Import `reward_profile` without its libraries, which take a third of the time of all Gym's imports.
+
+    Every server imports that module, and only `/aggregate_metrics`, which no row calls, needs them.
+    """
+    import nemo_gym
+
+    def import_(module: str, scope: Any = None, local: Any = None, names: Any = (), level: int = 0) -> Any:
+        if names and module.partition(".")[0] in _STATISTICS:
+            return SimpleNamespace(**{name: _Deferred(module, name) for name in names})
+        return __import__(module, scope, local, names, level)
+
+    spec: Any = importlib.util.find_spec("nemo_gym.reward_profile")
+    profile = nemo_gym.reward_profile = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    vars(profile)["__builtins__"] = {**vars(builtins), "__import__": import_}
+    spec.loader.exec_module(profile)
 
 
 def settle_in(folder: Path) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 
 from shardgym.backends.base import RESOURCES, BackendContext, StartCrashError, StartError
 from shardgym.backends.models import JUDGING, ROW_HEADER
+from shardgym.backends.nemo_gym.in_gym import KNOWN_VERSIONS
 from shardgym.backends.nemo_gym.inventory import HEAD, Inventory, Server
 from shardgym.backends.nemo_gym.patches import CARRY_VARIABLE
 from shardgym.backends.nemo_gym.ports import PortBook, listens
@@ -27,7 +28,6 @@ _IN_HEAD = "shardgym.backends.nemo_gym.in_head"
 _STOCK_SITE = str(Path(__file__).with_name("stock_site"))
 # Rows would spend their deadlines in the queue for a connection.
 _NO_LIMITS = {"global_aiohttp_connector_limit": 0, "global_aiohttp_connector_limit_per_host": 0}
-_FORKABLE_VERSIONS = ("0.7.",)
 _POLL_SECONDS = 0.03
 _STOP_GRACE_SECONDS = 2.0
 _MOST_PORT_CLASHES = 5
@@ -103,7 +103,7 @@ class Stack:
             context.note(doubt)
         self._hazard = reply["hazard"]
         if context.shard.server_launch == "auto" and not self.inventory.gym_version.startswith(
-            _FORKABLE_VERSIONS
+            KNOWN_VERSIONS
         ):
             self._hazard = f"forking is untested with nemo-gym {self.inventory.gym_version}"
 
