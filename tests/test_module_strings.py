@@ -34,7 +34,7 @@ FOUND = {text for path in (ROOT / "src").rglob("*.py") for text in named_in(path
 
 
 def test_the_search_finds_plain_and_built_names():
-    assert {"shardgym.slurm.agent", "shardgym.backends.nemo_gym.in_gym:serve_head"} <= FOUND
+    assert {"shardgym.slurm.agent", "shardgym.backends.nemo_gym.in_head:serve"} <= FOUND
 
 
 @pytest.mark.parametrize("name", sorted({*FOUND, *registry._OUR_PACKS}))
