@@ -114,6 +114,6 @@ def test_a_sandbox_that_dies_gives_no_reward_and_later_rows_wait_for_it():
         for outcome in gym.run_rollouts(rows, timeout=3):
             assert outcome.failure.type_name == "ServiceDown"
             assert "sandbox cannot be reached" in outcome.failure.message
-        assert gym.status()[0].phase == "waiting for services"
+        eventually(lambda: gym.status()[0].phase == "waiting for services")
         with Sandbox(port=sandbox.port):
             assert [out.value["reward"] for out in by_index(gym.run_rollouts(rows, timeout=60))] == [1.0] * 4

@@ -93,6 +93,11 @@ def test_a_refusal_reaches_the_environment_as_it_is_and_is_not_repeated(gym, pol
     assert (policy.tries["b"], policy.tries["c"]) == (1, 3)
 
 
+def test_a_key_that_a_refusal_quotes_does_not_reach_the_environment(gym, policy):
+    answer = one(gym, scripted("a", (401, {}, "Bad key: key-of-the-policy"), swallow=True)).value
+    assert answer["text"] == "Bad key: ***"
+
+
 def test_retry_after_is_waited_for_past_endpoint_timeout_and_nvcf_is_polled(gym, judge):
     rows = [
         scripted(

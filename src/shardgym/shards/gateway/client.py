@@ -6,7 +6,7 @@ import math
 import re
 import socket
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import quote
 
@@ -14,6 +14,7 @@ import aiohttp
 from multidict import CIMultiDict
 
 from shardgym.backends.models import KEY_STAND_IN, ROW_HEADER
+from shardgym.redaction import MASK, find_secrets
 from shardgym.shards.gateway.setbacks import CONNECT_SECONDS, Setback
 from shardgym.shards.gateway.upstream import Upstream, Url
 
@@ -98,6 +99,12 @@ class Client:
         passed["Authorization"] = f"Bearer {key}"
         return passed
 
+    def _without_key(self, answer: Answer) -> Answer:
+        """A refusal may quote the key, and our clients log what they get."""
+        for key in find_secrets({"api_key": self.upstream.model.api_key}) if answer.status >= 400 else ():
+            answer = replace(answer, body=answer.body.replace(key.encode(), MASK.encode()))
+        return answer
+
     async def send(self, url: Url, call: Call) -> Answer | Setback:
         """The answer, whatever its status, or why none came. Raises `PausedError`."""
         headers = self._with_key(call.headers)
@@ -108,7 +115,7 @@ class Client:
             if response.status == 202 and (request_id := response.headers.get("NVCF-REQID")):
                 response.release()
                 response = await self._poll(_status_url(url, request_id), headers)
-            return await _read(response, call)
+            return self._without_key(await _read(response, call))
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             return Setback("unreachable", url.address, type(getattr(error, "os_error", error)).__name__)
         except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, OSError) as error:
