@@ -28,9 +28,10 @@ if not __package__:  # Run as a script.
 import shardgym as sg
 from benchmarks import envs
 from benchmarks.harness import Comparison, interleave, show
-from benchmarks.nemo import MCQA_SERVERS, config_paths, server_pid
+from benchmarks.nemo import MCQA_SERVERS, config_paths
 from benchmarks.policy_faults import Policies
 from examples.nemo_gym.scripted_policy import directed, example_rows
+from tests.gym_support import server_pid
 
 REPLICAS = 4
 SLOTS = 16

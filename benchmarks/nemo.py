@@ -18,7 +18,7 @@ import shardgym as sg
 from benchmarks import harness
 from benchmarks.harness import Comparison, interleave, show
 from examples.nemo_gym.scripted_policy import ScriptedPolicy, example_rows
-from shardgym.shards.control.replica_table import ReplicaStatus
+from tests.gym_support import server_pid
 
 POLICY = "responses_api_models/vllm_model/configs/vllm_model_for_training.yaml"
 # 7 and 4 servers: a policy proxy each, and a resources server, an agent and a relay for each environment.
@@ -168,12 +168,6 @@ def rollouts(url: str, venvs: Path, rounds: int) -> Comparison:
         got["theirs"],
         1.0,
     )
-
-
-def server_pid(status: ReplicaStatus, name: str) -> int:
-    log = f"{status.log_dir}/{name}.log"
-    family = psutil.Process(status.worker_pid).children(recursive=True)
-    return next(each.pid for each in family if os.readlink(f"/proc/{each.pid}/fd/1") == log)
 
 
 def revival(url: str, rounds: int) -> Comparison:
