@@ -101,7 +101,9 @@ class Client:
 
     def _without_key(self, answer: Answer) -> Answer:
         """A refusal may quote the key, and our clients log what they get."""
-        for key in find_secrets({"api_key": self.upstream.model.api_key}) if answer.status >= 400 else ():
+        if answer.status < 400:
+            return answer
+        for key in find_secrets({"api_key": self.upstream.model.api_key}):
             answer = replace(answer, body=answer.body.replace(key.encode(), MASK.encode()))
         return answer
 

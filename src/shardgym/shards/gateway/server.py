@@ -81,16 +81,7 @@ class Server:
             try:
                 answer = await exchange.run()
             except asyncio.CancelledError:
-                # The client has a time limit of its own, and may go on to score what it did not get.
-                cause = _pause_of(upstream) or outage()
-                if trace is not None:
-                    trace.was_impatient = True
-                    if cause is not None:
-                        trace.note(name, call.body, judging, cause)
-                elif not gateway.rows.are_being_dropped():
-                    upstream.count(True, clock() - began)
-                    if cause is not None and (upstream.paused or upstream.answered_at < began):
-                        gateway.rows.fail(gateway.unaccounted(upstream, last_begun), cause)
+                self._note_abandoned(exchange, trace, judging, began, last_begun)
                 raise
             except ValueError as error:  # A URL or a header that HTTP does not allow.
                 answer = Setback("unreachable", exchange.url.address if exchange.url else "", str(error))
@@ -114,6 +105,21 @@ class Server:
             else:
                 del trace.waits[exchange]
                 trace.model_seconds += clock() - began
+
+    def _note_abandoned(
+        self, exchange: Exchange, trace: Trace | None, judging: bool, began: float, last_begun: int
+    ) -> None:
+        """The client has a time limit of its own, and may go on to score what it did not get."""
+        gateway, upstream = self._gateway, exchange.client.upstream
+        cause = _pause_of(upstream) or _outage_of(exchange)
+        if trace is not None:
+            trace.was_impatient = True
+            if cause is not None:
+                trace.note(upstream.model.name, exchange.call.body, judging, cause)
+        elif not gateway.rows.are_being_dropped():
+            upstream.count(True, asyncio.get_running_loop().time() - began)
+            if cause is not None and (upstream.paused or upstream.answered_at < began):
+                gateway.rows.fail(gateway.unaccounted(upstream, last_begun), cause)
 
     async def _reply(
         self, request: web.BaseRequest, exchange: Exchange, answer: Answer, trace: Trace | None, judging: bool
