@@ -1,4 +1,5 @@
 import asyncio
+import math
 import os
 import signal
 import time
@@ -250,6 +251,14 @@ def test_metrics_reach_rays_exporter(ray_cluster):
     with sg.build_sharded_gym_actors(config(shard("watched"))) as gym:
         list(gym.run_rollouts([*numbered(3), {"do": "raise"}]))
         eventually(exported, 60)
+
+
+def test_a_reward_that_is_no_number_is_masked_with_its_result():
+    rows = [{"do": "echo", "reward": reward} for reward in (math.inf, math.nan, None, 0, [1.0])]
+    with build() as gym:
+        outcomes = by_index(gym.run_rollouts([*rows, {"do": "echo"}]))
+    assert kinds(outcomes) == ["masked"] * 3 + ["ok"] * 3
+    assert outcomes[0].failure.result == rows[0]
 
 
 def test_rows_do_not_wait_for_a_thread(tmp_path):

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -167,6 +168,11 @@ def test_rows_move_off_a_dead_url_and_return_to_it(gym, policy, quiz, begin):
     assert rewards(outcomes.result()) == [1.0] * 20
     with Model(port=dying.port) as back:
         eventually(lambda: rewards(gym.run_rollouts(quiz)) == [1.0] * 5 and back.requests)
+
+
+def test_no_relay_is_launched(gym):
+    logs = Path(gym.status()[0].log_dir).glob("mcqa*.log")
+    assert {log.stem for log in logs} == {"mcqa", "mcqa_simple_agent"}
 
 
 def test_an_episode_stays_on_one_url(gym, policy):
