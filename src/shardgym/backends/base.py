@@ -63,6 +63,13 @@ class Ticket(NamedTuple):
     size: int = 1
 
 
+class Verification(NamedTuple):
+    """What travels in a row's place for `ShardSet.verify`."""
+
+    row: Any
+    completion: Any
+
+
 def _ignore(*args: object) -> None:
     pass
 
@@ -79,7 +86,8 @@ class BackendContext:
     long: it is spared `check` until then, and killed afterwards. `hold(0)` ends that.
 
     `models.model_url(gateway_url, name)` leads to the policy, to a judge, or to a model that the backend has
-    given to `add_models(models, wait_seconds)`. `ticket()` is the running row's, in an async `run`.
+    given to `add_models(models, wait_seconds)`. `ticket()` is the running row's, in an async `run` or `verify`,
+    or the running call's of an episode.
     `refuse(reason)` keeps new rows away, until `refuse("")`. `lose(reason, revivable, by_rows)` is `fail` that may
     be mended by `revive`, and that costs no restart if rows caused it.
     """
@@ -121,11 +129,41 @@ class RowFailedError(ShardGymError):
         self.failure = failure
 
 
+def unsupported(message: str) -> RowFailedError:
+    """For what an environment does not offer. The message says what to use instead."""
+    return RowFailedError(Failure("error", message, "NotSupported"))
+
+
+class EpisodeEnv:
+    """One episode's state in a worker. It gets one call at a time, and each may return an awaitable."""
+
+    def reset(self) -> Any:
+        """`(observation, info)`."""
+        raise NotImplementedError
+
+    def step(self, action: Any) -> Any:
+        """`(observation, reward, terminated, truncated, info)`."""
+        raise NotImplementedError
+
+    def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """What a tool, or any other method, returns."""
+        raise NotImplementedError
+
+    def verify(self, completion: Any) -> Any:
+        """The result for a completion, as `Backend.verify` gives one, but by this episode's state."""
+        raise unsupported("This environment has no verify. Its rewards come from episode.step.")
+
+    def close(self) -> Any:
+        """Let go of what is held. A call that has timed out may still be running."""
+
+
 class Backend:
     """Subclass this, and name the class in a shard's `backend` as `pkg.mod:Class`."""
 
     #: Whether `run` blocks, and so rows run one at a time. Read after `start`.
     serial = False
+    #: Whether an episode's calls block, and so run on a thread of its own. If not, they run on the loop.
+    episodes_block = True
 
     def __init__(self, context: BackendContext) -> None:
         self.context = context
@@ -137,6 +175,16 @@ class Backend:
     def run(self, row: Any, route: str) -> Any:
         """A row's result, or an awaitable of it."""
         raise NotImplementedError
+
+    def verify(self, row: Any, completion: Any, route: str) -> Any:
+        """The result for a completion that the trainer has generated, or an awaitable of it."""
+        raise unsupported(
+            f"Shard {self.context.shard.name!r} cannot score a completion by itself. Use gym.episode(row)."
+        )
+
+    def episode(self, row: Any, route: str) -> EpisodeEnv:
+        """A new episode's state. This runs where the episode's calls do."""
+        raise unsupported(f"Shard {self.context.shard.name!r} has no episodes. Use gym.run_rollouts(rows).")
 
     async def check(self) -> None:
         """Raise if the replica must be restarted."""

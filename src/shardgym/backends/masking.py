@@ -1,8 +1,11 @@
 """Results that say of themselves that they are no reward."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Awaitable, Mapping
+from dataclasses import replace
 from typing import Any
 
+from shardgym.backends.base import RowFailedError
 from shardgym.backends.models import read_refusal
 from shardgym.outcome import Failure, reward_mask, text_of
 
@@ -20,3 +23,16 @@ def mask_of(result: Any) -> Failure | None:
     message = text_of(reason or "the environment set mask_sample")
     refusal = read_refusal(message)
     return Failure("masked", message, text_of(kind) if kind else None, None, refusal[1] if refusal else None)
+
+
+def as_score(result: Any) -> Any:
+    """A verifier's result, or an awaitable of it. Raises `RowFailedError` for a bare reward that is none."""
+    if inspect.isawaitable(result):
+        return _awaited_score(result)
+    if not isinstance(result, Mapping) and (mask := reward_mask({"reward": result})):
+        raise RowFailedError(replace(mask, result=result))
+    return result
+
+
+async def _awaited_score(result: Awaitable[Any]) -> Any:
+    return as_score(await result)

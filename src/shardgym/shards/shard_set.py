@@ -24,6 +24,8 @@ from shardgym.shards.control.supervisor import ShardSupervisor
 from shardgym.shards.dispatch.dispatcher import Dispatcher
 from shardgym.shards.dispatch.records import QueueSettings
 from shardgym.shards.dispatch.rollouts import Options, Rollouts, check_rows
+from shardgym.shards.episodes.episode import Episode
+from shardgym.shards.episodes.holder import EpisodeHolder
 from shardgym.shards.pausing import Paused
 
 _PAUSE_SECONDS = 3600.0
@@ -51,6 +53,7 @@ class ShardSet(abc.ABC):
         self._loop_thread = blueprint.cluster.loop_thread
         self.router = Router(blueprint.catalogs)
         self._dispatcher = dispatcher
+        self._episodes = EpisodeHolder(blueprint.cluster, blueprint.queues, dispatcher.table)
 
     @property
     def routes(self) -> dict[str, str]:
@@ -98,6 +101,15 @@ class ShardSet(abc.ABC):
         check_rows(rows, allow_async=True)
         stream = self._stream(rows, timeout=timeout, route=route, group_size=group_size, retries=retries)
         return stream.async_outcomes()
+
+    def episode(self, row: Any, *, timeout: float | None = None, route: str | None = None) -> Episode:
+        """One stateful env on one replica, for a `with` or `async with` block. It is routed like a row.
+
+        `timeout` is for each call, and for the wait for room, and defaults to `rollout_timeout`. Raises
+        `ShardConfigError` for a bad argument, and `ClosedError` after `shutdown`.
+        """
+        self._check_open()
+        return Episode(self._episodes, self.router, row, timeout, route, keep=self)
 
     def paused(self, timeout: float = _PAUSE_SECONDS) -> Paused:
         """A `with` or `async with` block in which no request goes to the policy, from any holder's rows.
@@ -153,7 +165,9 @@ class ShardSet(abc.ABC):
     def metrics(self) -> dict[str, float]:
         """Flat numbers for W&B or TensorBoard, such as `math/rows`. Rows are those that this holder ran."""
         statuses = self.status()
-        return self._loop_thread.call(lambda: self._dispatcher.metrics.flat(statuses))
+        return self._loop_thread.call(
+            lambda: self._dispatcher.metrics.flat(statuses) | self._episodes.metrics()
+        )
 
     @abc.abstractmethod
     def shutdown(self) -> None:
@@ -237,7 +251,7 @@ class BorrowedShardSet(ShardSet):
         super().__init__(blueprint, dispatcher)
         self._loop_thread.post(self._borrower.start)
         self._let_go = weakref.finalize(
-            self, self._loop_thread.post, _let_go, self._dispatcher, self._borrower
+            self, self._loop_thread.post, _let_go, self._dispatcher, self._episodes, self._borrower
         )
         self._let_go.atexit = False
 
@@ -256,6 +270,8 @@ class BorrowedShardSet(ShardSet):
         return self._copy(self._directory)
 
 
-def _let_go(dispatcher: Dispatcher, borrower: Borrower) -> None:
+def _let_go(dispatcher: Dispatcher, episodes: EpisodeHolder, borrower: Borrower) -> None:
     borrower.close()
-    dispatcher.close("This copy of the ShardSet was shut down.")
+    reason = "This copy of the ShardSet was shut down."
+    dispatcher.close(reason)
+    episodes.close(reason)

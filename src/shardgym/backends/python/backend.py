@@ -56,6 +56,9 @@ class PythonBackend(Backend):
     def run(self, row: Any, route: str) -> Any:
         return self._env.run(row)
 
+    def verify(self, row: Any, completion: Any, route: str) -> Any:
+        return self._env.verify(row, completion)
+
     async def check(self) -> None:
         if await self._optional("check") is False:
             raise RuntimeError("check() returned False")

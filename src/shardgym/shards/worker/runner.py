@@ -11,9 +11,9 @@ from collections.abc import Callable, Coroutine, Generator
 from pathlib import Path
 from typing import Any
 
-from shardgym.backends.base import Backend, BackendContext, Catalog, Ticket
+from shardgym.backends.base import Backend, BackendContext, Catalog, Ticket, Verification
 from shardgym.backends.blocking import outside_loop
-from shardgym.backends.masking import mask_of
+from shardgym.backends.masking import as_score, mask_of
 from shardgym.backends.models import model_url, url_variable
 from shardgym.outcome import Failure, reward_mask, text_of
 from shardgym.runtime.tasks import Tasks
@@ -266,7 +266,10 @@ class Runner:
             try:
                 shared[EXECUTING] = number
                 row = pickle.loads(payload)
-                result = self._backend.run(row, route)
+                if type(row) is Verification:
+                    row, result = row.row, self._verify(row, route)
+                else:
+                    result = self._backend.run(row, route)
                 if self._postprocess is None and type(result) in _PLAIN_RESULTS:
                     ending = mask_of(result), dumps(result)
                 else:
@@ -311,11 +314,16 @@ class Runner:
 
     async def _run(self, route: str, payload: bytes) -> tuple[Failure | None, bytes | None]:
         row = pickle.loads(payload)
+        if type(row) is Verification:
+            return await self._finish(row.row, self._verify(row, route))
         result = self._backend.run(row, route)
         if self._postprocess is None and type(result) is types.CoroutineType:
             result = await result
             return mask_of(result), dumps(result)
         return await self._finish(row, result)
+
+    def _verify(self, asked: Verification, route: str) -> Any:
+        return as_score(self._backend.verify(asked.row, asked.completion, route))
 
     async def _settle(self, number: int, began: float, work: Coroutine[Any, Any, Any]) -> None:
         token = ROW.set(number)

@@ -1,0 +1,1 @@
+"""Episodes, as a holder of the shards drives them."""

@@ -1,0 +1,5 @@
+from typing import Any
+
+
+class Episode:
+    def __init__(self, *args: Any, **kw: Any) -> None: ...
