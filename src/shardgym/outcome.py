@@ -101,11 +101,11 @@ def _attribute(holder: object, name: str) -> object:
 class Outcome(Generic[T]):
     """A value or a failure, for the input at position `index`.
 
-    `shard`, `replica` and `route` say where a row went, `seconds` how long it ran there, and `attempts`
-    how often it was started.
+    `shard`, `replica` and `route` say where a row went, `queued_seconds` how long it waited for its start,
+    `seconds` how long it ran there, and `attempts` how often it was started.
     """
 
-    __slots__ = ("_value", "attempts", "failure", "index", "replica", "route", "seconds", "shard")
+    __slots__ = ("_value", "attempts", "failure", "index", "queued_seconds", "replica", "route", "seconds", "shard")
 
     def __init__(
         self,
@@ -117,6 +117,7 @@ class Outcome(Generic[T]):
         route: str | None = None,
         seconds: float = 0.0,
         attempts: int = 1,
+        queued_seconds: float = 0.0,
     ) -> None:
         self.index = index
         self._value = value
@@ -126,6 +127,7 @@ class Outcome(Generic[T]):
         self.route = route
         self.seconds = seconds
         self.attempts = attempts
+        self.queued_seconds = queued_seconds
 
     @property
     def ok(self) -> bool:
