@@ -54,7 +54,7 @@ def test_ctrl_c_in_submit_does_not_keep_the_pool_alive(cluster):
         raise KeyboardInterrupt
 
     pool = sg.WorkerPool(abs, cluster=cluster)
-    supervisor, pool._supervisor.queue.put = pool._supervisor, interrupt
+    supervisor, pool._engine.queue.put = pool._engine, interrupt
     with pytest.raises(KeyboardInterrupt):
         pool.submit(1)
     pool.shutdown()

@@ -4,6 +4,8 @@ import math
 
 # A trip to an actor costs up to 4 ms on a busy machine, so a batch of this length spends under 1% on it.
 _BATCH_SECONDS = 0.5
+# While holders share the workers, an item of one may have to wait for a batch of another.
+_CONTENDED_BATCH_SECONDS = 0.05
 # A batch that is shorter than this is not worth splitting for the sake of balance.
 _SHORT_BATCH_SECONDS = 0.02
 _MOST_ITEMS = 4096
@@ -32,11 +34,11 @@ class Pace:
             return 1
         return max(1, min(int(seconds / self._item_seconds), _MOST_ITEMS))
 
-    def batch_size(self, queued: int) -> int:
+    def batch_size(self, queued: int, contended: bool = False) -> int:
         """Batches shrink as the queue does, so that the workers finish together."""
         share = math.ceil(queued / self._workers)
         balanced = max(math.ceil(share / 2), min(share, self._items_in(_SHORT_BATCH_SECONDS)))
-        return min(balanced, self._items_in(_BATCH_SECONDS))
+        return min(balanced, self._items_in(_CONTENDED_BATCH_SECONDS if contended else _BATCH_SECONDS))
 
     def budget_seconds(self, items: int) -> float:
         """After this long, a batch's unstarted items go back to the queue."""

@@ -9,10 +9,10 @@ from shardgym.cluster.reply import Reply
 from shardgym.config.fields import shown
 from shardgym.errors import ClosedError, PoolTimeoutError, ShardConfigError, ShardGymError, WorkerStartError
 from shardgym.outcome import Failure, Outcome
+from shardgym.pools.engine import PoolEngine
 from shardgym.pools.journal import Request
 from shardgym.pools.lease_state import LeaseCall, LeaseState
 from shardgym.pools.results import UNLOADABLE, UNPICKLABLE
-from shardgym.pools.supervisor import PoolSupervisor
 from shardgym.runtime.ledger import Row, fail
 from shardgym.runtime.streams import outcome_of
 from shardgym.shipping import dumps, failure_of
@@ -29,9 +29,9 @@ class Lease:
     """
 
     def __init__(
-        self, supervisor: PoolSupervisor, wait_seconds: float, limit: Callable[[float | None], float]
+        self, engine: PoolEngine, wait_seconds: float, limit: Callable[[float | None], float]
     ) -> None:
-        self._supervisor = supervisor
+        self._engine = engine
         self._wait_seconds = wait_seconds
         self._limit = limit
         self._state: LeaseState | None = None
@@ -55,17 +55,17 @@ class Lease:
         return outcome_of(await asyncio.wrap_future(reply), UNLOADABLE)
 
     def _new_reply(self) -> Reply[Any]:
-        reply: Reply[Any] = Reply(self._supervisor.loop_thread.check_may_wait)
+        reply: Reply[Any] = Reply(self._engine.loop_thread.check_may_wait)
         reply.set_running_or_notify_cancel()
         return reply
 
     def _send(self, value: Any, method: str | None, timeout: float | None) -> Reply[Row]:
         """The reply needs no deadline: the call has its limit, and so has each answer of its host."""
         limit = self._limit(timeout)
-        self._supervisor.check_open()
+        self._engine.check_open()
         if (state := self._state) is None:
             raise ClosedError("This lease is not held. Use it inside `with pool.lease() as worker:`.")
-        index, loop_thread = next(self._indices), self._supervisor.loop_thread
+        index, loop_thread = next(self._indices), self._engine.loop_thread
         call = LeaseCall(Request([], limit, limit, method), index, self._new_reply())
         try:
             call.request.payloads.append(dumps(value))
@@ -77,15 +77,15 @@ class Lease:
         return call.reply
 
     def _new_state(self) -> LeaseState:
-        self._supervisor.check_open()
+        self._engine.check_open()
         if self._state is not None:
             raise ShardConfigError("This lease is held already. Call pool.lease() again for another worker.")
         return LeaseState(self._new_reply())
 
     def _apply(self, state: LeaseState) -> Reply[Failure | None]:
         self._state = state
-        self._supervisor.loop_thread.post(self._supervisor.queue_lease, state, self._wait_seconds)
-        self._supervisor.loop_thread.demand_time(state.granted.done)
+        self._engine.loop_thread.post(self._engine.queue_lease, state, self._wait_seconds)
+        self._engine.loop_thread.demand_time(state.granted.done)
         return state.granted
 
     def _accept(self, refusal: Failure | None) -> Self:
@@ -95,7 +95,7 @@ class Lease:
 
     def _give_back(self) -> None:
         if self._state is not None:
-            self._supervisor.loop_thread.post(self._state.end, _RETURNED)
+            self._engine.loop_thread.post(self._state.end, _RETURNED)
             self._state = None
 
     def __enter__(self) -> Self:

@@ -16,9 +16,12 @@ from shardgym.errors import ShardConfigError
 from shardgym.outcome import Outcome
 from shardgym.placement.fit import Demand
 from shardgym.placement.resources import Resources
+from shardgym.pools.engine import PoolEngine
 from shardgym.pools.lease import Lease
 from shardgym.pools.processes import Recipe
 from shardgym.pools.results import Items, Single
+from shardgym.pools.sharing.borrower import Borrower
+from shardgym.pools.sharing.letters import Ticket
 from shardgym.pools.slot import WorkerStatus
 from shardgym.pools.supervisor import PoolSupervisor
 from shardgym.shipping import Imports, dumps_code
@@ -53,6 +56,9 @@ class WorkerPool:
     may have `close()`. `warmup()` runs once in the parent that workers are forked from. `start_timeout`
     bounds a worker's start, and `wait_timeout` the wait for a worker while all are leased.
     `cluster` is for a `FakeCluster`.
+
+    A pool on Ray can be passed to actors and tasks. Each copy gets a fair share of the workers, and its
+    `shutdown` ends only its own items.
 
     Returns when every worker is ready. Raises `ShardConfigError`, `CPUCapacityError`, `PoolTimeoutError`
     or `WorkerStartError`, and then nothing is left running.
@@ -140,24 +146,29 @@ class WorkerPool:
         options: PoolOptions,
         start: Callable[[PoolSupervisor], None],
     ) -> None:
-        self._timeout = arguments.positive("timeout", timeout)
-        self._indices = itertools.count()
+        timeout = arguments.positive("timeout", timeout)
         wait_timeout = arguments.positive("wait_timeout", options.get("wait_timeout", _WAIT_TIMEOUT_SECONDS))
         loop_thread.check_may_wait()
-        self._supervisor = PoolSupervisor(loop_thread, arguments.count("workers", workers), wait_timeout)
+        supervisor = PoolSupervisor(loop_thread, arguments.count("workers", workers), wait_timeout)
         try:
-            start(self._supervisor)
+            start(supervisor)
         except BaseException:
-            self._supervisor.shutdown()
+            supervisor.shutdown()
             raise
-        weakref.finalize(self, self._supervisor.abandon).atexit = False
+        self._hold(supervisor, timeout)
+
+    def _hold(self, engine: PoolEngine, timeout: float) -> None:
+        self._engine = engine
+        self._timeout = timeout
+        self._indices = itertools.count()
+        weakref.finalize(self, engine.abandon).atexit = False
 
     def _limit(self, timeout: float | None) -> float:
         return self._timeout if timeout is None else arguments.positive("timeout", timeout)
 
     def _stream(self, items: object, timeout: float | None) -> Items:
-        self._supervisor.check_open()
-        return Items(self._supervisor, items, self._limit(timeout), self)
+        self._engine.check_open()
+        return Items(self._engine, items, self._limit(timeout), self)
 
     def map(self, items: Iterable[Any], *, timeout: float | None = None) -> list[Outcome]:
         """An outcome for each item, in input order. `timeout` replaces the pool's limit for each item."""
@@ -172,8 +183,8 @@ class WorkerPool:
 
     def submit(self, item: Any, *, timeout: float | None = None) -> Future[Outcome]:
         """A future of the item's outcome, which never holds an exception. `index` counts the submissions."""
-        self._supervisor.check_open()
-        single = Single(self._supervisor, self._limit(timeout), self)
+        self._engine.check_open()
+        single = Single(self._engine, self._limit(timeout), self)
         single.send(next(self._indices), item)
         return single.future
 
@@ -195,20 +206,21 @@ class WorkerPool:
 
     def lease(self, wait_timeout: float | None = None) -> Lease:
         """For `with` or `async with`: sole use of a fresh worker. Entering raises `PoolTimeoutError`."""
-        self._supervisor.check_open()
-        seconds = self._supervisor.wait_timeout if wait_timeout is None else wait_timeout
-        return Lease(self._supervisor, arguments.positive("wait_timeout", seconds), self._limit)
+        self._engine.check_open()
+        seconds = self._engine.wait_timeout if wait_timeout is None else wait_timeout
+        return Lease(self._engine, arguments.positive("wait_timeout", seconds), self._limit)
 
     def status(self) -> list[WorkerStatus]:
         """For each worker: `worker`, `state`, `node_id`, `pid`, `host_pid` and `restarts`."""
-        return [slot.status for slot in self._supervisor.slots]
+        return self._engine.status()
 
     def shutdown(self, wait: bool = False) -> None:
         """End every process, and free the pool's resources. Safe to repeat.
 
         Unfinished items fail as `cancelled`. With `wait` they run first, each within its limit.
+        A copy ends only its own items and leases. The owner waits for no copy's.
         """
-        self._supervisor.shutdown(wait)
+        self._engine.shutdown(wait)
 
     close = shutdown
 
@@ -219,7 +231,13 @@ class WorkerPool:
         self.shutdown(wait=error_type is None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        raise TypeError("A WorkerPool cannot be pickled. Make it in the process that uses it.")
+        return _copy, (self._engine.ticket(), self._timeout)
+
+
+def _copy(ticket: Ticket, timeout: float) -> WorkerPool:
+    pool = WorkerPool.__new__(WorkerPool)
+    pool._hold(Borrower(ticket), timeout)
+    return pool
 
 
 def _in_order(outcomes: list[Outcome]) -> list[Outcome]:

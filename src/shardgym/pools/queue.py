@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-from collections import deque
 from collections.abc import Sequence
 
 from shardgym.cluster.loop_thread import LoopThread, Wakeup
 from shardgym.outcome import Failure
-from shardgym.pools.batching import Pace
 from shardgym.pools.lease_state import LeaseState
+from shardgym.pools.shares import Share, Turns
 from shardgym.runtime.ledger import Row, fail
 from shardgym.runtime.tasks import Tasks
 
@@ -23,25 +22,39 @@ def is_suspect(item: Row) -> bool:
 
 
 class PoolQueue:
-    """`put` is safe from any thread; all else belongs to the loop."""
+    """`put` is for the owner's items, and is safe from any thread. All else belongs to the loop."""
 
     def __init__(self, loop_thread: LoopThread, tasks: Tasks, workers: int) -> None:
-        self.pace = Pace(workers)
-        self.items: deque[Row] = deque()
-        self.leases: deque[LeaseState] = deque()
+        self.own = Share(workers)
+        self.pace = self.own.pace
+        self.turns = Turns(self.own, loop_thread.loop.time)
+        self._workers = workers
         self._wake = Wakeup(loop_thread, tasks.guarded(self.stir))
         self._refusal: Failure | None = None
         # For each idle worker, what wakes it, and whether it has run anything.
         self._idle: dict[asyncio.Event, bool] = {}
 
     def put(self, item: Row) -> None:
-        self.items.append(item)
+        self.own.items.append(item)
         if self._idle or self._refusal:
             self._wake()
 
-    def put_back(self, items: Sequence[Row]) -> None:
-        self.items.extendleft(reversed(items))
+    def put_back(self, share: Share, items: Sequence[Row]) -> None:
+        share.items.extendleft(reversed(items))
         self.stir()
+
+    def add_share(self) -> Share:
+        self.turns.shares.append(share := Share(self._workers))
+        return share
+
+    def remove_share(self, share: Share) -> None:
+        self.turns.shares.remove(share)
+
+    def has_items(self) -> bool:
+        return self.turns.next_for_items() is not None
+
+    def _has_leases(self) -> bool:
+        return self.turns.next_for_lease() is not None
 
     def refuse(self, failure: Failure | None) -> None:
         """Fail what waits, and all that comes, until this is called with None."""
@@ -52,18 +65,23 @@ class PoolQueue:
         """Wake an idle worker if there is work for it. That one wakes the next."""
         if self._refusal is not None:
             self.fail_items(self._refusal)
-            while self.leases:
-                self.leases.popleft().end(self._refusal)
-        elif self._idle and (self.items or self.leases):
+            self.fail_leases(self._refusal)
+        elif self._idle and (self.has_items() or self._has_leases()):
             # A lease needs an unused worker, so items go to used ones where they can.
-            wants_used = not self.leases
+            wants_used = not self._has_leases()
             suited = (event for event, used in self._idle.items() if used == wants_used)
             event = next(suited, next(iter(self._idle)))
             del self._idle[event]
             event.set()
 
     def fail_items(self, failure: Failure) -> None:
-        fail([self.items.popleft() for _ in range(len(self.items))], failure)
+        for share in self.turns.shares:
+            fail([share.items.popleft() for _ in range(len(share.items))], failure)
+
+    def fail_leases(self, failure: Failure) -> None:
+        for share in self.turns.shares:
+            while share.leases:
+                share.leases.popleft().end(failure)
 
     async def wait(self, used: bool, seconds: float) -> bool:
         """Idle until there may be work, and say whether there is."""
@@ -71,7 +89,7 @@ class PoolQueue:
         # Listed first: a thread that adds an item after the look below then sees someone to wake.
         self._idle[event] = used
         try:
-            if self.items or self.leases:
+            if self.has_items() or self._has_leases():
                 return True
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
@@ -80,18 +98,21 @@ class PoolQueue:
         finally:
             self._idle.pop(event, None)
 
-    def take_lease(self) -> LeaseState | None:
-        while self.leases:
-            if not (lease := self.leases.popleft()).ended:
+    def take_lease(self) -> tuple[Share, LeaseState] | None:
+        while (share := self.turns.next_for_lease()) is not None:
+            if not (lease := share.leases.popleft()).ended:
                 self.stir()
-                return lease
+                return share, lease
         return None
 
-    def take(self) -> list[Row]:
-        """The next batch, whose items all have the same time limit. It is empty if there are none."""
-        queue = self.items
+    def take(self) -> tuple[Share, list[Row]]:
+        """The next batch, whose items have one holder and one time limit. It is empty if there are none."""
         batch: list[Row] = []
-        size, room = self.pace.batch_size(len(queue)), _MOST_BATCH_BYTES
+        if (share := self.turns.next_for_items()) is None:
+            self.stir()
+            return self.own, batch
+        queue = share.items
+        size, room = share.pace.batch_size(len(queue), self.turns.is_contended(share)), _MOST_BATCH_BYTES
         while queue and len(batch) < size and room > 0:
             item = queue[0]
             suspect = item.attempts > _SUSPECT_LOSSES
@@ -104,4 +125,4 @@ class PoolQueue:
                 batch.append(item)
                 room = 0 if suspect else room - len(item.payload)
         self.stir()
-        return batch
+        return share, batch

@@ -5,7 +5,7 @@ from typing import Any
 
 from shardgym.cluster.reply import Reply
 from shardgym.outcome import Outcome
-from shardgym.pools.supervisor import PoolSupervisor
+from shardgym.pools.engine import PoolEngine
 from shardgym.runtime.ledger import Call, Row, fail
 from shardgym.runtime.streams import Stream, outcome_of
 from shardgym.shipping import dumps, failure_of
@@ -18,10 +18,10 @@ _MOST_PENDING_BYTES = 256 * 2**20
 class Single(Call):
     """One submitted item. It holds `holder`, so that the pool is not collected while the item is under way."""
 
-    def __init__(self, supervisor: PoolSupervisor, timeout: float, holder: object) -> None:
+    def __init__(self, engine: PoolEngine, timeout: float, holder: object) -> None:
         super().__init__(timeout)
-        self.future: Reply[Outcome] = Reply(supervisor.check_may_await_future)
-        self._supervisor = supervisor
+        self.future: Reply[Outcome] = Reply(engine.check_may_await_future)
+        self._engine = engine
         self._holder = holder
         self._wanted: bool | None = None
 
@@ -32,12 +32,12 @@ class Single(Call):
             self.future.set_result(Outcome(index, failure=failure_of(error, UNPICKLABLE)))
             return
         try:
-            self._supervisor.ledger.add(self)
-            self._supervisor.queue.put(Row(self, index, payload, 1))
+            self._engine.ledger.add(self)
+            self._engine.queue.put(Row(self, index, payload, 1))
         except BaseException:  # Ctrl-C. A row that is in no queue would hold the pool for ever.
-            self._supervisor.ledger.discard(self)
+            self._engine.ledger.discard(self)
             raise
-        self._supervisor.loop_thread.demand_time(self._is_over)
+        self._engine.loop_thread.demand_time(self._is_over)
 
     def _is_over(self) -> bool:
         return not self.open_rows
@@ -46,14 +46,14 @@ class Single(Call):
         if self._wanted is None:
             self._wanted = self.future.set_running_or_notify_cancel()
             if not self._wanted:
-                self._supervisor.ledger.discard(self)
+                self._engine.ledger.discard(self)
                 self.open_rows.clear()
         return self._wanted
 
     def deliver(self, rows: list[Row]) -> None:
-        self._supervisor.ledger.discard(self)
+        self._engine.ledger.discard(self)
         if self.is_wanted():
-            self._supervisor.callbacks.hand_over(
+            self._engine.callbacks.hand_over(
                 lambda: self.future.set_result(outcome_of(rows[0], UNLOADABLE, masks=True))
             )
 
@@ -65,12 +65,12 @@ class Items(Stream):
     UNLOADABLE = UNLOADABLE
     MASKS = True
 
-    def __init__(self, supervisor: PoolSupervisor, items: Any, timeout: float, holder: object) -> None:
-        super().__init__(supervisor, items, timeout, holder)
+    def __init__(self, engine: PoolEngine, items: Any, timeout: float, holder: object) -> None:
+        super().__init__(engine, items, timeout, holder)
         if isinstance(items, Iterable) or not isinstance(items, AsyncIterable):
             self._source = iter(items)
-        self._queue = supervisor.queue
-        self._least_window = 2 * len(supervisor.slots)
+        self._queue = engine.queue
+        self._least_window = 2 * engine.workers
         self._pending_bytes = 0
 
     def window(self) -> int:

@@ -16,6 +16,7 @@ from shardgym.pools.host_connection import HostConnection
 from shardgym.pools.journal import Request
 from shardgym.pools.lease_state import LeaseState
 from shardgym.pools.queue import PoolQueue, is_suspect
+from shardgym.pools.shares import Share
 from shardgym.runtime.ledger import Row, fail
 
 logger = logging.getLogger(__name__)
@@ -127,21 +128,25 @@ class Slot:
         alive, items_first = True, True
         while alive:
             # Leases and batches take turns, so that neither starves the other.
-            if not (items_first and queue.items) and (lease := queue.take_lease()):
-                await self._lend(lease)
+            if not (items_first and queue.has_items()) and (taken := queue.take_lease()):
+                share, lease = taken
+                with queue.turns.lease_of(share):
+                    await self._lend(share, lease)
                 return
             items_first = False
-            if batch := queue.take():
+            share, batch = queue.take()
+            if batch:
                 self.state, self._used = "busy", True
-                alive = await self._run(batch)
+                with queue.turns.batch_of(share):
+                    alive = await self._run(share, batch)
             else:
                 self.state = "idle"
                 alive = await queue.wait(self._used, _IDLE_CHECK_SECONDS) or await self._call("check")
 
-    async def _run(self, held: list[Row]) -> bool:
+    async def _run(self, share: Share, held: list[Row]) -> bool:
         """See a batch through, so that each item is answered or queued again. Says if the worker lives."""
         queue = self._queue
-        budget = queue.pace.budget_seconds(len(held))
+        budget = share.pace.budget_seconds(len(held))
         request = Request([item.payload for item in held], held[0].call.timeout or 0.0, budget)
         sent = running = answered = False
         try:
@@ -156,14 +161,14 @@ class Slot:
                     finish(held, report.results)
                     timed = done if report.alive else max(done - 1, 0)
                     _, seconds, payloads = report.results
-                    queue.pace.observe(timed, sum(seconds[:timed]), sum(map(len, payloads[:timed])))
+                    share.pace.observe(timed, sum(seconds[:timed]), sum(map(len, payloads[:timed])))
                     held, running, answered = held[done:], report.running, answered or done > 0
                     if not running:
                         if not (answered or report.alive):
-                            self._lose(held, "It ended before it began the item.")
+                            self._lose(share, held, "It ended before it began the item.")
                             held = []
                         return report.alive
-                    queue.put_back(held[1:])
+                    queue.put_back(share, held[1:])
                     held = held[:1]
                 report = await self._call("follow")
         except asyncio.CancelledError:
@@ -177,13 +182,13 @@ class Slot:
             if running:
                 fail(held, Failure("crashed", f"The worker was lost while it ran the item. {error}"))
             elif sent:
-                self._lose(held, str(error))
+                self._lose(share, held, str(error))
             held = [] if sent else held
             raise
         finally:
-            queue.put_back(held)
+            queue.put_back(share, held)
 
-    def _lose(self, items: list[Row], reason: str) -> None:
+    def _lose(self, share: Share, items: list[Row], reason: str) -> None:
         """Queue items again that are not known to have started."""
         if is_suspect(items[0]):
             times = items[0].attempts
@@ -191,16 +196,16 @@ class Slot:
             return
         for item in items:
             item.attempts += 1
-        self._queue.put_back(items)
+        self._queue.put_back(share, items)
 
-    async def _lend(self, lease: LeaseState) -> None:
+    async def _lend(self, share: Share, lease: LeaseState) -> None:
         self.state = "starting"
         try:
             if self._used:
                 await self._call("dismiss")
             await self._await_worker()
         except BaseException:
-            self._queue.leases.appendleft(lease)
+            share.leases.appendleft(lease)
             self._queue.stir()
             raise
         if lease.ended:

@@ -2,47 +2,42 @@
 
 import asyncio
 import atexit
-import contextlib
-import os
-import threading
 from collections.abc import Sequence
 
 from shardgym.cluster import exit_hooks
 from shardgym.cluster.loop_thread import LoopThread
 from shardgym.cluster.protocol import ActorSpec, Cluster
-from shardgym.errors import ClosedError, WorkerStartError, WouldHangError
+from shardgym.errors import WorkerStartError
 from shardgym.outcome import Failure
 from shardgym.placement.fit import Demand
-from shardgym.pools.callback_thread import CallbackThread
+from shardgym.pools.engine import PoolEngine
 from shardgym.pools.host import Host
 from shardgym.pools.host_connection import ActorConnection, HostConnection, LocalConnection
 from shardgym.pools.lease_state import LeaseState
 from shardgym.pools.processes import Recipe, WarmParent
 from shardgym.pools.queue import PoolQueue
-from shardgym.pools.slot import SHUT_DOWN, Slot
-from shardgym.runtime.ledger import Call, Ledger, fail
+from shardgym.pools.shares import Share
+from shardgym.pools.sharing.lender import Lender
+from shardgym.pools.sharing.letters import Ticket
+from shardgym.pools.slot import SHUT_DOWN, Slot, WorkerStatus
+from shardgym.runtime.ledger import Call, fail
 from shardgym.runtime.tasks import Tasks
 from shardgym.runtime.worker_bundles import group_wait_seconds, reserve_for_workers
 
 
-class PoolSupervisor:
-    """Its public methods are safe from any thread, but for `queue_lease`. Starting and shutting down block."""
+class PoolSupervisor(PoolEngine):
+    """The owner's engine. Starting blocks."""
+
+    queue: PoolQueue
 
     def __init__(self, loop_thread: LoopThread, workers: int, wait_timeout: float) -> None:
-        self.loop_thread = loop_thread
-        self.ledger = Ledger()
+        super().__init__(loop_thread, workers, wait_timeout)
         self._tasks = Tasks(self._fail_everything)
         self.queue = PoolQueue(loop_thread, self._tasks, workers)
-        self.wait_timeout = wait_timeout
         self.slots: list[Slot] = []
-        self.closed = False
-        self._workers = workers
-        self._lock = threading.RLock()
-        self._undo = contextlib.ExitStack()
         self._changed = asyncio.Event()
         self._fault: Failure | None = None
-        self.callbacks = CallbackThread()
-        self._undo.callback(self.callbacks.close)
+        self._lender: Lender | None = None
 
     def start_local(self, recipe: Recipe) -> None:
         """Raises `WorkerStartError`; the caller then shuts down."""
@@ -50,7 +45,7 @@ class PoolSupervisor:
         atexit.register(self.shutdown)
         self._undo.callback(atexit.unregister, self.shutdown)
         self._undo.callback(lambda: self.loop_thread.run(parent.close()))
-        self._start([LocalConnection(parent) for _ in range(self._workers)], recipe)
+        self._start([LocalConnection(parent) for _ in range(self.workers)], recipe)
 
     def start_on(
         self,
@@ -76,9 +71,11 @@ class PoolSupervisor:
         self._undo.callback(exit_hooks.remove, self.shutdown)
         specs = [
             ActorSpec(Host.in_actor, (recipe,), group, n, demand.need, label=f"{name}/{n}")
-            for n in range(self._workers)
+            for n in range(self.workers)
         ]
         self._start([ActorConnection(session, spec) for spec in specs], recipe)
+        lender = self._lender = Lender(session, self)
+        self._undo.callback(lambda: self.loop_thread.run(lender.close()))
 
     def _start(self, connections: Sequence[HostConnection], recipe: Recipe) -> None:
         self.slots = [
@@ -104,17 +101,32 @@ class PoolSupervisor:
         """After a failure of our own code, it is not known where each item is."""
         self._fault = failure
         self._changed.set()
-        self.queue.items.clear()
+        for share in self.queue.turns.shares:
+            share.items.clear()
         fail(self.ledger.open_rows(), failure)
-        while self.queue.leases:
-            self.queue.leases.popleft().end(failure)
+        self.queue.fail_leases(failure)
+
+    def status(self) -> list[WorkerStatus]:
+        return [slot.status for slot in self.slots]
+
+    def ticket(self) -> Ticket:
+        if self._lender is None:
+            raise TypeError(
+                "A local WorkerPool cannot be pickled, as only this process reaches its workers. To share a "
+                "pool between actors, make it on Ray, with WorkerPool(...) in place of WorkerPool.local(...). "
+                "Or make a local pool in each process."
+            )
+        self._ends_when_collected = False  # Its copies may be all that still refers to it.
+        return self.loop_thread.run(self._lender.ticket())
+
+    def stir(self) -> None:
+        """On the loop, after a share has changed."""
+        self._tasks.call(self.queue.stir)
 
     def cancel(self, call: Call) -> None:
         call.open_rows.clear()  # Its items are dropped as they leave the queue.
 
-    def queue_lease(self, lease: LeaseState, wait_seconds: float) -> None:
-        """On the loop."""
-
+    def queue_lease(self, lease: LeaseState, wait_seconds: float, share: Share | None = None) -> None:
         def time_out() -> None:
             states = ", ".join(sorted({slot.state for slot in self.slots}))
             message = (
@@ -125,8 +137,8 @@ class PoolSupervisor:
 
         timer = self._tasks.call_later(wait_seconds, time_out)
         lease.granted.add_done_callback(lambda _: timer.cancel())
-        self.queue.leases.append(lease)
-        self._tasks.call(self.queue.stir)
+        (share or self.queue.own).leases.append(lease)
+        self.stir()
 
     def _on_change(self) -> None:
         self._changed.set()
@@ -140,7 +152,7 @@ class PoolSupervisor:
         served_at = clock()
         while True:
             await asyncio.sleep(min(self.wait_timeout / 4, 1.0))
-            if not self.queue.items or any(slot.state not in ("leased", "down") for slot in self.slots):
+            if not self.queue.has_items() or any(slot.state not in ("leased", "down") for slot in self.slots):
                 served_at = clock()
             elif clock() - served_at >= self.wait_timeout:
                 message = (
@@ -149,38 +161,10 @@ class PoolSupervisor:
                 )
                 self.queue.fail_items(Failure("timeout", message))
 
-    def check_open(self) -> None:
-        self.loop_thread.check_process()
-        if self.closed:
-            raise ClosedError("This pool has been shut down. Make a new one.")
-
-    def check_may_await_future(self) -> None:
-        self.loop_thread.check_may_wait()
-        if self.callbacks.is_current():
-            raise WouldHangError(
-                "A callback of a pool's future waits for another of its futures, which the same thread "
-                "would have to resolve. Use add_done_callback on that one too, or pool.map."
-            )
-
-    def shutdown(self, wait: bool = False) -> None:
-        if os.getpid() != self.loop_thread.pid:
-            return
-        self.loop_thread.check_may_wait()  # Before the lock, whose holder may be waiting for the loop.
-        self.closed = True
-        try:
-            if wait:
-                self.loop_thread.run(self._drain())
-        finally:
-            with self._lock:
-                self._undo.close()
-
-    def abandon(self) -> None:
-        """Shut down without blocking, as a finalizer must."""
-        if not self.closed and os.getpid() == self.loop_thread.pid:
-            self.loop_thread.post(lambda: threading.Thread(target=self.shutdown, daemon=True).start())
-
     async def _drain(self) -> None:
-        while self.queue.items or any(slot.state == "busy" for slot in self.slots):
+        if self._lender is not None:
+            await self._lender.close()  # Copies might never run out of items.
+        while self.queue.own.items or self.queue.own.batches:
             await asyncio.sleep(0.005)
 
     async def _stop(self) -> None:

@@ -9,9 +9,10 @@ from typing import Any
 
 from shardgym.cluster.protocol import ActorSpec, ActorUnreachableError, Cluster, ClusterError, Site
 from shardgym.errors import ClosedError
+from shardgym.runtime.beacon import BeaconHolder
 from shardgym.runtime.calls import ask
 from shardgym.runtime.tasks import Tasks
-from shardgym.shards.control.policy import Beacon, Pause, PolicyOrder, Resume
+from shardgym.shards.control.policy import Pause, PolicyOrder, Resume
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaTable
 from shardgym.shards.control.supervisor import ShardSupervisor
 
@@ -149,15 +150,14 @@ class Lender:
         self._tasks.cancel()
 
 
-class Borrower:
+class Borrower(BeaconHolder):
     """Keeps a copy of the owner's table up to date. Used on the loop only."""
 
     def __init__(self, cluster: Cluster, directory: Any, table: ReplicaTable) -> None:
+        super().__init__(cluster)
         self.synced = asyncio.Event()
-        self._cluster = cluster
         self._directory = directory
         self._table = table
-        self._beacon: asyncio.Task[Any] | None = None
         self._closed = False
         self._tasks = Tasks(lambda failure: self._give_up(failure.message))
 
@@ -203,7 +203,7 @@ class Borrower:
                 break
             try:
                 if isinstance(order, Pause):
-                    order = order._replace(beacon=await self._light_beacon())
+                    order = order._replace(beacon=await self._live_beacon())
                 if await ask(
                     self._cluster, self._directory, _SILENCE_SECONDS, "order", name, order, _POLL_SECONDS
                 ):
@@ -215,10 +215,8 @@ class Borrower:
             self._put_out_beacon()  # That ends the pause too.
         raise ClosedError(f"The owner of these shards has shut them down, or cannot be reached: {problem}")
 
-    async def _light_beacon(self) -> Any:
-        if self._beacon is None or (self._beacon.done() and self._beacon.exception()):
-            self._beacon = asyncio.create_task(self._cluster.spawn(ActorSpec(Beacon, ())))
-        beacon = await asyncio.shield(self._beacon)
+    async def _live_beacon(self) -> Any:
+        beacon = await self._light_beacon()
         try:
             await ask(self._cluster, beacon, _SILENCE_SECONDS, "wait", 0)
         except ActorUnreachableError:
@@ -227,15 +225,6 @@ class Borrower:
             self._put_out_beacon()
             raise
         return beacon
-
-    def _put_out_beacon(self) -> None:
-        async def kill(beacon: asyncio.Task[Any]) -> None:
-            with contextlib.suppress(ClusterError):
-                await self._cluster.kill(await beacon)
-
-        if self._beacon is not None:
-            self._killing = asyncio.create_task(kill(self._beacon))
-            self._beacon = None
 
     def close(self) -> None:
         self._closed = True

@@ -1,0 +1,186 @@
+"""The owner's side of a shared pool: it queues each copy's items and leases in a share of their own."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from shardgym.cluster.protocol import ActorSpec, Cluster, ClusterError
+from shardgym.cluster.reply import Reply
+from shardgym.outcome import Failure
+from shardgym.pools.lease_state import LeaseCall, LeaseState
+from shardgym.pools.sharing import letters
+from shardgym.pools.sharing.broker import SILENCE_SECONDS, Broker, FromCopy, converse, patience_seconds
+from shardgym.runtime.beacon import outlive
+from shardgym.runtime.calls import ask
+from shardgym.runtime.ledger import Call, Row
+from shardgym.runtime.tasks import Tasks
+
+if TYPE_CHECKING:
+    from shardgym.pools.supervisor import PoolSupervisor
+
+logger = logging.getLogger(__name__)
+
+_LET_GO = Failure("cancelled", "The lease's holder has let go of it.")
+
+
+class _Parcel(Call):
+    def __init__(self, number: int, timeout: float | None, report: Callable[[int, list[Row]], None]) -> None:
+        super().__init__(timeout)
+        self._number = number
+        self._report = report
+
+    def deliver(self, rows: list[Row]) -> None:
+        self._report(self._number, rows)
+
+
+class _Loan:
+    """All that one connection has asked for. `news` is set when `outbox` gets a letter."""
+
+    def __init__(self, supervisor: "PoolSupervisor", news: asyncio.Event) -> None:
+        self.share = supervisor.queue.add_share()
+        self.outbox: list[letters.ToCopy] = []
+        self.watching: asyncio.Task[None] | None = None
+        self._supervisor = supervisor
+        self._news = news
+        self._parcels: dict[int, _Parcel] = {}
+        self._leases: dict[int, LeaseState] = {}
+
+    def read(self, letter: letters.ToOwner) -> None:
+        supervisor = self._supervisor
+        match letter:
+            case letters.Run(number, timeout, payloads):
+                parcel = self._parcels[number] = _Parcel(number, timeout, self._report)
+                supervisor.ledger.add(parcel)
+                self.share.items.extend([Row(parcel, index, data, 1) for index, data in payloads.items()])
+            case letters.Cancel(number):
+                self._forget(number)
+            case letters.TakeLease(number, wait_seconds):
+                lease = self._leases[number] = LeaseState(self._new_reply())
+                lease.granted.add_done_callback(
+                    lambda got: self._write(letters.Granted(number, got.result()))
+                )
+                supervisor.queue_lease(lease, wait_seconds, self.share)
+            case letters.CallLease(lease_number, number, index, request):
+                call = LeaseCall(request, index, self._new_reply())
+                call.reply.add_done_callback(lambda got: self._report(number, [got.result()]))
+                self._leases[lease_number].call(call)
+            case letters.ReturnLease(number):
+                self._leases.pop(number).end(_LET_GO)
+            case letters.AskStatus():
+                self._write(letters.Statuses(supervisor.status()))
+
+    def _new_reply(self) -> Reply[Any]:
+        return Reply(self._supervisor.loop_thread.check_may_wait)
+
+    def _write(self, letter: letters.ToCopy) -> None:
+        self.outbox.append(letter)
+        self._news.set()
+
+    def _report(self, number: int, rows: list[Row]) -> None:
+        items = [(row.index, row.result, row.failure, row.seconds, row.attempts) for row in rows]
+        self._write(letters.Settled(number, items))
+        if number in self._parcels and not self._parcels[number].open_rows:
+            self._forget(number)
+
+    def _forget(self, number: int) -> None:
+        if (parcel := self._parcels.pop(number, None)) is not None:
+            parcel.cancelled = True
+            self._supervisor.ledger.discard(parcel)
+            self._supervisor.cancel(parcel)
+
+    def end(self) -> None:
+        self._supervisor.queue.remove_share(self.share)
+        for number in list(self._parcels):
+            self._forget(number)
+        for lease in self._leases.values():
+            lease.end(_LET_GO)
+        if self.watching is not None:
+            self.watching.cancel()
+
+
+class Lender:
+    """The broker is started only when the pool is first passed on. Used on the loop only."""
+
+    def __init__(self, cluster: Cluster, supervisor: "PoolSupervisor") -> None:
+        self._cluster = cluster
+        self._supervisor = supervisor
+        self._opening: asyncio.Task[Any] | None = None
+        self._loans: dict[str, _Loan] = {}
+        self._epoch = 0
+        self._news = asyncio.Event()
+        self._tasks = Tasks(lambda failure: None)  # Each connection is dropped, and its copy sends again.
+
+    async def ticket(self) -> letters.Ticket:
+        """Raises `ClosedError` or `ClusterError`."""
+        self._supervisor.check_open()
+        if self._opening is None or (self._opening.done() and self._opening.exception()):
+            self._opening = asyncio.create_task(self._open())
+        broker = await asyncio.shield(self._opening)
+        return letters.Ticket(self._cluster, broker, self._supervisor.wait_timeout, self._supervisor.status())
+
+    async def _open(self) -> Any:
+        patience = patience_seconds(self._supervisor.wait_timeout)
+        broker = await self._cluster.spawn(ActorSpec(Broker, (patience,), revived=True))
+        self._tasks.keep_running(lambda: self._serve(broker))
+        return broker
+
+    async def _serve(self, broker: Any) -> None:
+        try:
+            await converse(self._send(broker), self._receive(broker))
+        except ClusterError as error:
+            if self._loans:
+                logger.warning(
+                    "A pool has lost touch with its copies, which send their items again: %s", error
+                )
+        finally:
+            self._epoch += 1
+            while self._loans:
+                self._loans.popitem()[1].end()
+
+    async def _send(self, broker: Any) -> None:
+        while True:
+            await self._news.wait()
+            self._news.clear()
+            mail = {}
+            for name, loan in self._loans.items():
+                if loan.outbox:
+                    mail[name], loan.outbox = loan.outbox, []
+            if mail:
+                await ask(self._cluster, broker, SILENCE_SECONDS, "send_to_copies", mail)
+
+    async def _receive(self, broker: Any) -> None:
+        while True:
+            entries = await ask(self._cluster, broker, SILENCE_SECONDS, "receive_from_copies", self._epoch)
+            for name in self._loans.keys() - entries.keys():
+                self._loans.pop(name).end()
+            for name, entry in entries.items():
+                self._take_in(broker, name, entry)
+            self._supervisor.stir()
+
+    def _take_in(self, broker: Any, name: str, entry: FromCopy) -> None:
+        if (loan := self._loans.get(name)) is None:
+            loan = self._loans[name] = _Loan(self._supervisor, self._news)
+        loan.share.parked = entry.is_silent
+        for letter in entry.letters:
+            loan.read(letter)
+            if loan.watching is None and isinstance(letter, letters.TakeLease):
+                loan.watching = self._tasks.spawn(self._watch(broker, name, letter.beacon))
+
+    async def _watch(self, broker: Any, name: str, beacon: Any) -> None:
+        """Drop the connection once its beacon is gone. That goes through the broker, in case the copy lives."""
+        await outlive(self._cluster, beacon)
+        while True:
+            with contextlib.suppress(ClusterError):
+                await ask(self._cluster, broker, SILENCE_SECONDS, "leave", name)
+            await asyncio.sleep(1)
+
+    async def close(self) -> None:
+        """End every copy's work. Safe to repeat."""
+        if self._opening is not None:
+            with contextlib.suppress(ClusterError):
+                broker = await asyncio.shield(self._opening)
+                await self._tasks.stop()
+                await self._cluster.kill(broker)
+            self._opening = None
