@@ -12,6 +12,8 @@ from shardgym.errors import OutcomeError
 
 FailureKind = Literal["timeout", "error", "crashed", "memory", "unroutable", "masked", "cancelled"]
 FAILURE_KINDS: tuple[FailureKind, ...] = get_args(FailureKind)
+# The `type_name` of a failure that says only that an environment does not offer what was asked of it.
+NOT_SUPPORTED = "NotSupported"
 
 T = TypeVar("T", default=Any)
 
@@ -102,10 +104,22 @@ class Outcome(Generic[T]):
     """A value or a failure, for the input at position `index`.
 
     `shard`, `replica` and `route` say where a row went, `queued_seconds` how long it waited for its start,
-    `seconds` how long it ran there, and `attempts` how often it was started.
+    `seconds` how long it ran there, and `attempts` how often it was started. `row` is the caller's own object
+    in what `verify` returns, and else None.
     """
 
-    __slots__ = ("_value", "attempts", "failure", "index", "queued_seconds", "replica", "route", "seconds", "shard")
+    __slots__ = (
+        "_value",
+        "attempts",
+        "failure",
+        "index",
+        "queued_seconds",
+        "replica",
+        "route",
+        "row",
+        "seconds",
+        "shard",
+    )
 
     def __init__(
         self,
@@ -128,6 +142,7 @@ class Outcome(Generic[T]):
         self.seconds = seconds
         self.attempts = attempts
         self.queued_seconds = queued_seconds
+        self.row: Any = None
 
     @property
     def ok(self) -> bool:

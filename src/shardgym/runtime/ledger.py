@@ -17,6 +17,7 @@ class Row:
         "failure",
         "index",
         "payload",
+        "queued_seconds",
         "replica",
         "result",
         "route",
@@ -24,25 +25,37 @@ class Row:
         "shard",
     )
 
-    def __init__(self, call: "Call", index: int, payload: bytes, attempts: int = 0) -> None:
+    def __init__(
+        self,
+        call: "Call",
+        index: int,
+        payload: bytes,
+        attempts: int = 0,
+        shard: str | None = None,
+        route: str | None = None,
+    ) -> None:
         self.call = call
         self.index = index
         self.payload = payload
         self.attempts = attempts
-        self.shard: str | None = None
-        self.route: str | None = None
+        self.shard = shard
+        self.route = route
         self.replica: int | None = None
         self.failure: Failure | None = None
         self.result: bytes | None = None
-        self.seconds = 0.0
+        self.seconds = self.queued_seconds = 0.0
         call.open_rows[index] = self
 
 
 class Call(abc.ABC):
     """One caller's wait for some rows. The caller's thread opens them, and the loop settles them.
 
-    Both touch `open_rows` in single steps, which the GIL keeps whole.
+    Both touch `open_rows` in single steps, which the GIL keeps whole. A call that is `cancelled` wants no more
+    work done. If it has a `refusal` too, its caller still waits, and each open row gets that failure.
     """
+
+    priority: float = 0
+    refusal: Failure | None = None
 
     def __init__(self, timeout: float | None) -> None:
         self.timeout = timeout

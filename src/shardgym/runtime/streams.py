@@ -233,4 +233,14 @@ def outcome_of(row: Row, unloadable: str, masks: bool = False) -> Outcome:
         failure = failure or own
     if failure is not None:
         failure, value = replace(failure, shard=row.shard, replica=row.replica, result=value), None
-    return Outcome(row.index, value, failure, row.shard, row.replica, row.route, row.seconds, row.attempts)
+    return Outcome(
+        row.index,
+        value,
+        failure,
+        row.shard,
+        row.replica,
+        row.route,
+        row.seconds,
+        row.attempts,
+        row.queued_seconds,
+    )
