@@ -1,9 +1,10 @@
 """`shardgym run`."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,11 +14,15 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
+from shardgym.backends.base import Catalog
+from shardgym.backends.routing import NoRouteError, Router
+from shardgym.checks.job import Job
 from shardgym.cli.launching import Launch
 from shardgym.cli.output_file import Fingerprint, OutputFile, record_of
 from shardgym.cli.preflight_gate import preflight_gate
 from shardgym.cli.tally import COLUMNS, Tally
 from shardgym.config.loading import load_config
+from shardgym.config.plan import ShardPlan
 from shardgym.errors import ShardConfigError, ShardGymError
 from shardgym.rows import read_rows
 from shardgym.shards.dispatch.rollouts import Options
@@ -88,7 +93,9 @@ def run(
         for record in file.finished():
             results.add(record)
         if results.count < fingerprint.rows:
+            _require_policy(_offline_catalogs(plan), data, route)
             with launch.start(plan, status) as gym:
+                _require_policy(gym.catalogs, data, route)
                 gym.router.require(((f"{data}, line {line}", row) for line, row in read_rows(data)), route)
                 file.begin()
                 _collect(gym, data, file, results, options, status)
@@ -99,6 +106,28 @@ def run(
         table.add_row(Text(name), *tally.cells())
     Console().print(table)
     return int(any(tally.failures for tally in results.tallies.values()))
+
+
+def _offline_catalogs(plan: ShardPlan) -> Mapping[str, Catalog]:
+    """Empty if this machine cannot tell. A start may take minutes, so what will be refused is found before."""
+    job = Job(plan=plan)
+    if all("policy_base_url" in shard.config for shard in job.gym_shards):
+        return {}
+    catalogs, unknown = job.catalogs()
+    return {} if unknown else catalogs
+
+
+def _require_policy(catalogs: Mapping[str, Catalog], data: Path, route: str | None) -> None:
+    """Each such row would fail, and `--resume` would then skip it."""
+    lacking = {(shard, name) for shard, c in catalogs.items() for name in c.extra.get("without_policy", ())}
+    router = Router(catalogs)
+    for line, row in read_rows(data) if lacking else ():
+        with contextlib.suppress(NoRouteError):
+            if (found := router.find(row, route)) in lacking:
+                raise ShardConfigError(
+                    f"{data}, line {line} goes to {found[1]}, which needs a policy, and shard {found[0]!r} has "
+                    "none. Pass --base-url and --model-name, or set policy_base_url and policy_model_name."
+                )
 
 
 class _Results:

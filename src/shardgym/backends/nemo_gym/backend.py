@@ -1,30 +1,29 @@
 """The NeMo Gym backend: it posts each row to the right server of its `Stack`."""
 
 import asyncio
+import contextlib
+import functools
 import importlib
-import json
-from collections.abc import Mapping
+import itertools
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from shardgym.backends.base import AGENT, Backend, Catalog, RowFailedError, Ticket, agent_map_of
-from shardgym.backends.models import ROW_HEADER
+from shardgym.backends.base import AGENT, RESOURCES, Backend, Catalog, Ticket, agent_map_of, unsupported
 from shardgym.backends.nemo_gym import protocol
+from shardgym.backends.nemo_gym.client import Client
+from shardgym.backends.nemo_gym.completions import response_of
+from shardgym.backends.nemo_gym.episode import GymEpisode
 from shardgym.backends.nemo_gym.inventory import CLEAR_PATH, FINISH_PATH, HEAD, Inventory
 from shardgym.backends.nemo_gym.liveness import Liveness
 from shardgym.backends.nemo_gym.numbering import Numbering
+from shardgym.backends.nemo_gym.resources import ResourcesServer
 from shardgym.backends.nemo_gym.stack import Stack
-from shardgym.outcome import Failure
 
 if TYPE_CHECKING:
     import aiohttp
 
-try:
-    from orjson import loads
-except ImportError:  # It comes with NeMo Gym, which may be in another venv.
-    from json import loads  # type: ignore[assignment]
-
-# A broken request may be the first sign of a dead server. This long, we wait to be able to name it.
-_DEATH_NOTICE_SECONDS = 2.0
+_Work = Callable[[Mapping[str, Any], str, Ticket], Awaitable[Any]]
 
 
 def catalog_of(inventory: Inventory) -> Catalog:
@@ -41,7 +40,8 @@ def catalog_of(inventory: Inventory) -> Catalog:
                 route: server.example_file
                 for name, server in servers.items()
                 if server.example_file and (route := inventory.sources.get(name, name)) in inventory.fronts
-            }
+            },
+            "without_policy": inventory.without_policy,
         },
         agent_map=agent_map_of(collector.settings),
         allowed_agents=collector.allowed_agents,
@@ -54,6 +54,7 @@ def catalog_of(inventory: Inventory) -> Catalog:
 
 
 class NemoGymBackend(Backend):
+    episodes_block = False
     _stack: Stack | None = None
     _session: "aiohttp.ClientSession | None" = None
     _watchers: tuple[asyncio.Task[None], ...] = ()
@@ -63,7 +64,7 @@ class NemoGymBackend(Backend):
         context = self.context
         context.progress("resolving the config", "importing NeMo Gym")
         stack = self._stack = Stack(context)
-        http = importlib.import_module("aiohttp")  # Only now, so that it overlaps the imports of Gym.
+        importlib.import_module("aiohttp")  # Only now, so that it overlaps the imports of Gym.
         await stack.resolve()
         inventory = self._inventory = stack.inventory
         context.announce(catalog_of(inventory))
@@ -73,18 +74,27 @@ class NemoGymBackend(Backend):
         await stack.launch()
 
         self._head_url = stack.urls[HEAD]
-        self._urls = {route: f"{stack.urls[front]}/run" for route, front in inventory.fronts.items()}
+        fronts = {route: front for route, front in inventory.fronts.items() if front in stack.urls}
+        self._urls = {route: f"{stack.urls[front]}/run" for route, front in fronts.items()}
         self._uses = {
-            route: frozenset({HEAD, *inventory.reachable(front)}) for route, front in inventory.fronts.items()
+            route: frozenset({HEAD, *inventory.reachable(front)}) for route, front in fronts.items()
         }
         self._running: dict[int, frozenset[str]] = {}
+        self._keys = itertools.count()
         self._numbering = Numbering(context.job_id)
-        # A shared cookie jar would give all episodes one session on the resources server.
-        self._session = http.ClientSession(
-            connector=http.TCPConnector(limit=0),
-            timeout=http.ClientTimeout(),
-            cookie_jar=http.DummyCookieJar(),
-        )
+        self._client = Client()
+        self._session = self._client.session
+        self._resources = {
+            name: ResourcesServer(
+                server,
+                stack,
+                self._client,
+                lambda: context.ticket().number,
+                functools.partial(self._working, frozenset(inventory.reachable(name))),
+            )
+            for name, server in inventory.servers.items()
+            if server.type == RESOURCES
+        }
         self._watch(stack, self._session)
         return catalog_of(inventory)
 
@@ -120,51 +130,76 @@ class NemoGymBackend(Backend):
             self._watch(self._stack, self._session)
 
     async def run(self, row: Any, route: str) -> Any:
-        if not isinstance(row, Mapping):
-            raise TypeError(f"A NeMo Gym row is a mapping, not {type(row).__name__}.")
-        ticket, facts = self.context.ticket(), self._inventory.collector.routes[route]
-        self._running[ticket.number] = self._uses[route]
+        if route in self._inventory.without_policy:
+            raise unsupported(
+                f"Shard {self.context.shard.name!r} was started with no policy, for verify and episodes alone. "
+                "For rollouts, pass base_urls= and model_name= to build_sharded_gym_actors."
+            )
+        with self._working(self._uses[route]):
+            return await self._in_group(self._collect, _checked(row), route)
+
+    async def verify(self, row: Any, completion: Any, route: str) -> Any:
+        return await self._in_group(functools.partial(self._score, completion), _checked(row), route)
+
+    def episode(self, row: Any, route: str) -> GymEpisode:
+        collector, server = self._inventory.collector, self._verifier(_checked(row), route)
+        facts = collector.routes[route]
+
+        def fields() -> dict[str, Any]:
+            with self._numbering.numbered(row, replace(facts, cohort=1), self.context.ticket()) as copy:
+                return protocol.flattened(copy, facts, collector.create_params)
+
+        return GymEpisode(server, facts, row, fields)
+
+    def _verifier(self, row: Mapping[str, Any], route: str) -> ResourcesServer:
+        names = [
+            name for name in self._inventory.collector.routes[route].verifiers if name in self._resources
+        ]
+        if not names:
+            raise unsupported(
+                f"{route} has no resources server, and so no /verify and no episode: its agent does the scoring. "
+                "Use gym.run_rollouts(rows)."
+            )
+        return self._resources[row["task_source"] if row.get("task_source") in names else names[0]]
+
+    @contextlib.contextmanager
+    def _working(self, servers: frozenset[str]) -> Iterator[None]:
+        self._running[key := next(self._keys)] = servers
         try:
-            if not 1 < facts.cohort == ticket.size:
-                return await self._collect(row, route, ticket)
-            async with self._numbering.together(facts, ticket):
-                return await self._collect(row, route, ticket)
+            yield
+            self._liveness.note_answer(servers)
         finally:
-            del self._running[ticket.number]
+            del self._running[key]
+
+    async def _in_group(self, work: _Work, row: Mapping[str, Any], route: str) -> Any:
+        ticket, facts = self.context.ticket(), self._inventory.collector.routes[route]
+        if not 1 < facts.cohort == ticket.size:
+            return await work(row, route, ticket)
+        async with self._numbering.together(facts, ticket):
+            return await work(row, route, ticket)
+
+    async def _score(self, completion: Any, given: Mapping[str, Any], route: str, ticket: Ticket) -> Any:
+        collector, server = self._inventory.collector, self._verifier(given, route)
+        facts = collector.routes[route]
+        await server.require_stateless(facts.cohort)
+        with self._numbering.numbered(given, facts, ticket) as row:
+            fields = protocol.flattened(row, facts, collector.create_params)
+            response = response_of(completion, protocol.create_params(fields), facts.parses_reasoning)
+            return await server.verify(server.verify_request(fields, response))
 
     async def _collect(self, given: Mapping[str, Any], route: str, ticket: Ticket) -> Any:
         collector, clock = self._inventory.collector, asyncio.get_running_loop().time
-        facts, began = collector.routes[route], clock()
+        facts, began, post = collector.routes[route], clock(), self._client.post
         with self._numbering.numbered(given, facts, ticket) as row:
             body = protocol.prepared(row, facts, collector.create_params)
             if facts.captures:
-                await self._post(HEAD, self._head_url + CLEAR_PATH, protocol.identity(row), ticket)
-            answer = await self._post(route, self._urls[route], body, ticket)
-        self._liveness.note_answer(self._uses[route])
+                await post(HEAD, self._head_url + CLEAR_PATH, protocol.identity(row), ticket.number)
+            answer = await post(route, self._urls[route], body, ticket.number)
         result = protocol.result_of(row, facts, answer)
         if not facts.captures or not isinstance(result, dict):
             return result
         ended = {"row": row, "result": result, "agent": facts.agent, "seconds": clock() - began}
-        return await self._post(HEAD, self._head_url + FINISH_PATH, ended, ticket)
-
-    async def _post(self, server: str, url: str, body: Any, ticket: Ticket) -> Any:
-        """Cancelling this closes the connection, and each Gym server passes that on, up to the policy."""
-        import aiohttp
-
-        session: Any = self._session
-        data = json.dumps(body, default=_plain).encode()
-        headers = {"Content-Type": "application/json", ROW_HEADER: str(ticket.number)}
-        try:
-            async with session.post(url, data=data, headers=headers) as response:
-                answer = await response.read()
-        except aiohttp.ClientError as error:
-            await asyncio.sleep(_DEATH_NOTICE_SECONDS)
-            message = f"The connection to server {server} broke: {error}"
-            raise RowFailedError(Failure("crashed", message, type(error).__name__)) from None
-        if response.status >= 400:
-            await asyncio.sleep(_DEATH_NOTICE_SECONDS / 10)
-            raise RowFailedError(protocol.http_failure(server, response.status, answer))
-        return loads(answer)
+        return await post(HEAD, self._head_url + FINISH_PATH, ended, ticket.number)
 
     async def close(self) -> None:
         for watcher in self._watchers:
@@ -175,8 +210,7 @@ class NemoGymBackend(Backend):
             await self._stack.stop()
 
 
-def _plain(value: Any) -> Any:
-    """Rows from a data loader often hold NumPy or torch values."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    raise TypeError(f"A NeMo Gym row must be JSON, and this one holds a {type(value).__name__}.")
+def _checked(row: Any) -> Mapping[str, Any]:
+    if not isinstance(row, Mapping):
+        raise TypeError(f"A NeMo Gym row is a mapping, not {type(row).__name__}.")
+    return row

@@ -112,6 +112,7 @@ def _route(parsed: DictConfig, servers: Mapping[str, Server], server: Server, ob
     users = [server] if agent is None else [server, agent]
     named = (ref.name for user in users for ref in user.references if ref.field == "resources_server")
     verifiers = tuple(name for name in dict.fromkeys(named) if name in servers)
+    models = (ref.name for ref in (agent.references if agent else ()) if ref.field == "model_server")
     captures = observes
     if _plain(parsed, "token_id_capture.enabled"):
         from nemo_gym.token_id_capture.config import token_id_capture_enabled_for_agent
@@ -126,4 +127,7 @@ def _route(parsed: DictConfig, servers: Mapping[str, Server], server: Server, ob
             (int(node(servers[name]).get("num_rollouts_per_prompt") or 1) for name in verifiers), default=1
         ),
         captures=captures,
+        parses_reasoning=any(
+            node(servers[name]).get("uses_reasoning_parser") for name in models if name in servers
+        ),
     )

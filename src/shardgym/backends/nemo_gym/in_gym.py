@@ -83,5 +83,5 @@ def serve(entrypoint: str) -> None:
     here = Path.cwd()
     sys.path[:0] = [str((here / entrypoint).parent), *os.environ["PYTHONPATH"].split(os.pathsep)]
     patches.settle_in(here)
-    patches.carry_rows()
+    patches.patch_server()
     runpy.run_path(str(here / entrypoint), run_name="__main__")

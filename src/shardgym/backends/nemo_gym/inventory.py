@@ -10,6 +10,8 @@ HEAD = "head_server"
 # The head server's routes for a row's captures, before and after the row.
 CLEAR_PATH = "/shardgym/clear"
 FINISH_PATH = "/shardgym/finish"
+# What stands for a policy that was not given. Nothing is ever served there.
+NO_POLICY = {"policy_base_url": "http://127.0.0.1:1/no-policy/v1", "policy_model_name": "no-policy-given"}
 # The config travels in one environment variable, which Linux limits to 128 KiB with its name.
 MOST_CONFIG_BYTES = 128 * 1024 - len("NEMO_GYM_CONFIG_DICT=") - 1
 
@@ -59,7 +61,8 @@ class Server:
 class Route:
     """`environment` is the name and kind of the server that Gym would send its rows to.
 
-    Its `verifiers` score `cohort` rows as one group. `captures` says that its model calls are recorded.
+    Its `verifiers` score `cohort` rows as one group. `captures` says that its model calls are recorded,
+    and `parses_reasoning` that its model server takes what is between `<think>` tags out of an answer.
     """
 
     agent: str | None
@@ -68,6 +71,7 @@ class Route:
     environment: tuple[str, str] | None
     cohort: int
     captures: bool
+    parses_reasoning: bool
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,8 @@ class Inventory:
 
     `relays` only pass requests on to an agent. They are not launched, and their address is that agent's.
     `versions` are those of Python and Ray. With a gateway, `model_yaml` is the model servers' own config.
+    `without_policy` are the routes that need a policy, if none was given. The `dormant` servers work only for
+    those, and are not launched either.
     """
 
     gym_version: str
@@ -106,15 +112,18 @@ class Inventory:
     yaml: str = field(repr=False)
     model_yaml: str = field(default="", repr=False)
     models: tuple[Model, ...] = ()
+    without_policy: tuple[str, ...] = ()
+    dormant: frozenset[str] = frozenset()
 
     @property
     def launched(self) -> dict[str, Server]:
-        return {name: server for name, server in self.servers.items() if name not in self.relays}
+        left_out = {*self.relays, *self.dormant}
+        return {name: server for name, server in self.servers.items() if name not in left_out}
 
     def render(self, ports: Mapping[str, int], *, for_models: bool = False) -> str:
         """The text that a server gets as its config."""
         text = (for_models and self.model_yaml) or self.yaml
-        for name, port in ports.items():
+        for name, port in {**dict.fromkeys(self.dormant, 1), **ports}.items():
             text = text.replace(port_mark(name), str(port))
         return text
 

@@ -45,7 +45,7 @@ class _Pulse:
 
 
 class Liveness:
-    """`running` has, by its number, the servers that each running row may call."""
+    """`running` has, by a key of its own, the servers that each running row or request may call."""
 
     def __init__(
         self,

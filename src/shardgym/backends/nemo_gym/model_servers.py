@@ -6,8 +6,8 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from shardgym.backends.models import KEY_STAND_IN, Model, model_url
-from shardgym.backends.nemo_gym.inventory import Inventory, Server
+from shardgym.backends.models import KEY_STAND_IN, POLICY, Model, model_url
+from shardgym.backends.nemo_gym.inventory import NO_POLICY, Inventory, Server
 
 _POLICY_SERVER = "policy_model"
 
@@ -31,7 +31,7 @@ def reroute(parsed: DictConfig, inventory: Inventory, gateway_url: str) -> tuple
     nodes = {
         server: parsed[server.name][server.type][server.implementation]
         for server in inventory.servers.values()
-        if server.is_model
+        if server.is_model and server.name not in inventory.dormant
     }
     # All of them first, as one may interpolate another's URL.
     given: dict[Server, Any] = {
@@ -50,6 +50,11 @@ def reroute(parsed: DictConfig, inventory: Inventory, gateway_url: str) -> tuple
             urls, key_name = _urls(settings[key]), key.replace("base_url", "api_key")
             api_key = settings.get(key_name) if isinstance(settings.get(key_name), str) else None
             url_file = settings.get("endpoint_file") if key == "base_url" else None
+            urls = tuple(url for url in urls if url != NO_POLICY["policy_base_url"])
+            if not urls and not url_file:
+                # A verifier may judge with the policy. Every replica's gateway has one, which awaits its URLs.
+                nodes[server][key] = model_url(gateway_url, POLICY)
+                continue
             models.append(
                 Model(
                     name,

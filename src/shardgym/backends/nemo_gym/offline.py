@@ -19,12 +19,8 @@ from shardgym.process.child import module_command, spawn
 IMPORT_SECONDS = 120.0
 _SECONDS_PER_SHARD = 5.0
 _CHILD = "shardgym.backends.nemo_gym.in_offline"
-# The trainer passes these when it starts the job.
-_STAND_INS = {
-    "policy_base_url": "http://127.0.0.1:1/v1",
-    "policy_api_key": "unused",
-    "policy_model_name": "policy",
-}
+# The trainer passes these when it starts the job. `resolving.py` has a stand-in for the URL.
+_STAND_INS = {"policy_api_key": "unused", "policy_model_name": "policy"}
 
 
 @dataclass

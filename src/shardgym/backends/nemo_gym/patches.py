@@ -8,6 +8,7 @@ import contextvars
 import functools
 import importlib.metadata
 import importlib.util
+import inspect
 import json
 import os
 import sys
@@ -17,6 +18,10 @@ from typing import Any
 
 #: It holds the arguments of `carry_rows`, as JSON.
 CARRY_VARIABLE = "SHARDGYM_CARRY_ROWS"
+#: It is set for a resources server, which then gets these two routes.
+RESOURCES_VARIABLE = "SHARDGYM_RESOURCES_SERVER"
+OFFER_PATH = "/shardgym/offer"
+RELEASE_PATH = "/shardgym/release"
 _STATISTICS = ("pandas", "scipy", "wandb")
 
 
@@ -91,6 +96,12 @@ def settle_in(folder: Path) -> None:
     nemo_gym._augment_sys_path()
 
 
+def patch_server() -> None:
+    """Call this before a server builds its app."""
+    carry_rows()
+    add_session_routes()
+
+
 def carry_rows() -> None:
     """Have a server pass on, in each request that it makes, the header which names the row that it works for.
 
@@ -121,6 +132,63 @@ def carry_rows() -> None:
 
     fastapi.FastAPI.__call__ = serve_row  # type: ignore[assignment,method-assign]
     aiohttp.ClientSession.request = send_row  # type: ignore[method-assign]
+
+
+def add_session_routes() -> None:
+    """Have a resources server say what it offers, and free the state of a Gymnasium episode that is left early.
+
+    Only the running server knows its routes and its classes. Gym frees such state only at the last step.
+    """
+    import fastapi
+    from starlette.responses import JSONResponse
+    from starlette.routing import Route
+
+    if RESOURCES_VARIABLE not in os.environ:
+        return
+    build = fastapi.FastAPI.build_middleware_stack
+
+    def build_with_routes(app: Any) -> Any:
+        posts = (route for route in app.router.routes if "POST" in (getattr(route, "methods", None) or ()))
+        endpoints = {route.path: inspect.unwrap(route.endpoint) for route in reversed(list(posts))}
+        owners = (getattr(endpoint, "__self__", None) for endpoint in endpoints.values())
+        server: Any = next((owner for owner in owners if hasattr(owner, "seed_session")), None)
+
+        async def offer(request: Any) -> Any:
+            return JSONResponse(_offer_of(server, endpoints))
+
+        async def release(request: Any) -> Any:
+            from nemo_gym.server_utils import SESSION_ID_KEY
+
+            await server.close_session(request.session[SESSION_ID_KEY])
+            return JSONResponse({})
+
+        ours = {OFFER_PATH: offer, **({RELEASE_PATH: release} if _is_gymnasium(server) else {})}
+        app.router.routes[:0] = [Route(path, each, methods=["POST"]) for path, each in ours.items()]
+        return build(app)
+
+    fastapi.FastAPI.build_middleware_stack = build_with_routes  # type: ignore[assignment,method-assign]
+
+
+def _is_gymnasium(server: Any) -> bool:
+    return any(each.__name__ == "GymnasiumServer" for each in type(server).__mro__)
+
+
+def _offer_of(server: Any, endpoints: dict[str, Any]) -> dict[str, Any]:
+    """The fields of `resources.Offer`."""
+    # By its path, as a server that is launched as Gym does cannot import our package.
+    spec: Any = importlib.util.spec_from_file_location(
+        "session_use", Path(__file__).with_name("session_use.py")
+    )
+    spec.loader.exec_module(analysis := importlib.util.module_from_spec(spec))
+    verifier = endpoints.get("/verify") or getattr(server, "verify", None)
+    closer = getattr(server, "close_resources_session", None)
+    return {
+        "paths": sorted(endpoints),
+        "is_gymnasium": _is_gymnasium(server),
+        "closes": closer is not None and not closer.__module__.startswith("nemo_gym."),
+        "mode": getattr(getattr(server, "config", None), "REVERIFY_MODE", "unknown"),
+        **analysis.session_use(type(server), verifier, endpoints.values()),
+    }
 
 
 def attach_observations(

@@ -39,6 +39,28 @@ def prepared(row: dict[str, Any], route: Route, create_params: Mapping[str, Any]
     return row
 
 
+def task_data(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A task's own fields, which Gym takes inside `task_data` or beside it."""
+    fields = dict(row["task_input"])
+    fields.pop("responses_create_params", None)
+    return {**fields.pop("task_data", {}), **fields}
+
+
+def flattened(row: dict[str, Any], route: Route, create_params: Mapping[str, Any]) -> dict[str, Any]:
+    """Our copy of a row, as an agent or an environment server would send it to the resources server."""
+    if not is_task(row):
+        return prepared(row, route, create_params)
+    return {**task_data(row), "responses_create_params": row["task_input"].get("responses_create_params")}
+
+
+def create_params(fields: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Raises `RowFailedError` for a row with no prompt, which every resources server refuses."""
+    if not isinstance(params := fields.get("responses_create_params"), Mapping):
+        message = 'The row has no prompt. Give it "responses_create_params": {"input": [its messages]}.'
+        raise RowFailedError(Failure("error", message, "ValueError"))
+    return params
+
+
 def identity(row: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that Gym's collector copies from a row to its result."""
     return {key: row[key] for key in _IDENTITY if row.get(key) is not None}

@@ -20,7 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from shardgym.backends.nemo_gym import patches, ray_use
 from shardgym.backends.nemo_gym.collector_settings import read_collector
-from shardgym.backends.nemo_gym.inventory import HEAD, Inventory, Reference, Server, port_mark
+from shardgym.backends.nemo_gym.inventory import HEAD, NO_POLICY, Inventory, Reference, Server, port_mark
 from shardgym.backends.nemo_gym.model_servers import reroute
 
 _AGENT, _RESOURCES, _MODEL, _ENVIRONMENT = _TYPES = (
@@ -48,11 +48,21 @@ def parse(config: Mapping[str, Any]) -> DictConfig:
 def entry_names(config: Mapping[str, Any]) -> list[str]:
     """The top-level entries of a shard's files and overlays, even if the shard does not resolve."""
     names = [name for name, value in config.items() if isinstance(value, Mapping) and _defines(value)]
+    return names + [str(name) for file in _files(config) for name in file]
+
+
+def _files(config: Mapping[str, Any]) -> list[DictConfig]:
     try:
-        _, files = patches.lenient_parser().load_extra_config_paths(list(config.get("config_paths", ())))
-    except Exception:  # That shard reports its own error.
-        return names
-    return names + [str(name) for file in files for name in file]
+        return list(patches.lenient_parser().load_extra_config_paths(list(config.get("config_paths", ())))[1])
+    except Exception:  # The shard's parse reports it.
+        return []
+
+
+def _stand_ins(config: Mapping[str, Any]) -> dict[str, str]:
+    """What lets a config resolve that refers to the policy's URL, and is given none."""
+    parts: list[Any] = [config] if "policy_base_url" in config else [config, *_files(config)]
+    missing = {key: text for key, text in NO_POLICY.items() if not any(key in list(part) for part in parts)}
+    return missing if "policy_base_url" in missing and "${policy_base_url}" in str(parts) else {}
 
 
 def _defines(entry: Mapping[str, Any]) -> bool:
@@ -78,7 +88,8 @@ def take_inventory(config: Mapping[str, Any], gateway_url: str = "") -> Inventor
     env_before = dict(os.environ)
     head = {"port": _UNASSIGNED_PORT, **config.get(HEAD, {})}
     # The head server hands out the config, keys included, to anyone who asks.
-    parsed = parse({**config, HEAD: {**head, "host": "127.0.0.1"}})
+    stand_ins = _stand_ins(config)
+    parsed = parse({**config, **stand_ins, HEAD: {**head, "host": "127.0.0.1"}})
     reuse_venvs = bool(parsed.skip_venv_if_present)
     # Gym would take a half-built venv for a finished one; `venvs.py` decides instead.
     parsed.skip_venv_if_present = False
@@ -126,10 +137,39 @@ def take_inventory(config: Mapping[str, Any], gateway_url: str = "") -> Inventor
         collector=read_collector(parsed, servers, fronts),
         yaml=OmegaConf.to_yaml(parsed),
     )
-    if not gateway_url or not (models := reroute(parsed, inventory, gateway_url)):
+    if stand_ins:
+        without_policy, dormant = _lacking_policy(parsed, inventory)
+        # With no gateway this is a check, and the trainer may yet pass a policy.
+        inventory = replace(
+            inventory, without_policy=without_policy, dormant=dormant if gateway_url else frozenset()
+        )
+    if not gateway_url:
         return inventory
+    models = reroute(parsed, inventory, gateway_url)
     # Only they get it: some agents hand a model server's URL on to a sandbox, which cannot reach our loopback.
     return replace(inventory, models=models, model_yaml=OmegaConf.to_yaml(parsed))
+
+
+def _lacking_policy(parsed: DictConfig, inventory: Inventory) -> tuple[tuple[str, ...], frozenset[str]]:
+    """The routes whose agents would call a stand-in, and the servers that only such routes need."""
+
+    def has_stand_in(server: Server) -> bool:
+        settings: Any = OmegaConf.to_container(
+            parsed[server.name][server.type][server.implementation], resolve=True
+        )
+        if settings.get("endpoint_file"):
+            settings.pop("base_url", None)
+        return any(text in str(settings) for text in NO_POLICY.values())
+
+    servers = inventory.servers
+    lacking = {name for name, server in servers.items() if server.type != _RESOURCES and has_stand_in(server)}
+    callers = [name for name, server in servers.items() if server.type != _RESOURCES]
+    for _ in callers:  # A verifier that may judge with the policy is no reason: many never do.
+        lacking |= {name for name in callers if any(ref.name in lacking for ref in servers[name].references)}
+    needed = {each for name in servers.keys() - lacking for each in inventory.reachable(name)}
+    return tuple(route for route, front in inventory.fronts.items() if front in lacking), frozenset(
+        lacking - needed
+    )
 
 
 def _relays(servers: Mapping[str, Server]) -> dict[str, str]:

@@ -16,7 +16,7 @@ from shardgym.backends.base import RESOURCES, BackendContext, StartCrashError, S
 from shardgym.backends.models import JUDGING, ROW_HEADER
 from shardgym.backends.nemo_gym.in_gym import KNOWN_VERSIONS
 from shardgym.backends.nemo_gym.inventory import HEAD, Inventory, Server
-from shardgym.backends.nemo_gym.patches import CARRY_VARIABLE
+from shardgym.backends.nemo_gym.patches import CARRY_VARIABLE, RESOURCES_VARIABLE
 from shardgym.backends.nemo_gym.ports import PortBook, listens
 from shardgym.backends.nemo_gym.problems import find_problems, ray_mismatch
 from shardgym.backends.nemo_gym.venvs import PER_SERVER, Interpreter, main_interpreter, prepare_venv
@@ -229,6 +229,7 @@ class Stack:
             "NEMO_GYM_CONFIG_PATH": name,
             "PYTHONPATH": os.pathsep.join(filter(None, folders)),
             CARRY_VARIABLE: json.dumps([ROW_HEADER, JUDGING * (server.type == RESOURCES), ours]),
+            **({RESOURCES_VARIABLE: "1"} if server.type == RESOURCES else {}),
         }
         if parent is not None:
             return parent.fork(f"{_IN_GYM}:serve", [server.entrypoint], env=env, cwd=server.folder, log=log)

@@ -70,6 +70,18 @@ def _problems(job: Job, shard: ShardSpec, resolved: Resolved) -> Iterator[str]:
             yield f"{name} has model: null, and cannot start. Give it a value, as with ++{key}=MODEL."
 
 
+@register_check("policy", applies=lambda job: job.gym_shards, timeout_seconds=GYM_SECONDS)
+def policy_is_known(job: Job) -> Iterator[Finding]:
+    """No fault, as the trainer passes `base_urls` at the start."""
+    inventories = list(_inventories(job))
+    if len(inventories) < len(job.gym_shards):
+        yield skipped(job.catalogs()[1])
+    if names := ", ".join(shard.name for shard, inventory in inventories if inventory.without_policy):
+        yield passed(f"rollouts on {names} need base_urls at the start; verify and episodes do not")
+    else:
+        yield passed("the config names every model's URL")
+
+
 @register_check("gym_settings", applies=lambda job: job.gym_shards, timeout_seconds=GYM_SECONDS)
 def settings_are_applied(job: Job) -> Iterator[Finding]:
     inventories = list(_inventories(job))

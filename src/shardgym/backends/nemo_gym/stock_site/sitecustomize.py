@@ -28,7 +28,7 @@ class _Trigger:
         if name == "nemo_gym.server_utils" and not self.fired:
             self.fired = True
             path = os.path.join(os.path.dirname(_HERE), "patches.py")
-            _load(importlib.util.spec_from_file_location("shardgym_patches", path))["carry_rows"]()  # type: ignore[operator]
+            _load(importlib.util.spec_from_file_location("shardgym_patches", path))["patch_server"]()  # type: ignore[operator]
 
 
 sys.path[:] = [folder for folder in sys.path if folder != _HERE]
