@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     from shardgym.outcome import Failure, Outcome
     from shardgym.pools.pool import WorkerPool
     from shardgym.shards.build import build_sharded_gym_actors
+    from shardgym.shards.episodes.episode import Episode
+    from shardgym.shards.group import Group
     from shardgym.shards.shard_set import ShardSet
     from shardgym.vector.errors import RemoteEnvError, ReplicaLostError
 
@@ -50,7 +52,9 @@ __all__ = [
     "CPUResourceManager",
     "CPUResourcesConfig",
     "ClosedError",
+    "Episode",
     "Failure",
+    "Group",
     "Outcome",
     "OutcomeError",
     "PoolTimeoutError",
@@ -106,6 +110,8 @@ _MODULES = {
     ),
     "pools.pool": ("WorkerPool",),
     "shards.build": ("build_sharded_gym_actors",),
+    "shards.episodes.episode": ("Episode",),
+    "shards.group": ("Group",),
     "shards.shard_set": ("ShardSet",),
     "vector.errors": ("RemoteEnvError", "ReplicaLostError"),
 }

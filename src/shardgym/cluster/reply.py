@@ -41,8 +41,13 @@ class Reply(Future[T]):
     def _state(self, state: str) -> None:
         self._latch.state = state
 
+    def note_wait(self, is_over: Callable[[], bool]) -> None:
+        """Someone begins to wait for it, until it is done or `is_over`."""
+
     def wait(self, seconds: float | None = None) -> None:
         """Until it is done, or the time is up."""
+        if seconds != 0:
+            self.note_wait(bool)
         # A thread that is interrupted here may fail to pass the news on, so each looks for itself too.
         if self._latch.flag.wait(seconds, self.done):
             self._latch.flag.set()  # For the next thread that waits.
@@ -121,3 +126,4 @@ class _Waiters(list[Any]):
                 waiter.add_result(reply)
             elif latch.state == CANCELLED_AND_NOTIFIED:
                 waiter.add_cancelled(reply)
+        reply.note_wait(lambda: waiter not in self)

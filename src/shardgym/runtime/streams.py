@@ -18,8 +18,9 @@ from typing import Any, Protocol
 from shardgym.cluster.loop_thread import LoopThread, post
 from shardgym.cluster.reply import SIGNAL_POLL_SECONDS
 from shardgym.errors import ClosedError
-from shardgym.outcome import Outcome, reward_mask
-from shardgym.runtime.ledger import Call, Ledger, Row
+from shardgym.outcome import Failure, Outcome, reward_mask
+from shardgym.runtime.ledger import Call, Ledger, Row, fail
+from shardgym.runtime.readers import AsyncReader, Reader, Wait
 from shardgym.shipping import failure_of, from_signal_handler
 
 _END = object()
@@ -27,6 +28,8 @@ _END = object()
 _FEED_SECONDS = 0.01
 # Replacing the rows that were just given out may take longer, or a quick engine would run dry.
 _TOP_UP_SECONDS = 0.05
+_CALLED_OFF = Failure("cancelled", "Its stream was closed from another thread or task.")
+_LET_OTHERS_RUN = Wait(functools.partial(asyncio.sleep, 0))
 
 
 class Engine(Protocol):
@@ -41,7 +44,10 @@ class Engine(Protocol):
 
 
 class Stream(Call):
-    """Use one of the two generators, once. `holder` is kept alive meanwhile, as it lets go when collected."""
+    """Use one of the two generators, once. `holder` is kept alive meanwhile, as it lets go when collected.
+
+    It yields one item for each value that it reads: its outcome, unless `gather` makes something else of them.
+    """
 
     #: The words for what has been shut down, and for a result that does not load.
     CLOSED: str
@@ -59,7 +65,7 @@ class Stream(Call):
         self._holder = holder
         self._settled: queue.SimpleQueue[list[Row]] = queue.SimpleQueue()
         self._wake: Callable[[], object] = lambda: None
-        self._delivered = 0
+        self._delivered = self._taken = 0  # Rows.
         self._window = 0
         self._read = 0
         self._yielded = 0
@@ -70,7 +76,7 @@ class Stream(Call):
 
     @abc.abstractmethod
     def window(self) -> int:
-        """How many rows may have been read and not yet yielded."""
+        """Another value is read while fewer than this have been read and not yet yielded."""
 
     @abc.abstractmethod
     def send(self, index: int, value: Any) -> None:
@@ -80,68 +86,100 @@ class Stream(Call):
     def count(self, rows: list[Row], outcomes: list[Outcome]) -> None:
         """Take note of outcomes that are about to be yielded."""
 
+    def gather(self, outcomes: list[Outcome]) -> list[Any]:
+        """The items that these outcomes complete."""
+        return outcomes
+
     def flush(self) -> None:
         """The source has ended: send what is held back."""
 
-    def outcomes(self) -> Generator[Outcome, None, None]:
+    def refuse(self, failure: Failure = _CALLED_OFF) -> None:
+        """Give this failure to each open row, and to the rest of a list. Safe from any thread."""
+        if not self.cancelled:
+            self.refusal, self.cancelled = failure, True
+            if not self._has_end or isinstance(self._source, AsyncIterable):
+                self._reading = False
+            self.fail_open_rows(failure)
+            self._wake()
+
+    def fail_open_rows(self, refusal: Failure) -> None:
+        self._engine.loop_thread.post(lambda: fail(list(self.open_rows.values()), refusal))
+
+    def outcomes(self) -> Reader[Any]:
+        return Reader(self._items(), self.refuse)
+
+    def async_outcomes(self) -> AsyncReader[Any]:
+        return AsyncReader(self._async_items(), self.refuse)
+
+    def _items(self) -> Generator[Any, None, None]:
         self._engine.loop_thread.check_may_wait()
         try:
-            self._engine.ledger.add(self)
+            self.enter()
             # The loop stands apart: in Python 3.13, Ctrl-C at the jump back of a `while` can miss its `finally`.
             yield from self._rounds(iter(self._source))
         finally:
-            self._leave()
+            self.leave()
         if self._error is not None:
             raise self._error
 
-    def _rounds(self, source: Iterator[Any]) -> Iterator[Outcome]:
+    def _rounds(self, source: Iterator[Any]) -> Iterator[Any]:
         loop_thread = self._engine.loop_thread
         while self._reading or self._yielded < self._read:
             self._begin_round()
             self._feed(source)
             if self._yielded < self._read:
-                for outcome in self._decode(self._wait()):
-                    yield outcome
+                for item in self._decode(self._wait()):
+                    yield item
                     if LoopThread.current_pid != loop_thread.pid:
                         loop_thread.check_process()
 
-    async def async_outcomes(self) -> AsyncGenerator[Outcome, None]:
+    async def _async_items(self) -> AsyncGenerator[Any, None]:
         loop_thread = self._engine.loop_thread
         loop_thread.check_process()
         loop = asyncio.get_running_loop()
         news = asyncio.Event()
-        self._wake = functools.partial(post, loop, news.set)
         is_async = isinstance(self._source, AsyncIterable)
         source: Any = aiter(self._source) if is_async else iter(self._source)
         # An async source may itself wait for outcomes, so it is read beside them.
         reading: asyncio.Future[Any] | None = None
+
+        def ring() -> None:
+            news.set()
+            if reading is not None and self.cancelled:
+                reading.cancel()
+
+        self._wake = functools.partial(post, loop, ring)
         try:
-            self._engine.ledger.add(self)
-            while self._reading or self._yielded < self._read:
+            self.enter()
+            while self._reading or self._yielded < self._read or reading is not None:
                 news.clear()
                 self._begin_round()
                 if not is_async:
                     self._feed(source)
-                while is_async and self._wants_row() and (reading is None or reading.done()):
-                    if reading is None:
-                        reading = asyncio.ensure_future(anext(source, _END))
-                        reading.add_done_callback(lambda _: news.set())
-                    else:
-                        done, reading = reading, None
+                if reading is not None and reading.done():
+                    done, reading = reading, None
+                    if not (self.cancelled and done.cancelled()):
                         self._feed_one(done.result)
+                elif reading is not None and not self._reading:
+                    reading.cancel()
+                    reading = None
+                if is_async and reading is None and self._wants_row():
+                    reading = asyncio.ensure_future(anext(source, _END))
+                    reading.add_done_callback(lambda _: news.set())
                 if not self._settled.empty():
-                    for outcome in self._decode(self._settled.get()):
-                        yield outcome
+                    for item in self._decode(self._settled.get()):
+                        yield item
                         loop_thread.check_process()
-                    await asyncio.sleep(0)
+                    yield _LET_OTHERS_RUN
                 elif self._reading or self._yielded < self._read:
                     if self._yielded < self._read:
+                        self._sweep()
                         self._demand_news()
-                    await news.wait()
+                    yield Wait(news.wait)
         finally:
             if reading is not None:
                 reading.cancel()
-            self._leave()
+            self.leave()
         if self._error is not None:
             raise self._error
 
@@ -152,20 +190,29 @@ class Stream(Call):
         self._wake()
 
     def _demand_news(self) -> None:
-        if self._delivered == (seen := self._yielded):
+        if self._delivered == (seen := self._taken):
             self._engine.loop_thread.demand_time(lambda: self._delivered > seen or self.cancelled)
 
+    def _sweep(self) -> None:
+        """Rows may have been opened after the refusal."""
+        if self.refusal is not None and self.open_rows:
+            self.fail_open_rows(self.refusal)
+
     def _wait(self) -> list[Row]:
+        self._sweep()
         self._demand_news()
         while True:
             self._engine.loop_thread.check_may_wait()
             with contextlib.suppress(queue.Empty):
                 return self._settled.get(timeout=SIGNAL_POLL_SECONDS)
 
-    def _leave(self) -> None:
+    def enter(self) -> None:
+        self._engine.ledger.add(self)
+
+    def leave(self) -> None:
         self.cancelled = True
         self._engine.ledger.discard(self)
-        if self.open_rows:
+        if self.open_rows or self.refusal is not None:
             self._engine.cancel(self)
 
     def _begin_round(self) -> None:
@@ -212,12 +259,14 @@ class Stream(Call):
         self._error = error
         self.flush()
 
-    def _decode(self, rows: list[Row]) -> list[Outcome]:
+    def _decode(self, rows: list[Row]) -> list[Any]:
         outcomes = [outcome_of(row, self.UNLOADABLE, self.MASKS) for row in rows]
-        self._yielded += len(rows)
-        self._top_up_to = self._read + len(rows)
+        self._taken += len(rows)
         self.count(rows, outcomes)
-        return outcomes
+        items = self.gather(outcomes)
+        self._yielded += len(items)
+        self._top_up_to = self._read + len(items)
+        return items
 
 
 def outcome_of(row: Row, unloadable: str, masks: bool = False) -> Outcome:

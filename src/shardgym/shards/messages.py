@@ -30,6 +30,7 @@ class Rows(NamedTuple):
     """A batch, with a list for each field: an object for each row would cost more than a quick row does.
 
     `ids` are the rows' on this connection. `groups` has a `GroupKey` for each row, and None for a lone one.
+    `priorities` is empty if all are 0.
     """
 
     ids: Sequence[int] = ()
@@ -37,6 +38,7 @@ class Rows(NamedTuple):
     routes: Sequence[str] = ()
     timeouts: Sequence[float] = ()
     payloads: Sequence[bytes] = ()
+    priorities: Sequence[float] = ()
 
 
 class Results(NamedTuple):
@@ -139,13 +141,19 @@ class Death:
 
 
 class News(NamedTuple):
-    """For one client. `returned` are the ids of rows that have not begun, and will not, as a hold was on."""
+    """For one client. `returned` are the ids of rows that have not begun, and will not, as a hold was on.
+
+    `waits` has, for each result, the seconds that its row waited here. `rival` is the lowest priority of
+    the other clients that use the replica, if any do.
+    """
 
     results: Results
     returned: Sequence[int]
     hold: Hold | None
     death: Death | None
     traffic: Mapping[str, Traffic]
+    waits: Sequence[float]
+    rival: float | None
 
 
 def death_of_actor(error: ClusterError, node_id: str | None) -> Death:
@@ -205,7 +213,7 @@ class Check:
     """Asks for `Checked`, or else `Failed`."""
 
 
-# Both number the rows of all clients from 1, in the order of sending. They start in that order too.
+# Both number the rows of all clients from 1, in the order of sending. They start in that order too, or say `Overtook`.
 ToWorker = Start | Revive | Rows | CancelRows | Check
 
 
@@ -249,6 +257,12 @@ class Ready:
     serial: bool
 
 
+class Overtook(NamedTuple):
+    """This row is about to begin ahead of rows with lower numbers, so the shared state will not show it."""
+
+    number: int
+
+
 @dataclass(frozen=True)
 class Checked:
     pass
@@ -264,4 +278,4 @@ class Failed:
     by_rows: bool = False
 
 
-FromWorker = Results | Progress | Announced | Note | Models | Refusing | Ready | Checked | Failed
+FromWorker = Results | Progress | Announced | Note | Models | Refusing | Ready | Overtook | Checked | Failed

@@ -1,15 +1,18 @@
 """Running shards, as a trainer holds them."""
 
 import abc
+import contextlib
+import itertools
 import os
 import threading
 import weakref
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Self
 
-from shardgym.backends.base import Catalog
+from shardgym.backends.base import Catalog, Verification
 from shardgym.backends.routing import Router
 from shardgym.cluster import exit_hooks
 from shardgym.cluster.protocol import Cluster
@@ -21,11 +24,15 @@ from shardgym.shards.control.directory import Borrower, Lender
 from shardgym.shards.control.policy import Move, PolicyOrder
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaStatus, ReplicaTable
 from shardgym.shards.control.supervisor import ShardSupervisor
+from shardgym.shards.dispatch.arguments import Terms, check_rows, verifications
 from shardgym.shards.dispatch.dispatcher import Dispatcher
 from shardgym.shards.dispatch.records import QueueSettings
-from shardgym.shards.dispatch.rollouts import Options, Rollouts, check_rows
+from shardgym.shards.dispatch.rollouts import Groups, Rollouts
+from shardgym.shards.dispatch.sending import Sender
+from shardgym.shards.dispatch.submissions import Resolver, Submission
 from shardgym.shards.episodes.episode import Episode
 from shardgym.shards.episodes.holder import EpisodeHolder
+from shardgym.shards.group import Group
 from shardgym.shards.pausing import Paused
 
 _PAUSE_SECONDS = 3600.0
@@ -53,6 +60,8 @@ class ShardSet(abc.ABC):
         self._loop_thread = blueprint.cluster.loop_thread
         self.router = Router(blueprint.catalogs)
         self._dispatcher = dispatcher
+        self._resolver = Resolver(self._loop_thread)
+        self._submissions = itertools.count()
         self._episodes = EpisodeHolder(blueprint.cluster, blueprint.queues, dispatcher.table)
 
     @property
@@ -76,17 +85,21 @@ class ShardSet(abc.ABC):
         route: str | None = None,
         group_size: int = 1,
         retries: int = 0,
+        priority: float = 0,
+        deadline: float | None = None,
+        max_pending: int | None = None,
     ) -> Generator[Outcome, None, None]:
         """Yield one outcome for each row, in completion order. Leaving early cancels the rest.
 
         `timeout` counts from a row's start, and defaults to `rollout_timeout`. `route` is for rows that name
         none. Each `group_size` consecutive rows go to one replica. A group that crashed is run again up to
-        `retries` times. Raises `ShardConfigError` for a bad argument, and `ClosedError` after `shutdown`.
+        `retries` times. A higher `priority` goes first. `deadline` counts from this call, and fails what is left
+        as `timeout`. At most `max_pending` rows have been read and not yet yielded.
+        Raises `ShardConfigError` for a bad argument, and `ClosedError` after `shutdown`.
         """
         check_rows(rows)
-        return self._stream(
-            rows, timeout=timeout, route=route, group_size=group_size, retries=retries
-        ).outcomes()
+        terms = Terms.checked(timeout, route, retries, priority, deadline, max_pending, group_size=group_size)
+        return Rollouts(self._sender(terms), rows).outcomes()
 
     def arun_rollouts(
         self,
@@ -96,11 +109,125 @@ class ShardSet(abc.ABC):
         route: str | None = None,
         group_size: int = 1,
         retries: int = 0,
+        priority: float = 0,
+        deadline: float | None = None,
+        max_pending: int | None = None,
     ) -> AsyncGenerator[Outcome, None]:
         """`run_rollouts` for `async for`. The rows may come from an async iterable too."""
         check_rows(rows, allow_async=True)
-        stream = self._stream(rows, timeout=timeout, route=route, group_size=group_size, retries=retries)
-        return stream.async_outcomes()
+        terms = Terms.checked(timeout, route, retries, priority, deadline, max_pending, group_size=group_size)
+        return Rollouts(self._sender(terms), rows).async_outcomes()
+
+    def run_groups(
+        self,
+        rows: Iterable[Any],
+        *,
+        repeats: int = 1,
+        timeout: float | None = None,
+        route: str | None = None,
+        retries: int = 0,
+        priority: float = 0,
+        deadline: float | None = None,
+        max_pending: int | None = None,
+    ) -> Generator[Group, None, None]:
+        """Run each row `repeats` times on one replica, and yield whole groups, in completion order.
+
+        `max_pending` counts groups. All else is as for `run_rollouts`.
+        """
+        check_rows(rows)
+        terms = Terms.checked(timeout, route, retries, priority, deadline, max_pending, repeats=repeats)
+        return Groups(self._sender(terms), rows).outcomes()
+
+    def arun_groups(
+        self,
+        rows: Iterable[Any] | AsyncIterable[Any],
+        *,
+        repeats: int = 1,
+        timeout: float | None = None,
+        route: str | None = None,
+        retries: int = 0,
+        priority: float = 0,
+        deadline: float | None = None,
+        max_pending: int | None = None,
+    ) -> AsyncGenerator[Group, None]:
+        """`run_groups` for `async for`. The rows may come from an async iterable too."""
+        check_rows(rows, allow_async=True)
+        terms = Terms.checked(timeout, route, retries, priority, deadline, max_pending, repeats=repeats)
+        return Groups(self._sender(terms), rows).async_outcomes()
+
+    def submit(
+        self,
+        row: Any,
+        *,
+        repeats: int = 1,
+        timeout: float | None = None,
+        route: str | None = None,
+        retries: int = 0,
+        priority: float = 0,
+        deadline: float | None = None,
+    ) -> Future[Group]:
+        """A future of one group, as `run_groups` gives it. Its `index` counts this holder's submissions.
+
+        It never holds an exception. `cancel()` works from any thread until it is done, and ends the work.
+        """
+        sender = self._sender(Terms.checked(timeout, route, retries, priority, deadline, repeats=repeats))
+        return Submission(sender, self._resolver).send(next(self._submissions), row)
+
+    async def asubmit(
+        self,
+        row: Any,
+        *,
+        repeats: int = 1,
+        timeout: float | None = None,
+        route: str | None = None,
+        retries: int = 0,
+        priority: float = 0,
+        deadline: float | None = None,
+    ) -> Group:
+        """The group of `submit`. Cancelling the task ends the work."""
+        sender = self._sender(Terms.checked(timeout, route, retries, priority, deadline, repeats=repeats))
+        index = next(self._submissions)
+        async with contextlib.aclosing(Groups(sender, [row]).async_outcomes()) as groups:
+            return Group(index, row, (await anext(groups)).outcomes)
+
+    def verify(
+        self,
+        rows: Iterable[Any],
+        completions: Iterable[Any],
+        *,
+        timeout: float | None = None,
+        route: str | None = None,
+        group_size: int = 1,
+        retries: int = 0,
+        priority: float = 0,
+        deadline: float | None = None,
+    ) -> list[Outcome]:
+        """Score a completion for each row, with no call to the policy. The outcomes are in input order.
+
+        A completion is text, a list of chat messages, or a Responses object. All else is as for `run_rollouts`.
+        """
+        terms = Terms.checked(timeout, route, retries, priority, deadline, group_size=group_size)
+        asked = verifications(rows, completions)
+        with contextlib.closing(Rollouts(self._sender(terms), asked).outcomes()) as outcomes:
+            return _in_order(list(outcomes), asked)
+
+    async def averify(
+        self,
+        rows: Iterable[Any],
+        completions: Iterable[Any],
+        *,
+        timeout: float | None = None,
+        route: str | None = None,
+        group_size: int = 1,
+        retries: int = 0,
+        priority: float = 0,
+        deadline: float | None = None,
+    ) -> list[Outcome]:
+        """`verify`, to be awaited. Cancelling the task ends the work."""
+        terms = Terms.checked(timeout, route, retries, priority, deadline, group_size=group_size)
+        asked = verifications(rows, completions)
+        async with contextlib.aclosing(Rollouts(self._sender(terms), asked).async_outcomes()) as outcomes:
+            return _in_order([outcome async for outcome in outcomes], asked)
 
     def episode(self, row: Any, *, timeout: float | None = None, route: str | None = None) -> Episode:
         """One stateful env on one replica, for a `with` or `async with` block. It is routed like a row.
@@ -144,9 +271,9 @@ class ShardSet(abc.ABC):
         self.status()  # A copy waits here until it knows the replicas.
         return open_vector_env(self, self._dispatcher, self.catalogs, shard, options)
 
-    def _stream(self, rows: object, **options: Any) -> Rollouts:
+    def _sender(self, terms: Terms) -> Sender:
         self._check_open()
-        return Rollouts(self._dispatcher, self.router, Options.checked(**options), rows, holder=self)
+        return Sender(self._dispatcher, self.router, terms, holder=self)
 
     def _check_open(self) -> None:
         self._loop_thread.check_process()
@@ -166,7 +293,9 @@ class ShardSet(abc.ABC):
         """Flat numbers for W&B or TensorBoard, such as `math/rows`. Rows are those that this holder ran."""
         statuses = self.status()
         return self._loop_thread.call(
-            lambda: self._dispatcher.metrics.flat(statuses) | self._episodes.metrics()
+            lambda: (
+                self._dispatcher.metrics.flat(statuses, self._dispatcher.depths()) | self._episodes.metrics()
+            )
         )
 
     @abc.abstractmethod
@@ -222,6 +351,7 @@ class OwnedShardSet(ShardSet):
                 self._stopped = True
                 exit_hooks.remove(self.shutdown)
                 self._release()
+        self._resolver.close()
 
     async def _order(self, order: PolicyOrder) -> None:
         self._check_open()
@@ -251,7 +381,13 @@ class BorrowedShardSet(ShardSet):
         super().__init__(blueprint, dispatcher)
         self._loop_thread.post(self._borrower.start)
         self._let_go = weakref.finalize(
-            self, self._loop_thread.post, _let_go, self._dispatcher, self._episodes, self._borrower
+            self,
+            self._loop_thread.post,
+            _let_go,
+            self._dispatcher,
+            self._episodes,
+            self._borrower,
+            self._resolver,
         )
         self._let_go.atexit = False
 
@@ -270,8 +406,16 @@ class BorrowedShardSet(ShardSet):
         return self._copy(self._directory)
 
 
-def _let_go(dispatcher: Dispatcher, episodes: EpisodeHolder, borrower: Borrower) -> None:
+def _in_order(outcomes: list[Outcome], asked: list[Verification]) -> list[Outcome]:
+    outcomes.sort(key=lambda outcome: outcome.index)
+    for outcome, verification in zip(outcomes, asked, strict=True):
+        outcome.row = verification.row
+    return outcomes
+
+
+def _let_go(dispatcher: Dispatcher, episodes: EpisodeHolder, borrower: Borrower, resolver: Resolver) -> None:
     borrower.close()
     reason = "This copy of the ShardSet was shut down."
     dispatcher.close(reason)
     episodes.close(reason)
+    resolver.close()

@@ -33,6 +33,7 @@ from shardgym.shards.messages import (
     Models,
     News,
     Note,
+    Overtook,
     PolicyState,
     Progress,
     Ready,
@@ -251,6 +252,9 @@ class ReplicaActor:
 
     def _take_news(self, message: FromWorker) -> None:
         match message:
+            case Overtook(number):
+                self._deadlines.note_overtaking(number)
+                return
             case Checked():
                 self._checks.answered = True
                 return
@@ -332,7 +336,7 @@ class ReplicaActor:
         complaints = self._redact(complaints)
         if complaints:
             deadlines = self._deadlines
-            deadlines.fail(deadlines.begun(None, deadlines.last_number), Holds.overlap(complaints))
+            deadlines.fail(deadlines.numbers(), Holds.overlap(complaints))
         if complaints != self._holds.outage:
             self._holds.outage = complaints
             self._apply_holds()

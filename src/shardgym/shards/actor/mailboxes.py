@@ -1,9 +1,14 @@
 """What waits in a replica's actor for each client, and the call that fetches it."""
 
 import asyncio
+import math
 from dataclasses import dataclass, field
 
-from shardgym.shards.messages import Results
+from shardgym.outcome import Failure
+from shardgym.shards.messages import Results, Rows
+
+# A client counts as a user of the replica for this long after its last row there.
+_RIVAL_SECONDS = 2.0
 
 
 @dataclass
@@ -11,14 +16,27 @@ class Mailbox:
     """One client's rows, as their numbers here by their ids there, and the results that wait for it.
 
     `returned` are the ids of rows that it gets back unbegun. `turned_away` says that some came too late.
+    `waits` has the seconds for which each result's row waited here. `urgent` results wait for no company.
     """
 
     numbers: dict[int, int] = field(default_factory=dict)
     returned: list[int] = field(default_factory=list)
     turned_away: bool = False
+    urgent: bool = False
     seen_at: float = 0.0
     results: Results = field(default_factory=Results.empty)
+    waits: list[float] = field(default_factory=list)
     news: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def put(
+        self, row_id: int, failure: Failure | None, payload: bytes | None, seconds: float, wait: float
+    ) -> None:
+        ids, failures, payloads, durations = self.results
+        ids.append(row_id)
+        failures.append(failure)
+        payloads.append(payload)
+        durations.append(seconds)
+        self.waits.append(wait)
 
     async def await_news(self, seconds: float) -> None:
         self.news.clear()
@@ -31,8 +49,52 @@ class Mailbox:
         return not (self.numbers or self.returned or self.turned_away or self.results.ids)
 
 
+@dataclass
+class _User:
+    """The lowest priority of a client's rows, when it was last seen with any, and the rival that it was told of."""
+
+    priority: float
+    busy_at: float
+    told: float | None = None
+
+
 class Mailboxes(dict[str, Mailbox]):
     """By client."""
+
+    def __init__(self) -> None:
+        self._users: dict[str, _User] = {}
+
+    def note_rows(self, client: str, rows: Rows) -> None:
+        """Before they are put in. Other clients have to learn of a new rival, to send their rows ahead."""
+        priority, mailbox = min(rows.priorities, default=0), self[client]
+        user = self._users.setdefault(client, _User(math.inf, 0))
+        user.busy_at = mailbox.seen_at
+        if priority < user.priority or (priority > user.priority and not mailbox.numbers):
+            user.priority = priority
+            for other, theirs in self.items():
+                if self.has_new_rival(other):
+                    theirs.news.set()
+
+    def has_new_rival(self, client: str) -> bool:
+        return client in self._users and self._users[client].told != self._rival(client)
+
+    def tell_rival(self, client: str) -> float | None:
+        """The lowest priority of the other clients that use the replica, if any do."""
+        rival = self._rival(client)
+        if client in self._users:
+            self._users[client].told = rival
+        return rival
+
+    def _rival(self, client: str) -> float | None:
+        if len(self._users) < 2:
+            return None
+        now = asyncio.get_running_loop().time()
+        for other, user in list(self._users.items()):
+            if other == client or (other in self and self[other].numbers):
+                user.busy_at = now
+            elif now - user.busy_at > _RIVAL_SECONDS:
+                del self._users[other]
+        return min((user.priority for other, user in self._users.items() if other != client), default=None)
 
     def open(self, client: str) -> Mailbox:
         if client not in self:

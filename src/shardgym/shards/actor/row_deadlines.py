@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from shardgym.outcome import Failure
+from shardgym.outcome import NOT_SUPPORTED, Failure
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.actor.failure_streaks import FailureStreaks, fingerprints
 from shardgym.shards.actor.mailboxes import Mailbox, Mailboxes
@@ -29,7 +29,10 @@ _OWN_FAILURES = ("error", "timeout", "masked")
 
 
 class _Arrival(NamedTuple):
-    """One batch of a client's rows, without their payloads. They are numbered from `first` on."""
+    """One batch of a client's rows, without their payloads. They are numbered from `first` on.
+
+    `waits` has the seconds from `came_at` to each one's start, once that is known.
+    """
 
     mailbox: Mailbox
     first: int
@@ -37,6 +40,8 @@ class _Arrival(NamedTuple):
     timeouts: Sequence[float]
     routes: Sequence[str]
     fingerprints: Sequence[int]
+    came_at: float
+    waits: list[float]
 
 
 class RowDeadlines:
@@ -70,6 +75,8 @@ class RowDeadlines:
         self._unvouched: dict[int, bytes | None] = {}  # Rows that have ended, with their results.
         self._clocks = RowClocks(tasks, self._expire)
         self._reprieved: set[int] = set()
+        self._overtakers: set[int] = set()  # Rows that began out of order, until their work is over.
+        self._looked_at = 0.0
         self._stragglers = Stragglers(worker, health_timeout, on_unfit)
         self._dropped_at = -math.inf
         self._streaks = FailureStreaks(health_timeout)
@@ -98,27 +105,37 @@ class RowDeadlines:
         elif rows.ids:
             new = range(self.last_number + 1, self.last_number + 1 + len(rows.ids))
             self.last_number = new[-1]
+            self.mailboxes.note_rows(client, rows)
             numbers.update(zip(rows.ids, new, strict=True))
-            arrival = _Arrival(mailbox, new[0], rows.ids, rows.timeouts, rows.routes, fingerprints(rows))
+            marks, now, waits = fingerprints(rows), self._loop.time(), [0.0] * len(new)
+            arrival = _Arrival(mailbox, new[0], rows.ids, rows.timeouts, rows.routes, marks, now, waits)
             self._rows.update(dict.fromkeys(new, arrival))
             self._worker.send(rows)
             self._keep_ticking()
         if cancelled:
             self._abort([numbers[row_id] for row_id in cancelled if row_id in numbers])
 
+    def note_overtaking(self, number: int) -> None:
+        """The row begins now, ahead of others."""
+        self._overtakers.add(number)
+        if number in self._rows and not self.ending:
+            self._start_clock(number, self._loop.time())
+
     def finish(self, results: Results) -> None:
         """Take results from the worker, which names rows by their number."""
-        timed = bool(self._clocks)
+        timed, now = bool(self._clocks), self._loop.time()
         for at, number in enumerate(results.ids):
             if (arrival := self._rows.get(number)) is None:
                 self._stragglers.discard(number)
-                self._dropped_at = self._loop.time()
+                self._overtakers.discard(number)
+                self._dropped_at = now
                 continue
             left = self._clocks.drop(number) if timed else None
             # It may have ended between its deadline and our next look.
-            timeout = arrival.timeouts[number - arrival.first]
-            if results.seconds[at] > timeout and (left is None or left < 2 * _TICK_SECONDS):
+            timeout, seconds = arrival.timeouts[place := number - arrival.first], results.seconds[at]
+            if seconds > timeout and (left is None or left < 2 * _TICK_SECONDS):
                 results.failures[at], results.payloads[at] = self._timeout(timeout), None
+            arrival.waits[place] = now - seconds - arrival.came_at
         in_doubt = self._gateway.may_yet_fail_rows()
         if self.services is None and not in_doubt:
             self._deliver(results)
@@ -133,18 +150,24 @@ class RowDeadlines:
         if self.ending:  # The errors that dropping the rows causes are not their outcomes.
             return
         rows, traces, streaks = self._rows, self._gateway.traces, self._streaks.open
+        if self._overtakers:
+            for number in self._overtakers.intersection(results.ids) & rows.keys():
+                rows[number].mailbox.urgent = True
+                rows[number].mailbox.news.set()
         for number, failure, payload, seconds in zip(*results, strict=True):
             if (arrival := rows.get(number)) is None:
                 continue
             mailbox, at = arrival.mailbox, number - arrival.first
             if failure is not None or traces or streaks or at < len(arrival.fingerprints):
                 failure = self._review(number, failure, seconds)
-            mailbox.results.add(row_id := arrival.ids[at], failure, payload, seconds)
+            mailbox.put(row_id := arrival.ids[at], failure, payload, seconds, arrival.waits[at])
             # Only now: a row that is neither held nor answered would read as one that never began.
             del rows[number], mailbox.numbers[row_id]
             if (count := len(mailbox.results.ids)) == 1 or count >= len(mailbox.numbers):
                 mailbox.news.set()
             self.served += 1
+        if self._overtakers:
+            self._overtakers.difference_update(results.ids)
         if self._unvouched:
             for number in results.ids:
                 self._unvouched.pop(number, None)
@@ -158,7 +181,7 @@ class RowDeadlines:
         if failure is None:
             self._streaks.note_success(route, fingerprint)
             return None
-        if not by_models and failure.kind in _OWN_FAILURES:
+        if not by_models and failure.kind in _OWN_FAILURES and failure.type_name != NOT_SUPPORTED:
             timeout = failure.kind == "timeout"
             if count := self._streaks.note_failure(
                 route, fingerprint, arrival.first, timeout, self._loop.time()
@@ -171,10 +194,16 @@ class RowDeadlines:
         return number in self._rows
 
     def last_begun(self) -> int:
-        return self._worker.shared[STARTED]
+        return max(self._worker.shared[STARTED], *self._overtakers, 0)
+
+    def numbers(self) -> list[int]:
+        return list(self._rows)
 
     def begun(self, routes: frozenset[str] | None, up_to: int) -> list[int]:
-        rows = (item for item in self._rows.items() if item[0] <= up_to)
+        started, overtakers = self._worker.shared[STARTED], self._overtakers
+        rows = (
+            (n, each) for n, each in self._rows.items() if n <= up_to and (n <= started or n in overtakers)
+        )
         return [n for n, arrival in rows if routes is None or arrival.routes[n - arrival.first] in routes]
 
     def are_being_dropped(self) -> bool:
@@ -191,7 +220,7 @@ class RowDeadlines:
                 mailbox, row_id, timeout = self._row(number)
                 timer = self._clocks.timers.get(number)
                 seconds = max(timeout - timer.when() + self._loop.time(), 0.0) if timer else 0.0
-                mailbox.results.add(row_id, failure, self._unvouched.get(number), seconds)
+                mailbox.put(row_id, failure, self._unvouched.get(number), seconds, self._wait(number))
             self._abort(numbers)
 
     def _row(self, number: int) -> tuple[Mailbox, int, float]:
@@ -199,26 +228,36 @@ class RowDeadlines:
         arrival = self._rows[number]
         return arrival.mailbox, arrival.ids[number - arrival.first], arrival.timeouts[number - arrival.first]
 
+    def _wait(self, number: int) -> float:
+        arrival = self._rows[number]
+        return arrival.waits[number - arrival.first]
+
     async def collect(self, client: str, wait_seconds: float, known_hold: Hold | None) -> News:
         """All that has happened for the client. A lone result never waits."""
         mailbox = self.mailboxes.open(client)
-        if not (mailbox.results.ids or mailbox.returned) and self._death is None and known_hold == self._hold:
+        as_known = known_hold == self._hold and not self.mailboxes.has_new_rival(client)
+        if not (mailbox.results.ids or mailbox.returned) and self._death is None and as_known:
             await mailbox.await_news(wait_seconds)
-        if self.serial and 0 < len(mailbox.results.ids) < len(mailbox.numbers) and self._death is None:
+        may_gather = self.serial and self._death is None and not mailbox.urgent
+        if may_gather and 0 < len(mailbox.results.ids) < len(mailbox.numbers):
             await mailbox.await_news(min(_GATHER_SECONDS, wait_seconds))
         results, mailbox.results = mailbox.results, Results.empty()
+        waits, mailbox.waits, mailbox.urgent = mailbox.waits, [], False
         returned, mailbox.returned = mailbox.returned, []
         if mailbox.is_empty:
             self.mailboxes.pop(client, None)
         death = self._death
         if death is not None:
             executing, last = self._shared_at_death
-            started = frozenset(row_id for row_id, number in mailbox.numbers.items() if number <= last)
+            started = frozenset(
+                row_id for row_id, n in mailbox.numbers.items() if n <= last or n in self._overtakers
+            )
             culprit = next(
                 (row_id for row_id, number in mailbox.numbers.items() if number == executing), None
             )
             death = replace(death, started=started, culprit=culprit)
-        return News(results, returned, self._hold, death, self._gateway.traffic())
+        rival = self.mailboxes.tell_rival(client)
+        return News(results, returned, self._hold, death, self._gateway.traffic(), waits, rival)
 
     def abort_all(self) -> None:
         """Have the worker drop every row, so that it is free to close."""
@@ -253,7 +292,8 @@ class RowDeadlines:
             self._reprieved.add(number)
             self._clocks.set(number, STUCK_SECONDS + 0.5)
             return
-        mailbox.results.add(row_id, self._review(number, self._timeout(seconds), seconds), None, seconds)
+        failure = self._review(number, self._timeout(seconds), seconds)
+        mailbox.put(row_id, failure, None, seconds, self._wait(number))
         self._abort([number])
 
     def _abort(self, numbers: list[int]) -> None:
@@ -278,9 +318,14 @@ class RowDeadlines:
     def _time_begun_rows(self) -> None:
         started = self._worker.shared[STARTED]
         for number in range(self._last_timed + 1, started + 1):
-            if number in self._rows and number not in self._unvouched:
-                self._clocks.start(number, self._row(number)[2])
-        self._last_timed = max(self._last_timed, started)
+            if number in self._rows and number not in self._unvouched and number not in self._overtakers:
+                self._start_clock(number, self._looked_at)
+        self._last_timed, self._looked_at = max(self._last_timed, started), self._loop.time()
+
+    def _start_clock(self, number: int, not_before: float) -> None:
+        arrival = self._rows[number]
+        arrival.waits[at := number - arrival.first] = not_before - arrival.came_at
+        self._clocks.start(number, arrival.timeouts[at])
 
     def _tick(self) -> None:
         self._ticker = None
@@ -291,7 +336,7 @@ class RowDeadlines:
         self._clocks.sample(executing if crowded and executing in self._rows else 0)
         if self._stragglers:
             # During a pause, one may be in a thread that waits for the policy.
-            self._stragglers.tick(_TICK_SECONDS * self._clocks.run, self._rows)
+            self._stragglers.tick(_TICK_SECONDS * self._clocks.run, self._rows, self._overtakers)
         waiting = next(reversed(self._rows), 0) > self._last_timed
         if waiting and len(self.mailboxes) > 1:
             self._drop_the_absent()

@@ -1,7 +1,7 @@
 """Rows that have their outcome, as they timed out or were cancelled, but whose work has not ended."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from shardgym.shards.actor.worker_handle import Worker
 from shardgym.shards.messages import PATIENCE
@@ -42,8 +42,8 @@ class Stragglers:
     def discard(self, number: int) -> None:
         self._rows.pop(number, None)
 
-    def tick(self, seconds: float, live: Mapping[int, object]) -> None:
-        """`live` has the rows that still want a result, in the order in which they start."""
+    def tick(self, seconds: float, live: Mapping[int, object], overtakers: Collection[int]) -> None:
+        """`live` has the rows that still want a result, by number. `overtakers` have begun out of that order."""
         shared = self._worker.shared
         started, executing = shared[STARTED], shared[EXECUTING]
         if executing in self._rows and executing == self._hog[0]:
@@ -53,12 +53,13 @@ class Stragglers:
         if executing in live:
             return
         self._waited += seconds
-        if next(iter(live), 0) <= started or started != self._last_started:
+        one_runs = next(iter(live), 0) <= started or any(number in live for number in overtakers)
+        if one_runs or started != self._last_started:
             self._progress_at, self._last_started = self._waited, started
         for number, (since, seconds_left) in self._rows.items():
             overdue = self._waited - since > seconds_left + PATIENCE * self._health_timeout
             in_the_way = self._waited - max(since, self._progress_at) > self._health_timeout
-            if number <= started and (overdue or in_the_way):
+            if (number <= started or number in overtakers) and (overdue or in_the_way):
                 self._give_up()
                 return
 

@@ -6,6 +6,7 @@ grow with the load, and a lone row never waits for company.
 """
 
 import asyncio
+import math
 import uuid
 from collections.abc import Callable, Iterable
 
@@ -44,6 +45,7 @@ class Connection:
         self.rows: dict[int, ShardRow] = {}  # By id.
         self.last_turn = 0
         self.hold: Hold | None = None
+        self.rival: float | None = None
         self.wanted = True  # If not, nobody waits for its hold to end.
         self._limit = self._long_limit = 1 if record.serial else settings.max_in_flight
         self._cluster = cluster
@@ -56,6 +58,7 @@ class Connection:
         self._unsent: dict[int, ShardRow] = {}
         self._cancelled: set[int] = set()
         self._row_seconds = 0.0
+        self._lowest = math.inf  # No row here has a lower priority.
         self._sender: asyncio.Task[None] | None = None
         self._collector: asyncio.Task[None] | None = None
         self._closed = False
@@ -66,11 +69,29 @@ class Connection:
         wanted = load < self._limit or (load < self._long_limit and load < share)
         return not load or (wanted and load + count <= self._most_rows)
 
+    def rows_ahead(self, priority: float) -> int | None:
+        """How many of our rows here come before one of this priority. None unless it would overtake some."""
+        others_wait = self.rival is not None and self.rival < priority
+        ours_wait = self.rival is not None or (self.record.serial and len(self.rows) > 1)
+        if self._lowest >= priority or not ours_wait:
+            return len(self.rows) if others_wait else None
+        priorities = [row.call.priority for row in self.rows.values()]
+        self._lowest = min(priorities, default=math.inf)
+        return (
+            sum([each >= priority for each in priorities]) if others_wait or self._lowest < priority else None
+        )
+
+    def has_room_ahead(self, count: int, ahead: int) -> bool:
+        """For rows that overtake. Twice the limit leaves one waiting for each slot that comes free."""
+        return not ahead or (ahead < 2 * self._limit and ahead + count <= 2 * self._most_rows)
+
     def add(self, group: Group) -> None:
         group.connection = self
+        if group.priority < self._lowest or not self.rows:
+            self._lowest = group.priority
         for row in group.rows:
             row.id = row_id = self._last_id = self._last_id + 1
-            row.replica, row.attempts = self.replica, group.attempts
+            row.replica, row.attempts, row.queued_seconds = self.replica, group.attempts, group.waited
             self.rows[row_id] = self._unsent[row_id] = row
         if self._collector is None:
             self._collector = self._tasks.spawn(self._collect())
@@ -120,6 +141,7 @@ class Connection:
 
     def _take_unsent(self) -> Rows:
         rows, self._unsent = self._unsent.values(), {}
+        priorities = [row.call.priority for row in rows]
         return Rows(
             ids=[row.id for row in rows],
             groups=[
@@ -129,6 +151,7 @@ class Connection:
             routes=[row.route for row in rows],
             timeouts=[row.call.timeout or self._settings.rollout_timeout for row in rows],
             payloads=[row.payload for row in rows],
+            priorities=priorities if any(priorities) else (),
         )
 
     async def _send(self) -> None:
@@ -157,6 +180,7 @@ class Connection:
                 self._call_off([row_id for row_id in carried.ids if row_id not in self.rows])
                 if news.results.ids:
                     self._adapt(news.results)
+                self.rival = news.rival
                 self._on_news(self, news)
                 if news.death is not None:
                     self.die(news.death)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from shardgym.cluster.loop_thread import Wakeup
 from shardgym.cluster.protocol import Cluster, ClusterError
 from shardgym.outcome import Failure, Outcome
-from shardgym.runtime.ledger import Call, Ledger
+from shardgym.runtime.ledger import Call, Ledger, Row, settle
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaStatus, ReplicaTable
 from shardgym.shards.dispatch.metrics import Metrics
@@ -19,6 +19,7 @@ from shardgym.shards.dispatch.shard_queue import ShardQueue
 _REPORT_SECONDS = 2.0
 # Rows read ahead of what the replicas can hold, so that a freed slot is filled at once.
 _MOST_READ_AHEAD = 256
+_LEFT = Failure("cancelled", "Its caller no longer wanted it.")
 
 
 class Dispatcher:
@@ -37,6 +38,7 @@ class Dispatcher:
         self.table = table
         self.metrics = Metrics((each.shard for each in settings), table)
         self.closed = False
+        self.clock = self.loop_thread.loop.time
         self.shard_count = len(settings)
         self._cluster = cluster
         self._settings = settings
@@ -84,18 +86,30 @@ class Dispatcher:
         self._plan_report()
 
     def cancel(self, call: Call) -> None:
+        """End the work on the call's open rows, and count them. They are delivered if it has a `refusal`."""
         self.loop_thread.post(self._tasks.call, self._cancel, call)
 
     def _cancel(self, call: Call) -> None:
         by_shard: defaultdict[str, list[ShardRow]] = defaultdict(list)
-        for row in call.open_rows.values():
-            if isinstance(row, ShardRow) and getattr(row, "group", None):
+        failure = call.refusal or _LEFT
+        # One with no route is being failed by its caller's thread.
+        rows = [row for row in list(call.open_rows.values()) if isinstance(row, ShardRow)]
+        for row in rows:
+            if getattr(row, "group", None):
                 by_shard[row.shard].append(row)
-        call.open_rows.clear()
-        for shard, rows in by_shard.items():
-            self._queues[shard].cancel(rows)
+            else:
+                row.failure = failure
+        if call.refusal is None:
+            call.open_rows.clear()
+        for shard, theirs in by_shard.items():
+            self._queues[shard].cancel(theirs, failure)
+        if call.refusal is None:
+            self.count(rows)
+        else:
+            self.count([row for row in rows if row.failure is failure])
+            settle(rows)
 
-    def count(self, outcomes: Sequence[Outcome]) -> None:
+    def count(self, outcomes: Sequence[Outcome] | Sequence[Row]) -> None:
         self.metrics.count(outcomes)
         if not self._report_due:
             self.loop_thread.post(self._plan_report)
@@ -119,6 +133,9 @@ class Dispatcher:
             statuses.append(replace(status, in_flight=own + others if status.state == "ready" else 0))
         return statuses
 
+    def depths(self) -> dict[str, int]:
+        return {shard: queue.depth() for shard, queue in self._queues.items()}
+
     def _plan_report(self) -> None:
         """Have Ray's metrics brought up to date soon."""
         if not self._report_due:
@@ -129,7 +146,8 @@ class Dispatcher:
         await asyncio.sleep(delay_seconds)
         self._report_due = False
         statuses = self.statuses() if self._is_owner else []
-        if any(status.in_flight for status in statuses):
+        depths = self.depths()
+        if any(status.in_flight for status in statuses) or any(depths.values()):
             self._plan_report()
         with contextlib.suppress(ClusterError):
-            await self._cluster.record(self.metrics.since_last_report(statuses))
+            await self._cluster.record(self.metrics.since_last_report(statuses, depths))

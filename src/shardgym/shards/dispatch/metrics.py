@@ -3,12 +3,13 @@
 import itertools
 import operator
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardgym.cluster.protocol import Measurement
 from shardgym.outcome import FAILURE_KINDS, FailureKind, Outcome
+from shardgym.runtime.ledger import Row
 from shardgym.shards.control.replica_table import ReplicaStatus, ReplicaTable
 
 # Quantiles are over this many of the latest rows.
@@ -23,11 +24,13 @@ class _Tally:
     rows: int = 0
     failures: Counter[str] = field(default_factory=Counter)
     seconds: deque[float] = field(default_factory=lambda: deque(maxlen=_LATENCY_WINDOW))
+    queued_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=_LATENCY_WINDOW))
 
 
 class _Uncounted(NamedTuple):
     shard: str | None
     seconds: list[float]
+    queued_seconds: list[float]
     failure_kinds: list[FailureKind]
 
 
@@ -44,22 +47,24 @@ class Metrics:
         self._tallies: dict[str | None, _Tally] = {shard: _Tally() for shard in (*shards, None)}
         self._reported: Counter[tuple[str | None, str]] = Counter()
 
-    def count(self, outcomes: Sequence[Outcome]) -> None:
+    def count(self, outcomes: Sequence[Outcome] | Sequence[Row]) -> None:
         for shard, run in itertools.groupby(outcomes, operator.attrgetter("shard")):
-            theirs = list(run)
+            theirs: list[Any] = list(run)
             kinds = [outcome.failure.kind for outcome in theirs if outcome.failure is not None]
-            self._uncounted.append(_Uncounted(shard, [outcome.seconds for outcome in theirs], kinds))
+            seconds, queued = [each.seconds for each in theirs], [each.queued_seconds for each in theirs]
+            self._uncounted.append(_Uncounted(shard, seconds, queued, kinds))
 
     def catch_up(self) -> None:
         while self._uncounted:
-            shard, seconds, kinds = self._uncounted.popleft()
+            shard, seconds, queued_seconds, kinds = self._uncounted.popleft()
             tally = self._tallies[shard]
             tally.rows += len(seconds)
             tally.seconds.extend(filter(None, seconds))
+            tally.queued_seconds.extend(queued_seconds)
             if kinds:
                 tally.failures.update(kinds)
 
-    def flat(self, statuses: Sequence[ReplicaStatus]) -> dict[str, float]:
+    def flat(self, statuses: Sequence[ReplicaStatus], depths: Mapping[str, int]) -> dict[str, float]:
         flat: dict[str, float] = {}
         gauges = _gauges(statuses)
         self.catch_up()
@@ -70,15 +75,13 @@ class Metrics:
             values: dict[str, float] = {
                 "rows": tally.rows,
                 "failures": tally.failures.total(),
+                "queue_depth": depths[shard],
                 **gauges[shard],
             }
             values |= {
                 f"failures/{kind}": tally.failures[kind] for kind in FAILURE_KINDS if kind != "unroutable"
             }
-            if ordered := sorted(tally.seconds):
-                values["latency_mean_seconds"] = sum(ordered) / len(ordered)
-                for name, share in _QUANTILES.items():
-                    values[f"latency_{name}_seconds"] = ordered[round(share * (len(ordered) - 1))]
+            values |= _spread("latency", tally.seconds) | _spread("queued", tally.queued_seconds)
             flat |= {f"{shard}/{name}": value for name, value in values.items()}
         for (shard, model), totals in _traffic(self._table).items():
             if ended := totals.pop("ended"):
@@ -86,12 +89,18 @@ class Metrics:
             flat |= {f"{shard}/models/{model}/{name}": value for name, value in totals.items()}
         return flat
 
-    def since_last_report(self, statuses: Sequence[ReplicaStatus]) -> list[Measurement]:
-        """What Ray has not been told yet. Gauges are given for the shards among `statuses`."""
+    def since_last_report(
+        self, statuses: Sequence[ReplicaStatus], depths: Mapping[str, int]
+    ) -> list[Measurement]:
+        """What Ray has not been told yet. The replicas' gauges are given for the shards among `statuses`."""
         measurements = [
             Measurement(f"shardgym_{name}", "gauge", {"shard": shard}, [value])
             for shard, values in _gauges(statuses).items()
             for name, value in values.items()
+        ]
+        measurements += [
+            Measurement("shardgym_queue_depth", "gauge", {"shard": shard}, [depth])
+            for shard, depth in depths.items()
         ]
         self.catch_up()
         for shard, tally in self._tallies.items():
@@ -103,10 +112,13 @@ class Metrics:
                         Measurement("shardgym_failures", "counter", {**tags, "kind": kind}, [new])
                     )
                 elif new:
-                    latest = list(tally.seconds)[-new:]
-                    samples = latest[:: len(latest) // _MOST_SAMPLES + 1]
                     measurements.append(Measurement("shardgym_rows", "counter", tags, [new]))
-                    measurements.append(Measurement("shardgym_latency_seconds", "histogram", tags, samples))
+                    for name, seconds in (("latency", tally.seconds), ("queued", tally.queued_seconds)):
+                        latest = list(seconds)[-new:]
+                        samples = latest[:: len(latest) // _MOST_SAMPLES + 1]
+                        measurements.append(
+                            Measurement(f"shardgym_{name}_seconds", "histogram", tags, samples)
+                        )
         for (shard, model), totals in _traffic(self._table).items() if statuses else ():
             tags = {"shard": shard, "model": model}
             measurements.append(Measurement("shardgym_model_urls_down", "gauge", tags, [totals["urls_down"]]))
@@ -115,6 +127,14 @@ class Metrics:
                     self._reported_traffic[shard, model, name] = totals[name]
                     measurements.append(Measurement(f"shardgym_model_{name}", "counter", tags, [more]))
         return measurements
+
+
+def _spread(name: str, seconds: Iterable[float]) -> dict[str, float]:
+    if not (ordered := sorted(seconds)):
+        return {}
+    figures = {figure: ordered[round(share * (len(ordered) - 1))] for figure, share in _QUANTILES.items()}
+    figures = {"mean": sum(ordered) / len(ordered), **figures}
+    return {f"{name}_{figure}_seconds": value for figure, value in figures.items()}
 
 
 def _traffic(table: ReplicaTable) -> dict[tuple[str, str], dict[str, float]]:

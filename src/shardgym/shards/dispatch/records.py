@@ -38,17 +38,34 @@ class Group:
     """Rows that go to one replica together, and are retried together.
 
     While a retry is still possible the outcomes are held back, and `awaited` counts the rows that lack one.
+    It has `waited` so many seconds before `queued_at`, when it was last queued or sent. Once it has been sent,
+    and until it is queued again, it has a `connection`.
     """
 
-    __slots__ = ("attempts", "awaited", "blame", "connection", "queued_at", "retries", "rows")
+    __slots__ = (
+        "attempts",
+        "awaited",
+        "blame",
+        "connection",
+        "priority",
+        "queued_at",
+        "retries",
+        "rows",
+        "waited",
+    )
 
-    def __init__(self, rows: list[ShardRow], retries: int) -> None:
+    def __init__(self, rows: list[ShardRow], retries: int, now: float, waited: float) -> None:
         self.rows = rows
         self.retries = retries
+        self.priority = rows[0].call.priority
+        self.waited = waited
         self.attempts = 0
-        self.queued_at = 0.0
+        self.queued_at = now
         self.awaited: int | None = None
         self.connection: Connection | None = None
         self.blame = _BLAMELESS
         for row in rows:
             row.group = self
+
+    def waited_by(self, now: float) -> float:
+        return self.waited + now - self.queued_at

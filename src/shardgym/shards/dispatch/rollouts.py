@@ -1,18 +1,15 @@
-"""The caller's side of one `run_rollouts`: routing its rows, and forming their groups."""
+"""The streams of `run_rollouts` and `run_groups`: how far they read ahead, and how they form groups."""
 
-from collections.abc import AsyncIterable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from shardgym.backends.routing import NoRouteError, Router
-from shardgym.config.fields import Section
-from shardgym.errors import ConfigProblem, ShardConfigError
 from shardgym.outcome import Failure, Outcome
-from shardgym.runtime.ledger import Row, fail
+from shardgym.runtime.ledger import Row
 from shardgym.runtime.streams import Stream
-from shardgym.shards.dispatch.dispatcher import Dispatcher
-from shardgym.shards.dispatch.records import Group, ShardRow
-from shardgym.shipping import dumps, failure_of
+from shardgym.shards.dispatch import sending
+from shardgym.shards.dispatch.arguments import Terms
+from shardgym.shards.dispatch.records import ShardRow
+from shardgym.shards.group import Group
 
 # A list is in memory anyway. Reading far ahead in it keeps one shard's backlog from idling the others.
 _LIST_WINDOW = 65_536
@@ -20,6 +17,8 @@ _LIST_WINDOW = 65_536
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments of `run_rollouts` that `shardgym run` takes."""
+
     timeout: float | None
     route: str | None
     group_size: int
@@ -27,79 +26,89 @@ class Options:
 
     @classmethod
     def checked(cls, **given: Any) -> "Options":
-        problems: list[ConfigProblem] = []
-        read = Section(given, "", problems)
-        options = cls(
-            read.number("timeout", None),
-            read.text("route", None),
-            read.integer("group_size", 1),
-            read.integer("retries", 0, least=0),
-        )
-        if problems:
-            raise ShardConfigError(problems)
-        return options
+        terms = Terms.checked(**given)
+        return cls(terms.timeout, terms.route, terms.group_size, terms.retries)
 
 
-class Rollouts(Stream):
+class _ShardStream(Stream):
     CLOSED = "The shards were shut down"
-    UNLOADABLE = "The result cannot cross between processes"
+    UNLOADABLE = sending.UNLOADABLE
 
-    def __init__(
-        self, dispatcher: Dispatcher, router: Router, options: Options, rows: Any, holder: object
-    ) -> None:
-        super().__init__(dispatcher, rows, options.timeout, holder)
-        self.group_size = options.group_size
-        self._dispatcher = dispatcher
-        self._router = router
-        self._options = options
-        far = isinstance(rows, list | tuple) and dispatcher.shard_count > 1
-        self._least_window = max(options.group_size, _LIST_WINDOW if far else 0)
+    def __init__(self, sender: sending.Sender, rows: Any) -> None:
+        super().__init__(sender.dispatcher, rows, sender.terms.timeout, sender)
+        self.priority = sender.terms.priority
+        self.group_size = sender.terms.group_size
+        self._sender = sender
+        self._is_far = sender.dispatcher.shard_count > 1 and isinstance(rows, list | tuple)
+
+    def _row_window(self) -> int:
+        return max(self._sender.dispatcher.window, self.group_size, _LIST_WINDOW * self._is_far)
+
+    def enter(self) -> None:
+        super().enter()
+        if self._has_end and self._sender.terms.max_pending is None:
+            self._sender.all_given_at = self._sender.dispatcher.clock()
+        self._sender.watch_deadline(self.refuse)
+
+    def leave(self) -> None:
+        super().leave()
+        self._sender.forget_deadline()
+
+    def fail_open_rows(self, refusal: Failure) -> None:
+        self._sender.dispatcher.cancel(self)
+
+    def count(self, rows: list[Row], outcomes: list[Outcome]) -> None:
+        self._sender.count(self, rows, outcomes)
+
+
+class Rollouts(_ShardStream):
+    def __init__(self, sender: sending.Sender, rows: Any) -> None:
+        super().__init__(sender, rows)
         self._forming: dict[str, list[ShardRow]] = {}
 
     def window(self) -> int:
-        return max(self._dispatcher.window, self._least_window)
+        most = self._sender.terms.max_pending
+        # A group is begun only if all of it fits.
+        return self._row_window() if most is None else most - self.group_size + 1
 
     def send(self, index: int, value: Any) -> None:
-        shard = route = None
-        try:
-            shard, route = self._router.find(value, self._options.route)
-            payload = dumps(value)
-        except BaseException as error:
-            failure = self._failure(error)
-            refused = Row(self, index, b"")
-            refused.shard, refused.route = shard, route
-            fail([refused], failure)
-        else:
-            row = ShardRow(self, index, payload)
-            row.shard, row.route = shard, route
+        if rows := self._sender.open_rows(self, index, value):
             if self.group_size == 1:
-                self._dispatcher.submit(Group([row], self._options.retries))
+                self._sender.submit(rows)
                 return
-            self._forming.setdefault(shard, []).append(row)
+            self._forming.setdefault(rows[0].shard, []).extend(rows)
         if not (index + 1) % self.group_size:
             self.flush()
 
     def flush(self) -> None:
         while self._forming:
-            rows = self._forming.pop(next(iter(self._forming)))
-            self._dispatcher.submit(Group(rows, self._options.retries))
-
-    def count(self, rows: list[Row], outcomes: list[Outcome]) -> None:
-        self._dispatcher.count(outcomes)
-
-    @staticmethod
-    def _failure(error: BaseException) -> Failure:
-        if isinstance(error, NoRouteError):
-            return Failure("unroutable", str(error))
-        return failure_of(error, "The row cannot cross between processes")
+            self._sender.submit(self._forming.pop(next(iter(self._forming))))
 
 
-def check_rows(rows: object, *, allow_async: bool = False) -> None:
-    """Raises `ShardConfigError` for what is plainly not a collection of rows."""
-    iterable = isinstance(rows, Iterable) or hasattr(rows, "__getitem__")
-    if isinstance(rows, str | bytes | dict) or not (
-        iterable or (allow_async and isinstance(rows, AsyncIterable))
-    ):
-        raise ShardConfigError(
-            f"rows must be an iterable of rows, not one {type(rows).__name__}. Put a row in a list."
-        )
+class Groups(_ShardStream):
+    def __init__(self, sender: sending.Sender, rows: Any) -> None:
+        super().__init__(sender, rows)
+        self._repeats = sender.terms.repeats
+        self._unfinished: dict[int, Group] = {}
+        self._held = 0  # The outcomes in them.
+
+    def window(self) -> int:
+        # Outcomes that wait for a slow peer take no slot, and must not keep other groups from one.
+        return self._sender.terms.max_pending or (self._row_window() + self._held) // self._repeats + 1
+
+    def send(self, index: int, value: Any) -> None:
+        self._unfinished[index] = Group(index, value, [])
+        if rows := self._sender.open_rows(self, index * self._repeats, value):
+            self._sender.submit(rows)
+
+    def gather(self, outcomes: list[Outcome]) -> list[Group]:
+        whole = []
+        for outcome in outcomes:
+            index, outcome.index = divmod(outcome.index, self._repeats)
+            theirs = self._unfinished[index].outcomes
+            theirs.append(outcome)
+            if len(theirs) == self._repeats:
+                theirs.sort(key=lambda each: each.index)
+                whole.append(self._unfinished.pop(index))
+        self._held += len(outcomes) - len(whole) * self._repeats
+        return whole

@@ -17,11 +17,14 @@ from shardgym.shards.dispatch.crash_blame import Caught, Generation, judge
 from shardgym.shards.dispatch.records import Group, QueueSettings, ShardRow
 from shardgym.shards.dispatch.stranding import Stranding
 from shardgym.shards.dispatch.vetting import TRICKLE_SECONDS, Vetting
+from shardgym.shards.dispatch.waiting_groups import WaitingGroups
 from shardgym.shards.messages import CLOSE_SECONDS, Death, News, Rows
 
 # A dying replica says which rows had begun once its processes are gone. We wait this long for that.
 _LAST_WORDS_SECONDS = CLOSE_SECONDS + 1
 _RECONNECT_SECONDS = 1.0
+# A wait below this is an error of rounding.
+_LEAST_WAIT_SECONDS = 1e-6
 
 
 class ShardQueue:
@@ -46,8 +49,7 @@ class ShardQueue:
         self._open: dict[int, Connection] = {}
         self._usable: list[Connection] = []  # The open ones with no hold.
         self._connections: set[Connection] = set()
-        # Ordered sets, so that a group that is cancelled leaves in one step.
-        self._queue: OrderedDict[Group, None] = OrderedDict()
+        self._queue = WaitingGroups()
         self._suspects: OrderedDict[Group, None] = OrderedDict()
         self._quarantine: Connection | None = None
         self._settled: list[ShardRow] = []
@@ -61,11 +63,13 @@ class ShardQueue:
         """For each connected replica, our client id there and our rows in flight."""
         return {replica: (each.client, len(each.rows)) for replica, each in self._open.items()}
 
+    def depth(self) -> int:
+        """The rows that have not been sent to a replica."""
+        return self._queue.rows + sum(len(group.rows) for group in self._suspects)
+
     def enqueue(self, groups: list[Group]) -> None:
-        now = self._clock()
         for group in groups:
-            group.queued_at = now
-            self._queue[group] = None
+            self._queue.add(group)
         self._stranding.add(groups)
         self._pump()
 
@@ -86,13 +90,22 @@ class ShardQueue:
             self._refusal = Failure("crashed", f"Shard {self._shard!r} has no replica left. {status.detail}")
         self._pump()
 
-    def cancel(self, rows: list[ShardRow]) -> None:
+    def cancel(self, rows: list[ShardRow], failure: Failure) -> None:
+        """Forget the rows, and give each that has no result this failure. The caller settles them."""
+        now = self._clock()
         for row in rows:
-            if (group := row.group) is not None:
+            if (group := row.group) is None:
+                continue
+            row.group = None
+            if group.connection is None:
                 self._withdraw(group)
-                if group.connection is not None:
-                    group.connection.cancel([row.id])
-                row.group = None
+                row.replica, row.attempts, row.queued_seconds = None, group.attempts, group.waited_by(now)
+            elif row.id in group.connection.rows:
+                self._vetting.withdraw(group)
+                group.connection.cancel([row.id])
+            else:  # Its result was held back, in case of a retry.
+                continue
+            row.failure, row.result, row.seconds = failure, None, 0.0
         self._pump()
 
     def close(self, failure: Failure) -> None:
@@ -169,6 +182,9 @@ class ShardQueue:
 
     def _send(self, connection: Connection, group: Group) -> None:
         connection.last_turn = self._turn = self._turn + 1
+        now = self._clock()
+        group.waited += now - group.queued_at
+        group.queued_at = now
         group.attempts += 1
         group.awaited = len(group.rows) if group.attempts <= group.retries else None
         connection.add(group)
@@ -182,25 +198,46 @@ class ShardQueue:
         parts = 2 * len(heap)
         while queue and heap:
             _, _, replica, connection = heap[0]
-            if connection.has_room(len((group := next(iter(queue))).rows), len(queue) // parts):
-                del queue[group]
+            if connection.has_room(len((group := queue.first()).rows), queue.groups // parts):
+                queue.discard(group)
                 self._send(connection, group)
                 if len(heap) > 1:
                     heapq.heapreplace(heap, (len(connection.rows), connection.last_turn, replica, connection))
             else:
                 heapq.heappop(heap)
+        while queue.ranked and queue and self._send_ahead(queue.first().priority):
+            pass
+
+    def _send_ahead(self, priority: float) -> bool:
+        """Send the groups of this priority to full replicas where lesser rows wait. Says whether all have gone."""
+        queue = self._queue
+        heap = [
+            (ahead, n, c)
+            for n, c in enumerate(self._usable)
+            if c is not self._quarantine and (ahead := c.rows_ahead(priority)) is not None
+        ]
+        heapq.heapify(heap)
+        while heap and queue and (group := queue.first()).priority == priority:
+            ahead, n, connection = heapq.heappop(heap)
+            if connection.has_room_ahead(len(group.rows), ahead):
+                queue.discard(group)
+                self._send(connection, group)
+                heapq.heappush(heap, (ahead + len(group.rows), n, connection))
+        return bool(heap)
 
     def _send_by_lot(self) -> None:
         usable = [each for each in self._usable if each is not self._quarantine]
         while self._queue and self._vetting.trial is not None:
             usable.sort(key=lambda each: (len(each.rows), each.last_turn))
-            if (connection := self._vetting.choose(next(iter(self._queue)), usable, self._clock())) is None:
+            group = self._queue.first()
+            if (connection := self._vetting.choose(group, usable, self._clock())) is None:
                 if self._trickle is not None:
                     self._trickle.cancel()
                 if any(each.has_room(1) for each in usable):
                     self._trickle = self._tasks.call_later(TRICKLE_SECONDS, self._pump)
                 return
-            self._send(connection, self._queue.popitem(last=False)[0])
+            self._queue.discard(group)
+            self._send(connection, group)
 
     def _send_suspects(self) -> None:
         """Suspects get one replica to themselves, so that the next death shows which of them kills."""
@@ -222,7 +259,7 @@ class ShardQueue:
         self._pump()
 
     def _withdraw(self, group: Group) -> None:
-        self._queue.pop(group, None)
+        self._queue.discard(group)
         self._suspects.pop(group, None)
         self._stranding.discard(group)
         self._vetting.withdraw(group)
@@ -233,27 +270,31 @@ class ShardQueue:
             for row in group.rows:
                 row.failure, row.result, row.seconds = failure, None, 0.0
                 row.replica, row.attempts = None, group.attempts
+                row.queued_seconds = group.waited_by(self._clock())
             self._settled += group.rows
 
     def _take(self, connection: Connection, news: News) -> None:
         if news.traffic:
             self._table.note_traffic(connection.record, news.traffic)
+        if news.rival:
+            self._queue.ranked = True
         if news.hold != connection.hold:
             connection.hold = news.hold
             self._survey()
         take, vetting = connection.rows.pop, self._vetting
         watchful = vetting.streaks or vetting.trial or any(news.results.failures)
-        for row_id, failure, payload, seconds in zip(*news.results, strict=True):
+        for row_id, failure, payload, seconds, wait in zip(*news.results, news.waits, strict=True):
             if (row := take(row_id, None)) is not None:
                 row.failure, row.result, row.seconds = failure, payload, seconds
+                if wait > _LEAST_WAIT_SECONDS:
+                    row.queued_seconds += wait
                 if watchful and (verdict := vetting.observe(connection, row, self._usable)):
                     verdict.suspect.condemn(verdict.reason)
                     self._disconnect(verdict.suspect)
                 self._finish(row)
         returned = (row.group for row_id in reversed(news.returned) if (row := take(row_id, None)))
         for group in filter(None, dict.fromkeys(returned)):
-            group.attempts -= 1
-            self._requeue(group)
+            self._take_back(group)
         self._pump()
 
     def _fail(self, rows: Iterable[ShardRow], failure: Failure) -> None:
@@ -276,13 +317,18 @@ class ShardQueue:
         else:
             self._settled += group.rows
 
+    def _take_back(self, group: Group) -> None:
+        """It was sent, and has not begun."""
+        group.attempts -= 1
+        group.waited = group.waited_by(self._clock())
+        self._requeue(group)
+
     def _requeue(self, group: Group) -> None:
-        group.queued_at = self._clock()
+        group.queued_at, group.connection = self._clock(), None
         if group.blame.company_allowed:
             self._suspects[group] = None
         else:
-            self._queue[group] = None
-            self._queue.move_to_end(group, last=False)
+            self._queue.add(group, in_front=True)
         self._vetting.withdraw(group)
         self._stranding.add([group])
 
@@ -307,8 +353,7 @@ class ShardQueue:
             if verdict.begun:
                 self._fail([rows[row_id] for row_id in left[group]], group.blame.failure(death))
             else:
-                group.attempts -= 1
-                self._requeue(group)
+                self._take_back(group)
         if self._refusal is None:
             self._tasks.spawn(self._reconnect(connection, set(rows)))
         self._pump()

@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shardgym.outcome import Failure
+from shardgym.outcome import NOT_SUPPORTED, Failure
 from shardgym.shards.dispatch.connection import Connection
 from shardgym.shards.dispatch.records import Group, ShardRow
 
@@ -77,7 +77,7 @@ class Vetting:
     ) -> Verdict | None:
         """Take a row that has ended, which may be the proof that a replica is sick."""
         key, failure, trial = (connection, row.route), row.failure, self.trial
-        failed = failure is not None and failure.kind in _OWN_FAILURES
+        failed = failure is not None and failure.kind in _OWN_FAILURES and failure.type_name != NOT_SUPPORTED
         leads = row.group is not None and row.group.rows[0] is row
         if failure is None:
             self.streaks.pop(key, None)

@@ -6,7 +6,7 @@ import inspect
 import os
 import pickle
 import types
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Coroutine, Generator
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from shardgym.shards.messages import (
     GroupKey,
     Models,
     Note,
+    Overtook,
     Progress,
     Ready,
     Refusing,
@@ -39,6 +40,7 @@ from shardgym.shards.worker.failures import row_failure, start_failure
 from shardgym.shards.worker.frames import frame, frame_result
 from shardgym.shards.worker.row_loop import ROW, RowLoop
 from shardgym.shards.worker.shared_state import EXECUTING, HELD_UNTIL, INTERRUPT, STARTED
+from shardgym.shards.worker.waiting_rows import WaitingRows
 from shardgym.shipping import dumps
 
 # Rows that block run back to back for this long, before cancellations and checks get a turn.
@@ -69,9 +71,7 @@ class Runner:
         self._loop = asyncio.get_running_loop()
         self._backend: Any = None
         self._postprocess: Callable[[Any, Any], Any] | None = None
-        self._queue: deque[Rows] = deque()
-        self._first_number = 1  # Of the first batch in the queue.
-        self._next_number = 1
+        self._queue = WaitingRows()
         self._skipped: set[int] = set()
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._groups: Counter[object] = Counter()
@@ -89,7 +89,7 @@ class Runner:
     def receive(self, message: ToWorker) -> None:
         match message:
             case Rows() if not self._abandoned and not self._halted:
-                self._queue.append(message)
+                self._queue.add(message)
                 self._plan_turn()
             case CancelRows(numbers):
                 for number in numbers:
@@ -147,7 +147,7 @@ class Runner:
         try:
             if self._tasks:
                 await asyncio.wait(self._tasks.values(), timeout=_CANCEL_SECONDS)
-            self._first_number = self._next_number = last_number + 1
+            self._queue = WaitingRows(last_number)
             self._skipped.clear()
             self._halted = False
             await self._backend.revive()
@@ -232,35 +232,41 @@ class Runner:
         until = clock() + _TURN_SECONDS
         serial = self._backend.serial
         with outside_loop() if serial else contextlib.nullcontext():
-            while queue:
-                first_number, rows = self._first_number, queue[0]
-                for at in range(self._next_number - first_number, len(rows.ids)):
+            while (turn := queue.next_batch()) is not None:
+                batch, lowest_other = turn
+                first_number, rows = batch.first_number, batch.rows
+                for at in range(batch.at, batch.end):
                     number, group = first_number + at, rows.groups[at]
                     # The rest of a group is let in above the limit: its first rows may be waiting for it.
                     if self._abandoned or (len(self._tasks) >= self._most_rows and group not in self._groups):
                         return
-                    self._next_number += 1
+                    batch.at += 1
                     if number in self._skipped:
                         self._skipped.remove(number)
                         self._write(frame_result(number, _DROPPED, None, 0.0))
-                    elif not serial:
+                        continue
+                    if overtakes := number > lowest_other:
+                        self._send(Overtook(number))
+                    route, payload = rows.routes[at], rows.payloads[at]
+                    if not serial:
                         if group is not None:
                             self._places[number] = rows.ids[at] - group[1], group[2]
-                        self._begin_task(
-                            number, group, self._run_async(number, rows.routes[at], rows.payloads[at])
-                        )
-                    elif self._run_blocking(number, group, rows.routes[at], rows.payloads[at]) > until:
-                        self._plan_turn()
+                        self._begin_task(number, group, self._run_async(number, overtakes, route, payload))
+                    elif self._run_blocking(number, overtakes, group, route, payload) > until:
+                        # A timer comes after the socket is read, where a cancellation or an urgent row may wait.
+                        self._turn_due = True
+                        self.chores.call_later(0, self._take_turn)
                         return
-                self._first_number = self._next_number
-                if queue:  # The row's code may have ended the worker.
-                    queue.popleft()
+            self._skipped.clear()
 
-    def _run_blocking(self, number: int, group: GroupKey | None, route: str, payload: bytes) -> float:
+    def _run_blocking(
+        self, number: int, overtakes: bool, group: GroupKey | None, route: str, payload: bytes
+    ) -> float:
         """Run one row, and return the time."""
         shared = self._shared
         began = self._loop.time()
-        shared[STARTED] = number
+        if not overtakes:
+            shared[STARTED] = number
         ending: tuple[Failure | None, bytes | None]
         try:
             try:
@@ -308,8 +314,9 @@ class Runner:
         if group is not None:
             self._groups[group] += 1
 
-    async def _run_async(self, number: int, route: str, payload: bytes) -> None:
-        self._shared[STARTED] = number
+    async def _run_async(self, number: int, overtakes: bool, route: str, payload: bytes) -> None:
+        if not overtakes:
+            self._shared[STARTED] = number
         await self._settle(number, self._loop.time(), self._run(route, payload))
 
     async def _run(self, route: str, payload: bytes) -> tuple[Failure | None, bytes | None]:

@@ -1,0 +1,106 @@
+"""The generators that callers get. Unlike Python's own, one survives a cancelled wait, and any thread may close it."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from threading import get_ident
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Reader(Generator[T, None, None]):
+    """`call_off()` cancels the rows and lets the reader have their outcomes. It is safe from any thread."""
+
+    def __init__(self, items: Generator[T, None, None], call_off: Callable[[], None]) -> None:
+        self._items: Any = items
+        self._call_off = call_off
+        self._thread: int | None = None
+
+    def __next__(self) -> T:
+        try:
+            self._thread = get_ident()
+            return next(self._items)  # type: ignore[no-any-return]
+        except BaseException:
+            if not self._items.gi_running:  # Ctrl-C may have struck just outside it.
+                self._items.close()
+            raise
+
+    def send(self, value: None) -> T:
+        return next(self)
+
+    def throw(self, *error: Any) -> T:  # type: ignore[override]
+        return self._items.throw(*error)  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        """Cancel the rest. If another thread is the reader, it gets those rows as `cancelled`."""
+        if self._thread not in (None, get_ident()) or self._items.gi_running:
+            self._call_off()
+        else:
+            self._items.close()
+
+
+class Wait(NamedTuple):
+    """What the generator behind an `AsyncReader` yields where it would await: a cancellation inside would end it."""
+
+    until: Callable[[], Awaitable[object]]
+
+
+class AsyncReader(AsyncGenerator[T, None]):
+    """As `Reader`."""
+
+    def __init__(self, items: AsyncGenerator[T | Wait, None], call_off: Callable[[], None]) -> None:
+        self._items = items
+        self._call_off = call_off
+        self._thread: int | None = None
+        self._waiting = 0
+        self._looping_task = 0  # Its id, as the task's frames hold this reader.
+
+    def __aiter__(self) -> "AsyncReader[T]":
+        self._looping_task = id(_current_task())
+        return self
+
+    async def __anext__(self) -> T:
+        self._thread = get_ident()
+        try:
+            while isinstance(item := await anext(self._items), Wait):
+                self._waiting += 1
+                try:
+                    await item.until()
+                finally:
+                    self._waiting -= 1
+        except asyncio.CancelledError:
+            # A timeout takes its cancellation back on the way up. One that stands ends the `async for` for good.
+            if (task := _current_task()) is not None and id(task) == self._looping_task:
+                task.get_loop().call_soon(_if_cancelled, task, self._call_off)
+            del self  # The traceback must not keep a stream that its owner has dropped.
+            raise
+        return item
+
+    async def asend(self, value: None) -> T:
+        return await anext(self)
+
+    async def athrow(self, *error: Any) -> T:  # type: ignore[override]
+        return await self._items.athrow(*error)  # type: ignore[return-value]
+
+    async def aclose(self) -> None:
+        """Cancel the rest. If another task or thread is reading, it gets those rows as `cancelled`."""
+        if self._waiting or self._thread not in (None, get_ident()):
+            self._call_off()
+        else:
+            await self._items.aclose()
+
+    def close(self) -> None:
+        """For code that cannot await. The reader gets the rest as `cancelled`."""
+        self._call_off()
+
+
+def _current_task() -> asyncio.Task[Any] | None:
+    try:
+        return asyncio.current_task()
+    except RuntimeError:
+        return None
+
+
+def _if_cancelled(task: asyncio.Task[Any], then: Callable[[], None]) -> None:
+    if task.cancelling():
+        then()
