@@ -261,3 +261,13 @@ def test_settings_that_are_ignored_and_rows_that_would_be_unroutable_are_named()
         assert_finds(report, "gym_settings", "warn", pattern)
     assert len(report["gym_settings"].findings) == 3
     assert_finds(report, "data", "fatal", "allowed_agents of 'picky' are")
+
+
+@pytest.mark.nemo
+def test_a_shard_with_no_policy_passes_and_one_whose_files_name_it_is_told_apart(write):
+    named = str(write("policy.yaml", "policy_base_url: http://127.0.0.1:9/v1"))
+    report = sg.preflight(job(gym_shard("quiz", MCQA), gym_shard("tools", MULTI_STEP, named), **SHARED))
+    assert report.ok, str(report)
+    assert_finds(
+        report, "policy", "ok", "rollouts on quiz need base_urls at the start; verify and episodes do not"
+    )

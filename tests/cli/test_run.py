@@ -6,9 +6,11 @@ import pytest
 
 import shardgym as sg
 from shardgym.cli.app import main
+from shardgym.cli.launching import Launch
 from shardgym.cli.output_file import record_of
 from shardgym.cli.tally import Tally
 from tests.envs import config, numbered, shard
+from tests.gym_support import gym_config, gym_shard
 from tests.support import all_gone, eventually, family, live_groups, python
 
 
@@ -141,3 +143,14 @@ def test_importing_and_help_load_nothing_heavy():
     script += "from shardgym.cli.app import main; main(['--help']); print('ray' in sys.modules)"
     lines = python("-c", script).stdout.splitlines()
     assert (lines[0], lines[-1]) == ("[]", "False")
+
+
+@pytest.mark.nemo
+def test_rows_that_need_a_policy_are_refused_before_anything_starts(cli, write, tmp_path, monkeypatch):
+    monkeypatch.setattr(Launch, "start", lambda *_: pytest.fail("the shards were started"))
+    cfg = write("gym.json", json.dumps(gym_config(shard(), gym_shard("quiz", "mcqa"))))
+    rows = write("rows.jsonl", '{"task_source": "env"}\n{"task_source": "mcqa"}\n')
+    done = cli("run", cfg, "--data", rows, "--output", tmp_path / "out.jsonl")
+    said = " ".join(done.err.split())
+    assert done.code == 2 and "line 2 goes to mcqa_simple_agent" in said and "Pass --base-url" in said
+    assert not (tmp_path / "out.jsonl").exists()

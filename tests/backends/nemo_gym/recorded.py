@@ -10,11 +10,16 @@ from tests.gym_support import ScriptedPolicy, example_rows
 
 @dataclass(frozen=True)
 class Recording:
-    """`row` is what to run. `output` is all that the model and the environment said, in Responses items."""
+    """`row` is what to run. `response` is the Responses object that was scored."""
 
     row: dict
-    output: list
+    response: dict
     reward: float
+
+    @property
+    def output(self):
+        """All that the model and the environment said."""
+        return self.response["output"]
 
 
 def recordings(server, agent):
@@ -23,7 +28,7 @@ def recordings(server, agent):
     wheel = importlib.metadata.distribution("nemo-gym")
     with wheel.locate_file(f"resources_servers/{server}/data/example_rollouts.jsonl").open() as lines:
         records = list(map(json.loads, lines))
-    return [Recording(rows[_heard(_input(r))], r["response"]["output"], r["reward"]) for r in records]
+    return [Recording(rows[_heard(_input(r))], r["response"], r["reward"]) for r in records]
 
 
 def tool_outputs(items):

@@ -88,8 +88,9 @@ def test_a_dangling_reference_names_the_entry_and_the_shard_that_has_it(policy):
     assert "spinup_timeout" not in failure.message
 
 
-def test_a_missing_policy_and_a_missing_venv_say_what_to_pass():
-    assert "Pass base_urls=" in str(failed_start(gym_config(gym_shard("quiz", "mcqa"))))
+def test_a_missing_model_name_and_a_missing_venv_say_what_to_pass(policy):
+    nameless = failed_start(gym_config(gym_shard("quiz", "mcqa")), base_urls=policy["base_urls"])
+    assert "Pass base_urls= and model_name=" in str(nameless)
     assert "/no/venv/bin/python" in str(
         failed_start(gym_config(gym_shard("quiz", "mcqa"), server_venv="/no/venv"))
     )

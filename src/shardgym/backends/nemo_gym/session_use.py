@@ -79,6 +79,11 @@ def _root(node: ast.AST) -> ast.AST:
     return node
 
 
+def _name(call: ast.Call) -> str:
+    """A capital at its start is taken for a class, which only holds what it is given."""
+    return ast.unparse(call.func).rpartition(".")[2]
+
+
 def _written(function: Function) -> Iterator[str]:
     for node in ast.walk(function):
         changed: ast.AST | None = None
@@ -126,7 +131,7 @@ class _Flow:
         """`steered` says that the session decides whether this runs at all."""
         match node:
             case ast.Return(value):
-                named = value.keywords if isinstance(value, ast.Call) else ()
+                named = value.keywords if isinstance(value, ast.Call) and _name(value)[:1].isupper() else ()
                 self.reads |= steered or self._has(next((k for k in named if k.arg == "reward"), value))
             case ast.Raise() | ast.Assert():
                 self.reads |= steered or self._has(node)
@@ -150,7 +155,7 @@ class _Flow:
         """Whether it does more with the session's values than to look at them."""
         for node in ast.walk(self._function):
             if isinstance(node, ast.Delete | ast.Call) and self._has(node):
-                name = ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else ""
+                name = _name(node) if isinstance(node, ast.Call) else ""
                 if not (name == "get" or name[:1].isupper() or hasattr(builtins, name)):
                     return True
         return False
