@@ -10,9 +10,11 @@ from shardgym.cluster.loop_thread import LoopThread
 from shardgym.errors import ClosedError, WouldHangError
 from shardgym.pools.batching import Pace
 from shardgym.pools.callback_thread import CallbackThread
+from shardgym.pools.item import Item
 from shardgym.pools.lease_state import LeaseState
+from shardgym.pools.metrics import Census, PoolMetrics
 from shardgym.pools.slot import WorkerStatus
-from shardgym.runtime.ledger import Call, Ledger, Row
+from shardgym.runtime.ledger import Call, Ledger
 
 if TYPE_CHECKING:
     from shardgym.pools.sharing.letters import Ticket
@@ -23,7 +25,7 @@ class Intake(Protocol):
 
     pace: Pace
 
-    def put(self, item: Row) -> None:
+    def put(self, item: Item) -> None:
         """Safe from any thread."""
 
 
@@ -37,6 +39,7 @@ class PoolEngine(abc.ABC):
         self.workers = workers
         self.wait_timeout = wait_timeout
         self.ledger = Ledger()
+        self.metrics = PoolMetrics()
         self.closed = False
         self.callbacks = CallbackThread()
         self._why_closed = "This pool has been shut down. Make a new one."
@@ -55,6 +58,10 @@ class PoolEngine(abc.ABC):
 
     @abc.abstractmethod
     def status(self) -> list[WorkerStatus]: ...
+
+    @abc.abstractmethod
+    def census(self) -> Census:
+        """As this holder sees the pool."""
 
     @abc.abstractmethod
     def ticket(self) -> "Ticket":

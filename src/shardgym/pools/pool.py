@@ -214,6 +214,10 @@ class WorkerPool:
         """For each worker: `worker`, `state`, `node_id`, `pid`, `host_pid` and `restarts`."""
         return self._engine.status()
 
+    def metrics(self) -> dict[str, float]:
+        """A flat dict of this holder's items, failures, queue depth, queue time and latency, and of the workers."""
+        return self._engine.metrics.flat(self._engine.census())
+
     def shutdown(self, wait: bool = False) -> None:
         """End every process, and free the pool's resources. Safe to repeat.
 

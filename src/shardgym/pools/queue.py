@@ -6,19 +6,12 @@ from collections.abc import Sequence
 
 from shardgym.cluster.loop_thread import LoopThread, Wakeup
 from shardgym.outcome import Failure
+from shardgym.pools.item import SUSPECT_LOSSES, Item, fail_waiting, is_suspect
 from shardgym.pools.lease_state import LeaseState
 from shardgym.pools.shares import Share, Turns
-from shardgym.runtime.ledger import Row, fail
 from shardgym.runtime.tasks import Tasks
 
 _MOST_BATCH_BYTES = 4 * 2**20
-# An item that was with this many lost workers may be what ends them. It gets one last try, alone.
-_SUSPECT_LOSSES = 2
-
-
-def is_suspect(item: Row) -> bool:
-    """An item's `attempts` is one more than the number of workers that were lost while they had it."""
-    return item.attempts > _SUSPECT_LOSSES
 
 
 class PoolQueue:
@@ -27,19 +20,20 @@ class PoolQueue:
     def __init__(self, loop_thread: LoopThread, tasks: Tasks, workers: int) -> None:
         self.own = Share(workers)
         self.pace = self.own.pace
-        self.turns = Turns(self.own, loop_thread.loop.time)
+        self._clock = loop_thread.loop.time
+        self.turns = Turns(self.own, self._clock)
         self._workers = workers
         self._wake = Wakeup(loop_thread, tasks.guarded(self.stir))
         self._refusal: Failure | None = None
         # For each idle worker, what wakes it, and whether it has run anything.
         self._idle: dict[asyncio.Event, bool] = {}
 
-    def put(self, item: Row) -> None:
+    def put(self, item: Item) -> None:
         self.own.items.append(item)
         if self._idle or self._refusal:
             self._wake()
 
-    def put_back(self, share: Share, items: Sequence[Row]) -> None:
+    def put_back(self, share: Share, items: Sequence[Item]) -> None:
         share.items.extendleft(reversed(items))
         self.stir()
 
@@ -49,6 +43,13 @@ class PoolQueue:
 
     def remove_share(self, share: Share) -> None:
         self.turns.shares.remove(share)
+        share.ended = True
+
+    def must_give_way(self, share: Share, item: Item) -> bool:
+        """Whether a running item should be killed and queued again, as its holder is gone or may be."""
+        others_wait = share.parked and (self.has_items() or self._has_leases())
+        # A holder that lives, and is often silent, has to get its outcome in the end.
+        return share.ended or (others_wait and not is_suspect(item))
 
     def has_items(self) -> bool:
         return self.turns.next_for_items() is not None
@@ -76,7 +77,7 @@ class PoolQueue:
 
     def fail_items(self, failure: Failure) -> None:
         for share in self.turns.shares:
-            fail([share.items.popleft() for _ in range(len(share.items))], failure)
+            fail_waiting([share.items.popleft() for _ in range(len(share.items))], failure, self._clock())
 
     def fail_leases(self, failure: Failure) -> None:
         for share in self.turns.shares:
@@ -105,9 +106,9 @@ class PoolQueue:
                 return share, lease
         return None
 
-    def take(self) -> tuple[Share, list[Row]]:
+    def take(self) -> tuple[Share, list[Item]]:
         """The next batch, whose items have one holder and one time limit. It is empty if there are none."""
-        batch: list[Row] = []
+        batch: list[Item] = []
         if (share := self.turns.next_for_items()) is None:
             self.stir()
             return self.own, batch
@@ -115,7 +116,7 @@ class PoolQueue:
         size, room = share.pace.batch_size(len(queue), self.turns.is_contended(share)), _MOST_BATCH_BYTES
         while queue and len(batch) < size and room > 0:
             item = queue[0]
-            suspect = item.attempts > _SUSPECT_LOSSES
+            suspect = item.attempts > SUSPECT_LOSSES
             # A worker loads a batch whole, so a large item would count against the memory of those before it.
             alone = suspect or len(item.payload) > room
             if batch and (alone or item.call.timeout != batch[0].call.timeout):

@@ -6,7 +6,8 @@ from typing import Any
 from shardgym.cluster.reply import Reply
 from shardgym.outcome import Outcome
 from shardgym.pools.engine import PoolEngine
-from shardgym.runtime.ledger import Call, Row, fail
+from shardgym.pools.item import Item, Submission
+from shardgym.runtime.ledger import Row, fail
 from shardgym.runtime.streams import Stream, outcome_of
 from shardgym.shipping import dumps, failure_of
 
@@ -15,7 +16,7 @@ UNPICKLABLE = "The item cannot be pickled"
 _MOST_PENDING_BYTES = 256 * 2**20
 
 
-class Single(Call):
+class Single(Submission):
     """One submitted item. It holds `holder`, so that the pool is not collected while the item is under way."""
 
     def __init__(self, engine: PoolEngine, timeout: float, holder: object) -> None:
@@ -29,11 +30,13 @@ class Single(Call):
         try:
             payload = dumps(value)
         except BaseException as error:
-            self.future.set_result(Outcome(index, failure=failure_of(error, UNPICKLABLE)))
+            self._resolve(Outcome(index, failure=failure_of(error, UNPICKLABLE)))
             return
         try:
             self._engine.ledger.add(self)
-            self._engine.queue.put(Row(self, index, payload, 1))
+            item = Item(self, index, payload, 1)
+            item.read_at = self._engine.loop_thread.loop.time()
+            self._engine.queue.put(item)
         except BaseException:  # Ctrl-C. A row that is in no queue would hold the pool for ever.
             self._engine.ledger.discard(self)
             raise
@@ -41,6 +44,9 @@ class Single(Call):
 
     def _is_over(self) -> bool:
         return not self.open_rows
+
+    def is_withdrawn(self) -> bool:
+        return self.future.cancelled()
 
     def is_wanted(self) -> bool:
         if self._wanted is None:
@@ -54,8 +60,12 @@ class Single(Call):
         self._engine.ledger.discard(self)
         if self.is_wanted():
             self._engine.callbacks.hand_over(
-                lambda: self.future.set_result(outcome_of(rows[0], UNLOADABLE, masks=True))
+                lambda: self._resolve(outcome_of(rows[0], UNLOADABLE, masks=True))
             )
+
+    def _resolve(self, outcome: Outcome) -> None:
+        self._engine.metrics.count([outcome])
+        self.future.set_result(outcome)
 
 
 class Items(Stream):
@@ -70,6 +80,8 @@ class Items(Stream):
         if isinstance(items, Iterable) or not isinstance(items, AsyncIterable):
             self._source = iter(items)
         self._queue = engine.queue
+        self._metrics = engine.metrics
+        self._clock = engine.loop_thread.loop.time
         self._least_window = 2 * engine.workers
         self._pending_bytes = 0
 
@@ -83,10 +95,13 @@ class Items(Stream):
             failure = failure_of(error, UNPICKLABLE)
             fail([Row(self, index, b"", 1)], failure)
             return
-        self._queue.put(Row(self, index, payload, 1))
+        item = Item(self, index, payload, 1)
+        item.read_at = self._clock()
+        self._queue.put(item)
         self._pending_bytes += len(payload)
         if self._pending_bytes > _MOST_PENDING_BYTES:
             self._window = self._least_window
 
     def count(self, rows: list[Row], outcomes: list[Outcome]) -> None:
         self._pending_bytes -= sum([len(row.payload) for row in rows])
+        self._metrics.count(outcomes)

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from shardgym.pools.batching import Pace
+from shardgym.pools.item import Item
 from shardgym.pools.lease_state import LeaseState
-from shardgym.runtime.ledger import Row
 
 # What a batch costs at least, so that holders take turns even if no time passes.
 _LEAST_CHARGE_SECONDS = 1e-4
@@ -15,13 +15,16 @@ _CONTENDED_SECONDS = 5.0
 
 
 class Share:
-    """What one holder has queued, and how many workers it has. While `parked`, it gets no more."""
+    """What one holder has queued, and how many workers it has.
+
+    It is `parked` while its holder is silent, and gets no more workers then. It has `ended` once that is gone.
+    """
 
     def __init__(self, workers: int) -> None:
         self.pace = Pace(workers)
-        self.items: deque[Row] = deque()
+        self.items: deque[Item] = deque()
         self.leases: deque[LeaseState] = deque()
-        self.parked = False
+        self.parked = self.ended = False
         self.batches = 0
         self.leased = 0
         self.used_seconds = 0.0
@@ -69,10 +72,9 @@ class Turns:
         finally:
             share.batches -= 1
             share.used_seconds += max(self._clock() - began, _LEAST_CHARGE_SECONDS)
+            # Time that nobody else wanted is not held against the holder.
             if not any(other.items or other.batches for other in self.shares if other is not share):
-                self._floor = max(
-                    self._floor, share.used_seconds - _LEAST_CHARGE_SECONDS
-                )  # Nobody lost by it.
+                self._floor = max(self._floor, share.used_seconds - _LEAST_CHARGE_SECONDS)
 
     @contextlib.contextmanager
     def lease_of(self, share: Share) -> Iterator[None]:

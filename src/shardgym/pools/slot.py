@@ -13,11 +13,12 @@ from shardgym.outcome import Failure
 from shardgym.pools.finishing import finish
 from shardgym.pools.host import Report
 from shardgym.pools.host_connection import HostConnection
+from shardgym.pools.item import Item, is_suspect, note_starts
 from shardgym.pools.journal import Request
 from shardgym.pools.lease_state import LeaseState
-from shardgym.pools.queue import PoolQueue, is_suspect
+from shardgym.pools.queue import PoolQueue
 from shardgym.pools.shares import Share
-from shardgym.runtime.ledger import Row, fail
+from shardgym.runtime.ledger import fail
 
 logger = logging.getLogger(__name__)
 
@@ -143,7 +144,7 @@ class Slot:
                 self.state = "idle"
                 alive = await queue.wait(self._used, _IDLE_CHECK_SECONDS) or await self._call("check")
 
-    async def _run(self, share: Share, held: list[Row]) -> bool:
+    async def _run(self, share: Share, held: list[Item]) -> bool:
         """See a batch through, so that each item is answered or queued again. Says if the worker lives."""
         queue = self._queue
         budget = share.pace.budget_seconds(len(held))
@@ -153,14 +154,16 @@ class Slot:
             # A suspect is not blamed for a worker that was gone before it came.
             if is_suspect(held[0]) and not await self._call("check"):
                 return False
-            sent = True
+            sent, began = True, asyncio.get_running_loop().time()
             report: Report | None = await self._call("run", request)
             while True:
                 if report is not None:
                     done = len(report.results.oks)
-                    finish(held, report.results)
-                    timed = done if report.alive else max(done - 1, 0)
                     _, seconds, payloads = report.results
+                    note_starts(held, began, seconds)
+                    finish(held, report.results)
+                    began += sum(seconds)
+                    timed = done if report.alive else max(done - 1, 0)
                     share.pace.observe(timed, sum(seconds[:timed]), sum(map(len, payloads[:timed])))
                     held, running, answered = held[done:], report.running, answered or done > 0
                     if not running:
@@ -170,6 +173,10 @@ class Slot:
                         return report.alive
                     queue.put_back(share, held[1:])
                     held = held[:1]
+                if running and queue.must_give_way(share, held[0]):
+                    await self._call("dismiss")
+                    held[0].attempts += 1
+                    return False
                 report = await self._call("follow")
         except asyncio.CancelledError:
             fail(held, SHUT_DOWN)
@@ -188,7 +195,7 @@ class Slot:
         finally:
             queue.put_back(share, held)
 
-    def _lose(self, share: Share, items: list[Row], reason: str) -> None:
+    def _lose(self, share: Share, items: list[Item], reason: str) -> None:
         """Queue items again that are not known to have started."""
         if is_suspect(items[0]):
             times = items[0].attempts

@@ -13,7 +13,9 @@ from shardgym.placement.fit import Demand
 from shardgym.pools.engine import PoolEngine
 from shardgym.pools.host import Host
 from shardgym.pools.host_connection import ActorConnection, HostConnection, LocalConnection
+from shardgym.pools.item import is_awaited
 from shardgym.pools.lease_state import LeaseState
+from shardgym.pools.metrics import Census
 from shardgym.pools.processes import Recipe, WarmParent
 from shardgym.pools.queue import PoolQueue
 from shardgym.pools.shares import Share
@@ -108,6 +110,10 @@ class PoolSupervisor(PoolEngine):
 
     def status(self) -> list[WorkerStatus]:
         return [slot.status for slot in self.slots]
+
+    def census(self, share: Share | None = None) -> Census:
+        share = share or self.queue.own
+        return Census(self.status(), sum(map(is_awaited, list(share.items))), share.batches)
 
     def ticket(self) -> Ticket:
         if self._lender is None:

@@ -29,13 +29,15 @@ class BeaconHolder:
         self._beacon: asyncio.Task[Any] | None = None
         self._killing: asyncio.Task[None] | None = None
 
-    async def _light_beacon(self) -> Any:
+    async def light(self) -> Any:
         """Its handle, without waiting for its start. Raises `ClusterError`."""
         if self._beacon is None or (self._beacon.done() and self._beacon.exception()):
             self._beacon = asyncio.create_task(self._cluster.spawn(ActorSpec(Beacon, ())))
         return await asyncio.shield(self._beacon)
 
-    def _put_out_beacon(self) -> None:
+    def put_out(self) -> None:
+        """Kill it, without waiting. The next `light` starts another."""
+
         async def kill(beacon: asyncio.Task[Any]) -> None:
             with contextlib.suppress(ClusterError):
                 await self._cluster.kill(await beacon)
@@ -43,6 +45,10 @@ class BeaconHolder:
         if self._beacon is not None:
             self._killing = asyncio.create_task(kill(self._beacon))
             self._beacon = None
+
+    async def wait_until_out(self) -> None:
+        if self._killing is not None:
+            await asyncio.shield(self._killing)
 
 
 async def outlive(cluster: Cluster, beacon: Any) -> None:

@@ -6,10 +6,11 @@ import uuid
 from dataclasses import replace
 from typing import Any
 
-from shardgym.cluster.protocol import ActorUnreachableError, ClusterError
+from shardgym.cluster.protocol import ActorUnreachableError, ClusterError, DisconnectedError
 from shardgym.outcome import Failure
 from shardgym.pools.engine import PoolEngine
 from shardgym.pools.lease_state import LeaseState
+from shardgym.pools.metrics import Census
 from shardgym.pools.sharing import letters
 from shardgym.pools.sharing.broker import SILENCE_SECONDS, converse, patience_seconds
 from shardgym.pools.sharing.copy_queue import CopyQueue
@@ -26,22 +27,29 @@ _JOIN_TRIES = 20
 _GRACE_SECONDS = 2.0
 
 _SHUT_DOWN = Failure("cancelled", "This copy of the pool was shut down.")
-_OWNER_GONE = "The pool's owner has shut it down, or is gone."
+_OWNER_GONE = "The pool's owner has shut it down, or is gone. Have a new pool passed here."
+_NO_RAY = (
+    "This process is not connected to the pool's Ray cluster. "
+    "A copy of a pool works only in that cluster's actors, tasks and drivers."
+)
 
 
-class Borrower(PoolEngine, BeaconHolder):
+class Borrower(PoolEngine):
+    """A copy's engine. It connects in the background, so unpickling never blocks."""
+
     queue: CopyQueue
 
     def __init__(self, ticket: letters.Ticket) -> None:
-        PoolEngine.__init__(self, ticket.cluster.loop_thread, len(ticket.statuses), ticket.wait_timeout)
-        BeaconHolder.__init__(self, ticket.cluster)
+        super().__init__(ticket.cluster.loop_thread, len(ticket.statuses), ticket.wait_timeout)
+        self._beacon = BeaconHolder(ticket.cluster)
         self._why_closed = "This copy of the pool has been shut down. Have the pool passed here again."
         self._ticket = ticket
         self._tasks = Tasks(self._fail_everything)
         self.queue = CopyQueue(self.loop_thread, self._tasks, self.workers)
         self._name = ""
-        self._wants_status = False
-        self._status_came = asyncio.Event()
+        self._census = Census(ticket.statuses)
+        self._wants_census = False
+        self._census_came = asyncio.Event()
         self._has_ended = False
         self._patience_seconds = patience_seconds(ticket.wait_timeout)
         self._owner_silent = Failure(
@@ -53,7 +61,7 @@ class Borrower(PoolEngine, BeaconHolder):
         self.loop_thread.post(self._tasks.keep_running, self._serve)
 
     def ticket(self) -> letters.Ticket:
-        return self._ticket
+        return self._ticket._replace(statuses=self._census.workers)
 
     def cancel(self, call: Call) -> None:
         call.open_rows.clear()
@@ -67,91 +75,98 @@ class Borrower(PoolEngine, BeaconHolder):
         )
         timer = self._tasks.call_later(wait_seconds + _GRACE_SECONDS, lease.end, Failure("timeout", message))
         lease.granted.add_done_callback(lambda _: timer.cancel())
-        self._tasks.call(self.queue.add_lease, lease, wait_seconds)
+        self.queue.leases.add(lease, wait_seconds)
+        self._tasks.call(self.queue.stir)
 
     def status(self) -> list[WorkerStatus]:
-        if not self.loop_thread.is_current():
-            self.loop_thread.run(self._refresh_status())
-        return list(self._ticket.statuses)
+        return list(self._latest_census().workers)
 
-    async def _refresh_status(self) -> None:
+    def census(self) -> Census:
+        census = self._latest_census()
+        return census._replace(queued=census.queued + self.queue.unsent())
+
+    def _latest_census(self) -> Census:
+        if not self.loop_thread.is_current():
+            self.loop_thread.run(self._ask_for_census())
+        return self._census
+
+    async def _ask_for_census(self) -> None:
         if not self._has_ended:
-            self._wants_status = True
-            self._status_came.clear()
+            self._wants_census = True
+            self._census_came.clear()
             self.queue.news.set()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_GRACE_SECONDS):
-                    await self._status_came.wait()
+                    await self._census_came.wait()
 
     def _fail_everything(self, failure: Failure) -> None:
         fail(self.ledger.open_rows(), failure)
         self.queue.fail_everything(failure)
 
     async def _ask(self, seconds: float, method: str, *args: Any) -> Any:
-        return await ask(self._cluster, self._ticket.broker, seconds, method, *args)
+        return await ask(self._ticket.cluster, self._ticket.broker, seconds, method, *args)
 
     async def _serve(self) -> None:
         reason = "a task of shardgym has failed"  # If this is not the first run.
-        while await self._join():
+        while (refusal := await self._join()) is None:
             # Only now: had the owner gone, the items would be `cancelled`, and no attempt of theirs.
-            self._put_out_beacon()
+            self._beacon.put_out()
             self.queue.start_over(reason)
             try:
                 await converse(self._send(), self._receive())
             except ClusterError as error:
                 reason = str(error)
-        self._why_closed = f"{_OWNER_GONE} Have a new pool passed here."
-        self._end(Failure("cancelled", _OWNER_GONE))
+        self._why_closed = refusal
+        self._end(Failure("cancelled", refusal))
 
-    async def _join(self) -> bool:
-        """Open a new connection, and say whether the broker is still there."""
+    async def _join(self) -> str | None:
+        """Open a new connection, or say why there can be none."""
         name = uuid.uuid4().hex
         former, self._name = self._name, name
         for _ in range(_JOIN_TRIES):
             try:
                 await self._ask(_JOIN_SECONDS, "join", name, former)
-                return True
+                return None
             except ActorUnreachableError:
                 await asyncio.sleep(1)
+            except DisconnectedError:
+                return _NO_RAY
             except ClusterError:
                 break
-        return False
+        return _OWNER_GONE
 
     async def _send(self) -> None:
         while True:
             await self.queue.news.wait()
-            beacon = await self._light_beacon() if self.queue.leases else None
+            beacon = await self._beacon.light() if self.queue.leases else None
             self.queue.news.clear()
             due = self.queue.write(beacon)
-            if self._wants_status:
-                self._wants_status = False
-                due.append(letters.AskStatus())
+            if self._wants_census:
+                self._wants_census = False
+                due.append(letters.AskCensus())
             if due:
                 await self._ask(SILENCE_SECONDS, "send_to_owner", self._name, due)
 
     async def _receive(self) -> None:
         while (mail := await self._ask(SILENCE_SECONDS, "receive_from_owner", self._name)) is not None:
             for letter in mail.letters:
-                match letter:
-                    case letters.Settled():
-                        self.queue.read_results(letter)
-                    case letters.Granted():
-                        self.queue.read_grant(letter)
-                    case letters.Statuses(workers):
-                        self._note_status(workers)
+                if isinstance(letter, Census):
+                    self._note_census(letter)
+                else:
+                    self.queue.read(letter)
             self.queue.refuse(self._owner_silent if mail.silent_seconds > self._patience_seconds else None)
         raise ClusterError("the broker has dropped it")
 
-    def _note_status(self, workers: list[WorkerStatus]) -> None:
-        self._ticket = self._ticket._replace(statuses=workers)
-        self._status_came.set()
+    def _note_census(self, census: Census) -> None:
+        self._census = census
+        self._census_came.set()
 
     def _end(self, failure: Failure) -> None:
         self.closed = self._has_ended = True
         self._tasks.cancel()
-        self._put_out_beacon()
+        self._beacon.put_out()
         self.queue.refuse(failure)
-        self._note_status([replace(worker, state="stopped") for worker in self._ticket.statuses])
+        self._note_census(Census([replace(worker, state="stopped") for worker in self._census.workers]))
 
     async def _drain(self) -> None:
         while not (self._has_ended or self.queue.is_empty()):
@@ -163,5 +178,4 @@ class Borrower(PoolEngine, BeaconHolder):
             self._end(_SHUT_DOWN)
             with contextlib.suppress(ClusterError):  # Then the broker goes by our silence.
                 await self._ask(_GRACE_SECONDS, "leave", self._name)
-        if self._killing is not None:
-            await self._killing
+        await self._beacon.wait_until_out()

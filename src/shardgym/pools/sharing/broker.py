@@ -64,6 +64,7 @@ class Broker:
     async def send_to_owner(self, name: str, letters: list[ToOwner]) -> None:
         if (connection := self._connections.get(name)) is not None:
             connection.to_owner += letters
+            connection.heard_at = self._clock()
             self._news.set()
 
     async def receive_from_owner(self, name: str) -> FromOwner | None:
@@ -97,10 +98,8 @@ class Broker:
             if silence > self._patience_seconds:
                 await self.leave(name)
             else:
-                entries[name], connection.to_owner = (
-                    FromCopy(connection.to_owner, silence > _PARK_SECONDS),
-                    [],
-                )
+                entries[name] = FromCopy(connection.to_owner, silence > _PARK_SECONDS)
+                connection.to_owner = []
         return entries
 
 

@@ -3,43 +3,45 @@
 import asyncio
 import itertools
 from collections import deque
+from collections.abc import Collection
+from concurrent.futures import Future
 from typing import Any
 
 from shardgym.cluster.loop_thread import LoopThread, Wakeup
 from shardgym.outcome import Failure
 from shardgym.pools.batching import Pace
-from shardgym.pools.lease_state import LeaseCall, LeaseState
-from shardgym.pools.queue import is_suspect
+from shardgym.pools.item import Item, fail_waiting, is_awaited, is_suspect
+from shardgym.pools.results import Single
 from shardgym.pools.sharing import letters
-from shardgym.runtime.ledger import Row, fail, settle
+from shardgym.pools.sharing.copy_leases import CopyLeases
+from shardgym.runtime.ledger import fail, settle
 from shardgym.runtime.tasks import Tasks
 
 _MOST_SENT_BYTES = 64 * 2**20
 
 
 class CopyQueue:
-    """`put` and `note_cancel` are safe from any thread; all else belongs to the loop.
+    """`put`, `note_cancel` and `unsent` are safe from any thread; all else belongs to the loop.
 
-    The owner gets enough items to keep every worker busy. The rest stay here, where they can still be cancelled
-    and take none of its memory. `news` is set when there may be letters to write.
+    The owner gets enough items to keep every worker busy. The rest stay here, where they take none of its
+    memory. `news` is set when there may be letters to write.
     """
 
     def __init__(self, loop_thread: LoopThread, tasks: Tasks, workers: int) -> None:
         self.pace = Pace(workers)
         self.news = asyncio.Event()
-        self.leases: dict[int, LeaseState] = {}
-        self._least_sent = 2 * workers
-        self._wake = Wakeup(loop_thread, tasks.guarded(self._stir))
         self._numbers = itertools.count()
-        self._items: deque[Row] = deque()
-        self._parcels: dict[int, dict[int, Row]] = {}
+        self.leases = CopyLeases(self.news, self._numbers)
+        self._clock = loop_thread.loop.time
+        self._least_sent = 2 * workers
+        self._wake = Wakeup(loop_thread, tasks.guarded(self.stir))
+        self._items: deque[Item] = deque()
+        self._parcels: dict[int, dict[int, Item]] = {}
         self._sent = self._sent_bytes = 0
-        self._lease_waits: dict[int, float] = {}
-        self._asked_leases: set[int] = set()
         self._has_cancels = False
         self._refusal: Failure | None = None
 
-    def put(self, item: Row) -> None:
+    def put(self, item: Item) -> None:
         self._items.append(item)
         self._wake()
 
@@ -47,11 +49,12 @@ class CopyQueue:
         self._has_cancels = True
         self._wake()
 
-    def add_lease(self, lease: LeaseState, wait_seconds: float) -> None:
-        lease.news = self.news  # Its calls and its end are news of ours.
-        number = next(self._numbers)
-        self.leases[number], self._lease_waits[number] = lease, wait_seconds
-        self._stir()
+    def _note_done(self, future: Future[Any]) -> None:
+        if future.cancelled():
+            self.note_cancel()
+
+    def unsent(self) -> int:
+        return sum(map(is_awaited, list(self._items)))
 
     def is_empty(self) -> bool:
         return not (self._items or self._parcels)
@@ -60,104 +63,86 @@ class CopyQueue:
         """Fail all that is open, and all that comes, until this is called with None."""
         if failure is not self._refusal:
             self._refusal = failure
-            self._stir()
+            self.stir()
 
-    def _stir(self) -> None:
+    def stir(self) -> None:
         self.news.set()
         if self._refusal is not None:
             self.fail_everything(self._refusal)
 
     def fail_everything(self, failure: Failure) -> None:
         self._has_cancels = True
-        fail([row for rows in self._parcels.values() for row in rows.values()], failure)
-        fail([self._items.popleft() for _ in range(len(self._items))], failure)
-        for lease in self.leases.values():
-            lease.end(failure)
+        fail(self._sent_items(), failure)
+        fail_waiting([self._items.popleft() for _ in range(len(self._items))], failure, self._clock())
+        self.leases.fail_everything(failure)
+
+    def _sent_items(self) -> list[Item]:
+        return [item for parcel in self._parcels.values() for item in parcel.values()]
 
     def write(self, beacon: Any) -> list[letters.ToOwner]:
         """The letters that are due. `beacon` is needed only if there are `leases`."""
-        return [*self._write_cancels(), *self._write_leases(beacon), *self._write_items()]
+        return [*self._write_cancels(), *self.leases.write(beacon), *self._write_items()]
 
     def _write_cancels(self) -> list[letters.ToOwner]:
         if not self._has_cancels:
             return []
         self._has_cancels = False
-        unwanted = [
-            number
-            for number, rows in self._parcels.items()
-            if not any(index in row.call.open_rows for index, row in rows.items())
-        ]
-        for number in unwanted:
-            self._uncount(list(self._parcels.pop(number).values()))
-        return [letters.Cancel(number) for number in unwanted]
-
-    def _write_leases(self, beacon: Any) -> list[letters.ToOwner]:
         due: list[letters.ToOwner] = []
-        for number, lease in list(self.leases.items()):
-            if lease.ended:
-                del self.leases[number], self._lease_waits[number]
-                if number in self._asked_leases:
-                    self._asked_leases.remove(number)
-                    due.append(letters.ReturnLease(number))
-            elif number not in self._asked_leases:
-                self._asked_leases.add(number)
-                due.append(letters.TakeLease(number, self._lease_waits[number], beacon))
-            while lease.calls:
-                call = lease.calls.popleft()
-                (row,) = call.rows
-                due.append(letters.CallLease(number, self._pack([row]), row.index, call.request))
+        for number, parcel in list(self._parcels.items()):
+            if not any(map(is_awaited, parcel.values())):
+                self._ask_if_wanted(number)
+                self._count(self._parcels.pop(number).values(), -1)
+                due.append(letters.Cancel(number))
         return due
+
+    def _ask_if_wanted(self, number: int) -> None:
+        """That makes a submitted item's future running, or tells those who wait for it that it is cancelled."""
+        if parcel := self._parcels.get(number):
+            next(iter(parcel.values())).call.is_wanted()
 
     def _write_items(self) -> list[letters.ToOwner]:
-        rows: list[Row] = []
+        items: list[Item] = []
         count, size, window = self._sent, self._sent_bytes, self.pace.window()
         while self._items and (count < self._least_sent or (count < window and size < _MOST_SENT_BYTES)):
-            row = self._items.popleft()
-            if row.call.is_wanted():
-                rows.append(row)
-                count, size = count + 1, size + len(row.payload)
+            item = self._items.popleft()
+            if is_awaited(item):
+                items.append(item)
+                item.queued_seconds = self._clock() - item.read_at
+                count, size = count + 1, size + len(item.payload)
+            else:
+                item.call.is_wanted()
+        self._count(items, 1)
         due: list[letters.ToOwner] = []
-        for call, theirs in itertools.groupby(rows, lambda row: row.call):
-            parcel = list(theirs)
-            due.append(
-                letters.Run(self._pack(parcel), call.timeout, {row.index: row.payload for row in parcel})
-            )
+        for call, theirs in itertools.groupby(items, lambda item: item.call):
+            parcel = self._parcels[number := next(self._numbers)] = {item.index: item for item in theirs}
+            payloads = {index: item.payload for index, item in parcel.items()}
+            due.append(letters.Run(number, call.timeout, payloads, isinstance(call, Single)))
+            if isinstance(call, Single):
+                call.future.add_done_callback(self._note_done)
         return due
 
-    def _pack(self, rows: list[Row]) -> int:
-        self._parcels[number := next(self._numbers)] = {row.index: row for row in rows}
-        self._sent += len(rows)
-        self._sent_bytes += sum([len(row.payload) for row in rows])
-        return number
+    def _count(self, items: Collection[Item], sign: int) -> None:
+        self._sent += sign * len(items)
+        self._sent_bytes += sign * sum([len(item.payload) for item in items])
 
-    def _uncount(self, rows: list[Row]) -> None:
-        self._sent -= len(rows)
-        self._sent_bytes -= sum([len(row.payload) for row in rows])
-
-    def read_grant(self, letter: letters.Granted) -> None:
-        if (lease := self.leases.get(letter.lease)) is None or lease.ended:
-            return
-        if letter.refusal is None:
-            lease.granted.set_result(None)
+    def read(self, letter: letters.Started | letters.Settled | letters.Granted) -> None:
+        if isinstance(letter, letters.Started):
+            self._ask_if_wanted(letter.parcel)
+        elif isinstance(letter, letters.Settled) and letter.parcel in self._parcels:
+            self._read_results(letter)
         else:
-            lease.end(letter.refusal)
+            self.leases.read(letter)
 
-    def read_results(self, letter: letters.Settled) -> None:
-        if (parcel := self._parcels.get(letter.parcel)) is None:
-            return
-        rows, answered = [], []
-        for index, result, failure, seconds, attempts in letter.items:
-            rows.append(row := parcel.pop(index))
-            if index in row.call.open_rows:  # Otherwise its caller may be reading the outcome that it has.
-                row.result, row.failure, row.seconds = result, failure, seconds
-                row.attempts += attempts - 1
-                answered.append(row)
+    def _read_results(self, letter: letters.Settled) -> None:
+        parcel = self._parcels[letter.parcel]
+        items = [parcel.pop(result[0]) for result in letter.results]
         if not parcel:
             del self._parcels[letter.parcel]
-        self._uncount(rows)
-        ran = [row for row in answered if row.result is not None]
+        self._count(items, -1)
+        answered = letters.fill_in(items, letter)
+        ran = [item for item in answered if item.result is not None]
         self.pace.observe(
-            len(ran), sum([row.seconds for row in ran]), sum([len(row.result or b"") for row in ran])
+            len(ran), sum([item.seconds for item in ran]), sum([len(item.result or b"") for item in ran])
         )
         settle(answered)
         if self._items:
@@ -165,21 +150,14 @@ class CopyQueue:
 
     def start_over(self, reason: str) -> None:
         """The connection is lost, and the owner drops all that came on it. Items go again, and held leases end."""
-        rows = [row for rows in self._parcels.values() for row in rows.values()]
+        items = self._sent_items()
         self._parcels.clear()
-        self._uncount(rows)
-        self._asked_leases.clear()
-        state_lost = Failure(
-            "crashed", f"The lease was lost with the connection to the pool's owner: {reason}"
-        )
-        fail([row for row in rows if isinstance(row.call, LeaseCall)], state_lost)
-        for lease in self.leases.values():
-            if lease.granted.done():
-                lease.end(state_lost)
+        self._count(items, -1)
+        self.leases.start_over(reason)
         message = f"The connection to the pool's owner was lost each time that the item was sent: {reason}"
-        fail(filter(is_suspect, rows), Failure("crashed", message))
-        again = [row for row in rows if row.index in row.call.open_rows]
-        for row in again:
-            row.attempts += 1
+        fail(filter(is_suspect, items), Failure("crashed", message))
+        again = [item for item in items if item.index in item.call.open_rows]
+        for item in again:
+            item.attempts += 1
         self._items.extendleft(reversed(again))
-        self._stir()
+        self.stir()

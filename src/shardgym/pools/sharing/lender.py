@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from shardgym.cluster.protocol import ActorSpec, Cluster, ClusterError
 from shardgym.cluster.reply import Reply
 from shardgym.outcome import Failure
+from shardgym.pools.item import Item
 from shardgym.pools.lease_state import LeaseCall, LeaseState
 from shardgym.pools.sharing import letters
 from shardgym.pools.sharing.broker import SILENCE_SECONDS, Broker, FromCopy, converse, patience_seconds
@@ -22,17 +22,26 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_LET_GO = Failure("cancelled", "The lease's holder has let go of it.")
+_LET_GO = Failure("cancelled", "The lease was returned.")
+# The news of a start waits this long for other letters, so that a quick item costs one message.
+_LINGER_SECONDS = 0.02
 
 
 class _Parcel(Call):
-    def __init__(self, number: int, timeout: float | None, report: Callable[[int, list[Row]], None]) -> None:
-        super().__init__(timeout)
-        self._number = number
-        self._report = report
+    def __init__(self, loan: "_Loan", letter: letters.Run) -> None:
+        super().__init__(letter.timeout)
+        self._loan = loan
+        self._number = letter.parcel
+        self._owes_news = letter.is_submitted
+
+    def is_wanted(self) -> bool:
+        if self._owes_news and not self.cancelled:
+            self._owes_news = False
+            self._loan.report_start(self._number)
+        return not self.cancelled
 
     def deliver(self, rows: list[Row]) -> None:
-        self._report(self._number, rows)
+        self._loan.report(self._number, rows)
 
 
 class _Loan:
@@ -43,6 +52,7 @@ class _Loan:
         self.outbox: list[letters.ToCopy] = []
         self.watching: asyncio.Task[None] | None = None
         self._supervisor = supervisor
+        self._loop = supervisor.loop_thread.loop
         self._news = news
         self._parcels: dict[int, _Parcel] = {}
         self._leases: dict[int, LeaseState] = {}
@@ -50,10 +60,8 @@ class _Loan:
     def read(self, letter: letters.ToOwner) -> None:
         supervisor = self._supervisor
         match letter:
-            case letters.Run(number, timeout, payloads):
-                parcel = self._parcels[number] = _Parcel(number, timeout, self._report)
-                supervisor.ledger.add(parcel)
-                self.share.items.extend([Row(parcel, index, data, 1) for index, data in payloads.items()])
+            case letters.Run():
+                self._queue_items(letter)
             case letters.Cancel(number):
                 self._forget(number)
             case letters.TakeLease(number, wait_seconds):
@@ -64,12 +72,21 @@ class _Loan:
                 supervisor.queue_lease(lease, wait_seconds, self.share)
             case letters.CallLease(lease_number, number, index, request):
                 call = LeaseCall(request, index, self._new_reply())
-                call.reply.add_done_callback(lambda got: self._report(number, [got.result()]))
+                call.reply.add_done_callback(lambda got: self.report(number, [got.result()]))
                 self._leases[lease_number].call(call)
             case letters.ReturnLease(number):
                 self._leases.pop(number).end(_LET_GO)
-            case letters.AskStatus():
-                self._write(letters.Statuses(supervisor.status()))
+            case letters.AskCensus():
+                self._write(supervisor.census(self.share))
+
+    def _queue_items(self, letter: letters.Run) -> None:
+        parcel = self._parcels[letter.parcel] = _Parcel(self, letter)
+        self._supervisor.ledger.add(parcel)
+        now = self._loop.time()
+        for index, payload in letter.payloads.items():
+            item = Item(parcel, index, payload, 1)
+            item.read_at = now
+            self.share.items.append(item)
 
     def _new_reply(self) -> Reply[Any]:
         return Reply(self._supervisor.loop_thread.check_may_wait)
@@ -78,9 +95,13 @@ class _Loan:
         self.outbox.append(letter)
         self._news.set()
 
-    def _report(self, number: int, rows: list[Row]) -> None:
-        items = [(row.index, row.result, row.failure, row.seconds, row.attempts) for row in rows]
-        self._write(letters.Settled(number, items))
+    def report_start(self, number: int) -> None:
+        if not self.outbox:
+            self._loop.call_later(_LINGER_SECONDS, self._news.set)
+        self.outbox.append(letters.Started(number))
+
+    def report(self, number: int, rows: list[Row]) -> None:
+        self._write(letters.Settled.of(number, rows))
         if number in self._parcels and not self._parcels[number].open_rows:
             self._forget(number)
 

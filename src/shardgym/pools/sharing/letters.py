@@ -1,11 +1,16 @@
 """What a copy and the pool's owner tell each other. The copy gives each parcel of items and each lease a number."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from shardgym.cluster.protocol import Cluster
 from shardgym.outcome import Failure
 from shardgym.pools.journal import Request
+from shardgym.pools.metrics import Census
 from shardgym.pools.slot import WorkerStatus
+from shardgym.runtime.ledger import Row
+
+R = TypeVar("R", bound=Row)
 
 
 class Ticket(NamedTuple):
@@ -18,11 +23,12 @@ class Ticket(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Items of one call, by index."""
+    """Items of one call, by index. The copy of a submitted item wants to be told that it has `Started`."""
 
     parcel: int
     timeout: float | None
     payloads: dict[int, bytes]
+    is_submitted: bool
 
 
 class Cancel(NamedTuple):
@@ -38,7 +44,7 @@ class TakeLease(NamedTuple):
 class CallLease(NamedTuple):
     lease: int
     parcel: int
-    index: int
+    position: int
     request: Request
 
 
@@ -46,15 +52,37 @@ class ReturnLease(NamedTuple):
     lease: int
 
 
-class AskStatus(NamedTuple):
+class AskCensus(NamedTuple):
     pass
 
 
+class Started(NamedTuple):
+    parcel: int
+
+
 class Settled(NamedTuple):
-    """For some items of a parcel: the index, result, failure, seconds and attempts."""
+    """For some items of a parcel: the index, result, failure, seconds, seconds in the queue, and attempts."""
 
     parcel: int
-    items: list[tuple[int, bytes | None, Failure | None, float, int]]
+    results: list[tuple[int, bytes | None, Failure | None, float, float, int]]
+
+    @classmethod
+    def of(cls, parcel: int, rows: Sequence[Row]) -> "Settled":
+        return cls(
+            parcel, [(r.index, r.result, r.failure, r.seconds, r.queued_seconds, r.attempts) for r in rows]
+        )
+
+
+def fill_in(rows: Sequence[R], letter: Settled) -> list[R]:
+    """Give the copy's rows their results, which are in the same order. Returns those that were still open."""
+    answered = []
+    for row, (index, result, failure, seconds, queued, attempts) in zip(rows, letter.results, strict=True):
+        if index in row.call.open_rows:  # Otherwise its caller may be reading the outcome that it has.
+            row.result, row.failure, row.seconds = result, failure, seconds
+            row.queued_seconds += queued
+            row.attempts += attempts - 1
+            answered.append(row)
+    return answered
 
 
 class Granted(NamedTuple):
@@ -62,9 +90,5 @@ class Granted(NamedTuple):
     refusal: Failure | None
 
 
-class Statuses(NamedTuple):
-    workers: list[WorkerStatus]
-
-
-ToOwner = Run | Cancel | TakeLease | CallLease | ReturnLease | AskStatus
-ToCopy = Settled | Granted | Statuses
+ToOwner = Run | Cancel | TakeLease | CallLease | ReturnLease | AskCensus
+ToCopy = Started | Settled | Granted | Census

@@ -150,12 +150,13 @@ class Lender:
         self._tasks.cancel()
 
 
-class Borrower(BeaconHolder):
+class Borrower:
     """Keeps a copy of the owner's table up to date. Used on the loop only."""
 
     def __init__(self, cluster: Cluster, directory: Any, table: ReplicaTable) -> None:
-        super().__init__(cluster)
         self.synced = asyncio.Event()
+        self._cluster = cluster
+        self._beacon = BeaconHolder(cluster)
         self._directory = directory
         self._table = table
         self._closed = False
@@ -212,22 +213,22 @@ class Borrower(BeaconHolder):
                 problem = str(error)
                 await asyncio.sleep(1)
         if isinstance(order, Resume):
-            self._put_out_beacon()  # That ends the pause too.
+            self._beacon.put_out()  # That ends the pause too.
         raise ClosedError(f"The owner of these shards has shut them down, or cannot be reached: {problem}")
 
     async def _live_beacon(self) -> Any:
-        beacon = await self._light_beacon()
+        beacon = await self._beacon.light()
         try:
             await ask(self._cluster, beacon, _SILENCE_SECONDS, "wait", 0)
         except ActorUnreachableError:
             pass  # It may be slow to start, and another pause may rest on it.
         except ClusterError:  # It has died alone, and would end the pause at once.
-            self._put_out_beacon()
+            self._beacon.put_out()
             raise
         return beacon
 
     def close(self) -> None:
         self._closed = True
         self._tasks.cancel()
-        self._put_out_beacon()
+        self._beacon.put_out()
         self.synced.set()

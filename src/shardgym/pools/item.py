@@ -1,0 +1,52 @@
+"""One input of a pool while it waits for a worker, and how long it has waited."""
+
+import abc
+import itertools
+from collections.abc import Iterable, Sequence
+
+from shardgym.outcome import Failure
+from shardgym.runtime.ledger import Call, Row, fail
+
+# An item that was with this many lost workers may be what ends them. It gets one last try, alone.
+SUSPECT_LOSSES = 2
+
+
+class Item(Row):
+    """Its maker sets `read_at`, by the loop's clock. A constructor of its own would slow every item down."""
+
+    __slots__ = ("read_at",)
+
+    read_at: float
+
+
+class Submission(Call):
+    """A call of one item, which its caller can take back until it has started."""
+
+    @abc.abstractmethod
+    def is_withdrawn(self) -> bool:
+        """Unlike `is_wanted`, this does not count as the item's start."""
+
+
+def is_suspect(item: Row) -> bool:
+    """An item's `attempts` is one more than the number of workers that were lost while they had it."""
+    return item.attempts > SUSPECT_LOSSES
+
+
+def is_awaited(item: Row) -> bool:
+    """Other items stay in their queue, and are dropped as they leave it."""
+    call = item.call
+    return item.index in call.open_rows and not (isinstance(call, Submission) and call.is_withdrawn())
+
+
+def note_starts(items: Sequence[Item], began: float, seconds: Sequence[float]) -> None:
+    """The first items ran for `seconds`, one after another from `began`, and then came the next."""
+    for item, start in zip(items, itertools.accumulate(seconds, initial=began), strict=False):
+        item.queued_seconds = start - item.read_at
+
+
+def fail_waiting(items: Iterable[Item], failure: Failure, now: float) -> None:
+    """Fail items that have waited until `now`, and never started."""
+    still_open = [item for item in items if item.index in item.call.open_rows]
+    for item in still_open:
+        item.queued_seconds = now - item.read_at
+    fail(still_open, failure)

@@ -1,0 +1,60 @@
+"""Counting one holder's outcomes, for `metrics()`."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shardgym.outcome import FAILURE_KINDS, Outcome
+from shardgym.pools.slot import WorkerStatus
+
+# Quantiles are over this many of the latest items.
+_WINDOW = 4096
+_QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
+
+
+class Census(NamedTuple):
+    """The pool's workers now, with how many of one holder's items wait, and how many workers run the others."""
+
+    workers: list[WorkerStatus]
+    queued: int = 0
+    busy_workers: int = 0
+
+
+class PoolMetrics:
+    """Safe from any thread. Each change is one step under the GIL, as Ctrl-C could leave a lock locked."""
+
+    def __init__(self) -> None:
+        self._items = 0
+        self._failures = dict.fromkeys(FAILURE_KINDS, 0)
+        self._seconds: deque[float] = deque(maxlen=_WINDOW)
+        self._queued_seconds: deque[float] = deque(maxlen=_WINDOW)
+
+    def count(self, outcomes: Sequence[Outcome]) -> None:
+        count = len(outcomes)
+        self._items += count
+        for failure in [outcome.failure for outcome in outcomes if outcome.failure is not None]:
+            self._failures[failure.kind] += 1
+        self._seconds.extend([outcome.seconds for outcome in outcomes])
+        self._queued_seconds.extend([outcome.queued_seconds for outcome in outcomes])
+
+    def flat(self, census: Census) -> dict[str, float]:
+        failures = self._failures.copy()
+        return {
+            "items": self._items,
+            "failures": sum(failures.values()),
+            **{f"failures/{kind}": count for kind, count in failures.items() if kind != "unroutable"},
+            "queued": census.queued,
+            "busy_workers": census.busy_workers,
+            "ready_workers": sum(worker.state in ("idle", "busy", "leased") for worker in census.workers),
+            "restarts": sum(worker.restarts for worker in census.workers),
+            **_spread("latency", sorted(filter(None, self._seconds))),
+            **_spread("queued", sorted(self._queued_seconds)),
+        }
+
+
+def _spread(name: str, ordered: list[float]) -> dict[str, float]:
+    if not ordered:
+        return {}
+    values = {key: ordered[round(share * (len(ordered) - 1))] for key, share in _QUANTILES.items()}
+    values["mean"] = sum(ordered) / len(ordered)
+    return {f"{name}_{key}_seconds": value for key, value in values.items()}
