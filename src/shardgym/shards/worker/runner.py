@@ -255,7 +255,7 @@ class Runner:
                     elif self._run_blocking(number, overtakes, group, route, payload) > until:
                         # A timer comes after the socket is read, where a cancellation or an urgent row may wait.
                         self._turn_due = True
-                        self.chores.call_later(0, self._take_turn)
+                        self._loop.call_later(0, self.chores.call, self._take_turn)
                         return
             self._skipped.clear()
 
