@@ -6,6 +6,8 @@ takes part: the other two cannot end an item, so two hangs stop them for good.
 
 `math` and `hangs` compare pools, so all run plain math-verify, whose hang no signal handler can interrupt. Only
 `groups` compares scorers, ours in our pool beside plain math-verify in pebble: see `math_groups.py`.
+
+`shared` runs only when asked for, as `benchmarks.against` runs the rest on commits whose pools cannot be shared.
 """
 
 import argparse
@@ -271,7 +273,7 @@ def kill_to_ready(rounds: int) -> list[Comparison]:
 def main(argv: Sequence[str] = ()) -> list[Comparison]:
     workloads = ["noop", "math", "hangs", "groups", "kill"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.pools", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=workloads, default=workloads)
+    parser.add_argument("--only", nargs="+", choices=[*workloads, "shared"], default=workloads)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--scale", type=float, default=1.0, help="Multiplies the number of items.")
     options = parser.parse_args(argv)
@@ -304,6 +306,10 @@ def main(argv: Sequence[str] = ()) -> list[Comparison]:
             results += scorers(scaled(800), rounds)
         if "kill" in options.only:
             results += kill_to_ready(2 * rounds + 1)
+        if "shared" in options.only:
+            from benchmarks import shared_pool  # It imports Ray, which the pools that fork are to be without.
+
+            results += shared_pool.compare(WORKERS, scaled, rounds)
     return results
 
 

@@ -72,7 +72,9 @@ def plain_failure(failure: object) -> Failure:
 
 def reward_mask(result: Any) -> Failure | None:
     """The `masked` failure for a mapping whose `reward` is None, NaN or infinite, of whatever numeric type."""
-    if type(result) is not dict and not isinstance(result, Mapping):
+    # The commonest results are told by their type, as asking `Mapping` is slow.
+    kind = type(result)
+    if kind is float or kind is int or (kind is not dict and not isinstance(result, Mapping)):
         return None
     reward = result.get("reward", 0.0)
     try:

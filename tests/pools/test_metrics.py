@@ -41,7 +41,7 @@ def test_metrics_count_the_outcomes_of_maps_and_submissions(cluster, pool):
     metrics = pool.metrics()
     failures = {key: count for key, count in metrics.items() if key.startswith("failures") and count}
     assert failures == {"failures": 4, "failures/timeout": 1, "failures/error": 2, "failures/masked": 1}
-    assert [metrics[key] for key in ("items", "queued", "restarts", "ready_workers")] == [6, 0, 1, 1]
+    assert [metrics[key] for key in ("items", "queue_depth", "restarts", "ready_workers")] == [6, 0, 1, 1]
     assert metrics["latency_p50_seconds"] == approx(4) and metrics["queued_max_seconds"] == approx(102, abs=1)
 
 
@@ -49,6 +49,6 @@ def test_metrics_give_the_depth_of_the_queue_without_what_was_cancelled(cluster,
     with time_stands_still(cluster):
         futures = [pool.submit(item) for item in numbered(10, sleep=1)]
         assert futures[1].cancel() and futures[9].cancel()
-        eventually(lambda: [pool.metrics()[key] for key in ("queued", "busy_workers")] == [7, 1])
+        eventually(lambda: [pool.metrics()[key] for key in ("queue_depth", "busy_workers")] == [7, 1])
     results(futures[2:9])
-    assert pool.metrics()["queued"] == 0
+    assert pool.metrics()["queue_depth"] == 0

@@ -1,8 +1,7 @@
 """One input of a pool while it waits for a worker, and how long it has waited."""
 
 import abc
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from shardgym.outcome import Failure
 from shardgym.runtime.ledger import Call, Row, fail
@@ -35,13 +34,8 @@ def is_suspect(item: Row) -> bool:
 def is_awaited(item: Row) -> bool:
     """Other items stay in their queue, and are dropped as they leave it."""
     call = item.call
-    return item.index in call.open_rows and not (isinstance(call, Submission) and call.is_withdrawn())
-
-
-def note_starts(items: Sequence[Item], began: float, seconds: Sequence[float]) -> None:
-    """The first items ran for `seconds`, one after another from `began`, and then came the next."""
-    for item, start in zip(items, itertools.accumulate(seconds, initial=began), strict=False):
-        item.queued_seconds = start - item.read_at
+    withdrawn = call.is_withdrawn() if isinstance(call, Submission) else call.cancelled
+    return item.index in call.open_rows and not withdrawn
 
 
 def fail_waiting(items: Iterable[Item], failure: Failure, now: float) -> None:

@@ -2,10 +2,12 @@
 
 import asyncio
 from collections import deque
+from typing import cast
 
 from shardgym.cluster.reply import Reply
 from shardgym.outcome import Failure
 from shardgym.pools.finishing import finish
+from shardgym.pools.item import Item
 from shardgym.pools.journal import Request, Results
 from shardgym.runtime.ledger import Call, Row, fail
 
@@ -17,12 +19,12 @@ class LeaseCall(Call):
         super().__init__(request.limit_seconds)
         self.request = request
         self.reply = reply
-        Row(self, index, b"", 1)
+        Item(self, index, b"", 1).read_at = 0.0  # It has its worker, and so counts no time in the queue.
 
     @property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[Item]:
         """Its row, while that is open."""
-        return list(self.open_rows.values())
+        return cast(list[Item], list(self.open_rows.values()))
 
     def deliver(self, rows: list[Row]) -> None:
         self.reply.set_result(rows[0])
@@ -46,7 +48,7 @@ class LeaseState:
     def answer(self, results: Results) -> None:
         """Reply to the oldest call, if there is a result."""
         if self.calls and results.oks:
-            finish(self.calls.popleft().rows, results)
+            finish(self.calls.popleft().rows, results, 0.0)
 
     def end(self, reason: Failure) -> None:
         """Fail every call, now and later, for the first reason given."""

@@ -37,13 +37,20 @@ class PoolMetrics:
         self._seconds.extend([outcome.seconds for outcome in outcomes])
         self._queued_seconds.extend([outcome.queued_seconds for outcome in outcomes])
 
+    def count_one(self, outcome: Outcome) -> None:
+        self._items += 1
+        if outcome.failure is not None:
+            self._failures[outcome.failure.kind] += 1
+        self._seconds.append(outcome.seconds)
+        self._queued_seconds.append(outcome.queued_seconds)
+
     def flat(self, census: Census) -> dict[str, float]:
         failures = self._failures.copy()
         return {
             "items": self._items,
             "failures": sum(failures.values()),
             **{f"failures/{kind}": count for kind, count in failures.items() if kind != "unroutable"},
-            "queued": census.queued,
+            "queue_depth": census.queued,
             "busy_workers": census.busy_workers,
             "ready_workers": sum(worker.state in ("idle", "busy", "leased") for worker in census.workers),
             "restarts": sum(worker.restarts for worker in census.workers),

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import operator
 import os
 import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
@@ -245,7 +246,7 @@ def _copy(ticket: Ticket, timeout: float) -> WorkerPool:
 
 
 def _in_order(outcomes: list[Outcome]) -> list[Outcome]:
-    outcomes.sort(key=lambda outcome: outcome.index)
+    outcomes.sort(key=operator.attrgetter("index"))
     return outcomes
 
 

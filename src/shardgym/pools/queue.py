@@ -20,8 +20,8 @@ class PoolQueue:
     def __init__(self, loop_thread: LoopThread, tasks: Tasks, workers: int) -> None:
         self.own = Share(workers)
         self.pace = self.own.pace
-        self._clock = loop_thread.loop.time
-        self.turns = Turns(self.own, self._clock)
+        self.clock = loop_thread.loop.time
+        self.turns = Turns(self.own, self.clock)
         self._workers = workers
         self._wake = Wakeup(loop_thread, tasks.guarded(self.stir))
         self._refusal: Failure | None = None
@@ -77,7 +77,7 @@ class PoolQueue:
 
     def fail_items(self, failure: Failure) -> None:
         for share in self.turns.shares:
-            fail_waiting([share.items.popleft() for _ in range(len(share.items))], failure, self._clock())
+            fail_waiting([share.items.popleft() for _ in range(len(share.items))], failure, self.clock())
 
     def fail_leases(self, failure: Failure) -> None:
         for share in self.turns.shares:
@@ -114,16 +114,20 @@ class PoolQueue:
             return self.own, batch
         queue = share.items
         size, room = share.pace.batch_size(len(queue), self.turns.is_contended(share)), _MOST_BATCH_BYTES
+        call = None
         while queue and len(batch) < size and room > 0:
             item = queue[0]
-            suspect = item.attempts > SUSPECT_LOSSES
+            item_bytes, suspect = len(item.payload), item.attempts > SUSPECT_LOSSES
             # A worker loads a batch whole, so a large item would count against the memory of those before it.
-            alone = suspect or len(item.payload) > room
-            if batch and (alone or item.call.timeout != batch[0].call.timeout):
+            if batch and (suspect or item_bytes > room):
                 break
+            if item.call is not call:
+                if batch and item.call.timeout != batch[0].call.timeout:
+                    break
+                call = item.call if item.call.is_wanted() else None
             queue.popleft()
-            if item.call.is_wanted():
+            if call is not None:
                 batch.append(item)
-                room = 0 if suspect else room - len(item.payload)
+                room = 0 if suspect else room - item_bytes
         self.stir()
         return share, batch

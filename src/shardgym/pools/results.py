@@ -1,5 +1,6 @@
 """The caller's side of an item: pickling it, and waiting for its outcome alone or in a stream."""
 
+import functools
 from collections.abc import AsyncIterable, Iterable
 from typing import Any
 
@@ -30,7 +31,9 @@ class Single(Submission):
         try:
             payload = dumps(value)
         except BaseException as error:
-            self._resolve(Outcome(index, failure=failure_of(error, UNPICKLABLE)))
+            outcome = Outcome(index, failure=failure_of(error, UNPICKLABLE))
+            self._engine.metrics.count_one(outcome)
+            self.future.set_result(outcome)
             return
         try:
             self._engine.ledger.add(self)
@@ -59,12 +62,11 @@ class Single(Submission):
     def deliver(self, rows: list[Row]) -> None:
         self._engine.ledger.discard(self)
         if self.is_wanted():
-            self._engine.callbacks.hand_over(
-                lambda: self._resolve(outcome_of(rows[0], UNLOADABLE, masks=True))
-            )
+            self._engine.callbacks.hand_over(functools.partial(self._resolve, rows[0]))
 
-    def _resolve(self, outcome: Outcome) -> None:
-        self._engine.metrics.count([outcome])
+    def _resolve(self, row: Row) -> None:
+        outcome = outcome_of(row, UNLOADABLE, masks=True)
+        self._engine.metrics.count_one(outcome)
         self.future.set_result(outcome)
 
 

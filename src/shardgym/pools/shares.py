@@ -30,6 +30,10 @@ class Share:
         self.used_seconds = 0.0
         self.lease_turn = 0
 
+    @property
+    def lease_claim(self) -> tuple[int, int]:
+        return self.leased, self.lease_turn
+
 
 class Turns:
     """A free worker goes to the holder that has the fewest, and among those to the one that has used least.
@@ -47,34 +51,48 @@ class Turns:
         self._lease_turns = 0
 
     def next_for_items(self) -> Share | None:
-        waiting = [share for share in self.shares if share.items and not share.parked]
-        if len(waiting) < 2:
-            return waiting[0] if waiting else None
-        return min(waiting, key=lambda share: (share.batches, max(share.used_seconds, self._floor)))
+        first = None
+        for share in self.shares:
+            if (
+                share.items
+                and not share.parked
+                and (first is None or self._claim(share) < self._claim(first))
+            ):
+                first = share
+        return first
+
+    def _claim(self, share: Share) -> tuple[int, float]:
+        return share.batches, max(share.used_seconds, self._floor)
 
     def next_for_lease(self) -> Share | None:
-        waiting = [share for share in self.shares if share.leases and not share.parked]
-        return min(waiting, key=lambda share: (share.leased, share.lease_turn)) if waiting else None
+        first = None
+        for share in self.shares:
+            if share.leases and not share.parked and (first is None or share.lease_claim < first.lease_claim):
+                first = share
+        return first
 
     def is_contended(self, share: Share) -> bool:
         """Whether another holder has had items run lately."""
         return share is not self._latest or self._clock() < self._contended_until
 
-    @contextlib.contextmanager
-    def batch_of(self, share: Share) -> Iterator[None]:
+    def begin_batch(self, share: Share) -> float:
+        """The time, for `end_batch`."""
         began = self._clock()
         if share is not self._latest:
             self._latest, self._contended_until = share, began + _CONTENDED_SECONDS
         self._floor = share.used_seconds = max(share.used_seconds, self._floor)
         share.batches += 1
-        try:
-            yield
-        finally:
-            share.batches -= 1
+        return began
+
+    def end_batch(self, share: Share, began: float) -> None:
+        share.batches -= 1
+        # Time that nobody else wanted is not held against the holder.
+        if len(self.shares) > 1 and any(
+            other.items or other.batches for other in self.shares if other is not share
+        ):
             share.used_seconds += max(self._clock() - began, _LEAST_CHARGE_SECONDS)
-            # Time that nobody else wanted is not held against the holder.
-            if not any(other.items or other.batches for other in self.shares if other is not share):
-                self._floor = max(self._floor, share.used_seconds - _LEAST_CHARGE_SECONDS)
+        else:
+            share.used_seconds += _LEAST_CHARGE_SECONDS
 
     @contextlib.contextmanager
     def lease_of(self, share: Share) -> Iterator[None]:

@@ -13,7 +13,7 @@ from shardgym.outcome import Failure
 from shardgym.pools.finishing import finish
 from shardgym.pools.host import Report
 from shardgym.pools.host_connection import HostConnection
-from shardgym.pools.item import Item, is_suspect, note_starts
+from shardgym.pools.item import Item, is_suspect
 from shardgym.pools.journal import Request
 from shardgym.pools.lease_state import LeaseState
 from shardgym.pools.queue import PoolQueue
@@ -138,8 +138,11 @@ class Slot:
             share, batch = queue.take()
             if batch:
                 self.state, self._used = "busy", True
-                with queue.turns.batch_of(share):
+                began = queue.turns.begin_batch(share)
+                try:
                     alive = await self._run(share, batch)
+                finally:
+                    queue.turns.end_batch(share, began)
             else:
                 self.state = "idle"
                 alive = await queue.wait(self._used, _IDLE_CHECK_SECONDS) or await self._call("check")
@@ -154,15 +157,13 @@ class Slot:
             # A suspect is not blamed for a worker that was gone before it came.
             if is_suspect(held[0]) and not await self._call("check"):
                 return False
-            sent, began = True, asyncio.get_running_loop().time()
+            sent, began = True, queue.clock()
             report: Report | None = await self._call("run", request)
             while True:
                 if report is not None:
                     done = len(report.results.oks)
                     _, seconds, payloads = report.results
-                    note_starts(held, began, seconds)
-                    finish(held, report.results)
-                    began += sum(seconds)
+                    began = finish(held, report.results, began)
                     timed = done if report.alive else max(done - 1, 0)
                     share.pace.observe(timed, sum(seconds[:timed]), sum(map(len, payloads[:timed])))
                     held, running, answered = held[done:], report.running, answered or done > 0
@@ -173,6 +174,7 @@ class Slot:
                         return report.alive
                     queue.put_back(share, held[1:])
                     held = held[:1]
+                    held[0].queued_seconds = began - held[0].read_at  # For an end that brings no report.
                 if running and queue.must_give_way(share, held[0]):
                     await self._call("dismiss")
                     held[0].attempts += 1
