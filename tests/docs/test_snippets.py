@@ -19,6 +19,7 @@ PROGRAMS = {
     "README-python-1": r"(\d+ [01]\.0\n){16}",
     "api-python-1": r"ShardSet.*\b32\n",
     "api-python-2": "",
+    "groups-python-1": r"16 \[([01]\.0(, )?){4}\]\n",
     "gymnasium-python-1": r"(\d+\.0\n){10}",
     "gymnasium-python-2": r"1\.0\n",
     "models-python-1": "",
@@ -27,6 +28,7 @@ PROGRAMS = {
 PROGRAMS_WITH_NO_CLUSTER = {
     "api-python-3": "",
     "check-python-1": "✓ nodes",
+    "groups-python-2": "",
     "pools-python-1": r"0 1\.0\n1 0\.0\n",
     "pools-python-2": r"42\n",
     "pools-python-3": r"\[0\.0, 'timeout'\]",
@@ -94,6 +96,11 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program_runs_on_a_cluster(name, folder, ray_cluster):
     run_program(name, folder, PROGRAMS[name], RAY_ADDRESS=ray_cluster.address)
+
+
+@pytest.mark.nemo
+def test_verify_needs_no_policy(folder, ray_cluster):
+    run_program("verify-python-1", folder, r"^1\.0\n0\.0\n$", RAY_ADDRESS=ray_cluster.address)
 
 
 @pytest.mark.parametrize("name", PROGRAMS_WITH_NO_CLUSTER)

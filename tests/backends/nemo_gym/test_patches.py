@@ -3,16 +3,21 @@
 Each runs in a process of its own, as importing Gym changes the one that does it.
 """
 
+from pathlib import Path
+
 import pytest
 
+from shardgym.backends.nemo_gym import patches
 from tests.gym_support import POLICY_PATH, server_path
 from tests.support import python
 
 pytestmark = pytest.mark.nemo
 
 
-def holds(script, *arguments, cwd):
-    done = python("-c", f"from shardgym.backends.nemo_gym import patches\n{script}", *arguments, cwd=cwd)
+def holds(script, *arguments, cwd, env=None):
+    done = python(
+        "-c", f"from shardgym.backends.nemo_gym import patches\n{script}", *arguments, cwd=cwd, env=env
+    )
     assert done.returncode == 0, f"NeMo Gym no longer works as patches.py expects:\n{done.stderr}"
 
 
@@ -133,3 +138,31 @@ os.environ["NEMO_GYM_CONFIG_DICT"] = "{}"
 asyncio.run(main())
 """
     holds(script, cwd=tmp_path)
+
+
+def test_add_session_routes(tmp_path):
+    """As a server that is launched as Gym does gets them, and on the wheel's own classes."""
+    script = """
+import importlib
+from unittest.mock import Mock
+from fastapi.testclient import TestClient
+from nemo_gym.server_utils import ServerClient
+
+def serve(folder, name):
+    kind = getattr(importlib.import_module(f"resources_servers.{folder}.app"), name)
+    config = kind.model_fields["config"].annotation(host="", port=0, entrypoint="", name=folder)
+    server = kind(config=config, server_client=Mock(ServerClient))
+    client = TestClient(server.setup_webserver())
+    return server, client, client.post(patches.OFFER_PATH).json()
+
+*_, offer = serve("mcqa", "MCQAResourcesServer")
+assert (offer["mode"], offer["reads"], offer["closes"]) == ("stateless", False, False), offer
+*_, offer = serve("example_session_state_mgmt", "StatefulCounterResourcesServer")
+assert (offer["reads"], offer["freed"]) == (True, False) and "/increment_counter" in offer["paths"], offer
+server, client, offer = serve("example_multi_turn_gymnasium", "ExampleMultiTurnEnv")
+assert offer["is_gymnasium"], offer
+client.post("/reset", json={"responses_create_params": {"input": []}})
+assert server.session_turns and client.post(patches.RELEASE_PATH).is_success and not server.session_turns
+"""
+    site = Path(patches.__file__).with_name("stock_site")
+    holds(script, cwd=tmp_path, env={"PYTHONPATH": str(site), patches.RESOURCES_VARIABLE: "1"})

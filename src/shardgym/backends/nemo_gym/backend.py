@@ -133,7 +133,7 @@ class NemoGymBackend(Backend):
         if route in self._inventory.without_policy:
             raise unsupported(
                 f"Shard {self.context.shard.name!r} was started with no policy, for verify and episodes alone. "
-                "For rollouts, pass base_urls= and model_name= to build_sharded_gym_actors."
+                "For rollouts, pass base_urls= and model_name= at the start, or --base-url and --model-name."
             )
         with self._working(self._uses[route]):
             return await self._in_group(self._collect, _checked(row), route)

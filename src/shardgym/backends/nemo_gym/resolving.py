@@ -162,10 +162,13 @@ def _lacking_policy(parsed: DictConfig, inventory: Inventory) -> tuple[tuple[str
         return any(text in str(settings) for text in NO_POLICY.values())
 
     servers = inventory.servers
-    lacking = {name for name, server in servers.items() if server.type != _RESOURCES and has_stand_in(server)}
-    callers = [name for name, server in servers.items() if server.type != _RESOURCES]
-    for _ in callers:  # A verifier that may judge with the policy is no reason: many never do.
-        lacking |= {name for name in callers if any(ref.name in lacking for ref in servers[name].references)}
+    callers = {name for name, server in servers.items() if server.type != _RESOURCES}
+    lacking = {name for name in callers if has_stand_in(servers[name])}
+    # A verifier that may judge with the policy is no reason: many never do.
+    while more := {
+        name for name in callers - lacking if any(r.name in lacking for r in servers[name].references)
+    }:
+        lacking |= more
     needed = {each for name in servers.keys() - lacking for each in inventory.reachable(name)}
     return tuple(route for route, front in inventory.fronts.items() if front in lacking), frozenset(
         lacking - needed
