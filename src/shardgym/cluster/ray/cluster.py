@@ -20,6 +20,7 @@ from shardgym.cluster.ray import metrics as ray_metrics
 from shardgym.cluster.ray import private
 from shardgym.cluster.ray import state as ray_state
 from shardgym.cluster.ray.errors import translate
+from shardgym.cluster.ray.plain import Packed, pack, unpack
 from shardgym.cluster.silence import answer_within
 from shardgym.placement.resources import Node
 
@@ -36,14 +37,15 @@ class ShardgymActor:
         self._args = args
         self._object: object = None
 
-    async def call(self, method: str, args: tuple[Any, ...]) -> Any:
+    async def call(self, message: Packed) -> Packed:
+        method, args = unpack(message)
         if self._object is None:
             context = ray.get_runtime_context()
             site = Site(
                 context.get_node_id(), ray.util.get_node_ip_address(), context.gcs_address, os.getpid()
             )
             self._object = self._factory(site, *self._args)
-        return await getattr(self._object, method)(*args)
+        return pack(await getattr(self._object, method)(*args))
 
 
 @functools.cache
@@ -175,8 +177,8 @@ class RayCluster:
     async def call(self, actor: Any, method: str, *args: Any) -> Any:
         self._check_connected()
         try:
-            # As one tuple, which Ray pickles whole. It would walk through a list item by item.
-            return await actor.call.remote(method, args)
+            # At worst as one tuple, which Ray pickles whole. It would walk through a list item by item.
+            return unpack(await actor.call.remote(pack((method, args))))
         except Exception as error:
             raise translate(error) from None
 
