@@ -1,7 +1,6 @@
 """One shard's queue: it gives each group to the least-loaded replica, and takes back those of one that dies."""
 
 import asyncio
-import heapq
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -15,6 +14,7 @@ from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaTable
 from shardgym.shards.dispatch.connection import Connection
 from shardgym.shards.dispatch.crash_blame import Caught, Generation, judge
 from shardgym.shards.dispatch.records import Group, QueueSettings, ShardRow
+from shardgym.shards.dispatch.spreading import spread
 from shardgym.shards.dispatch.stranding import Stranding
 from shardgym.shards.dispatch.vetting import TRICKLE_SECONDS, Vetting
 from shardgym.shards.dispatch.waiting_groups import WaitingGroups
@@ -174,7 +174,9 @@ class ShardQueue:
             if self._queue and self._vetting.trial is not None:
                 self._send_by_lot()
             if self._queue and self._vetting.trial is None:
-                self._send_queue()
+                spread(
+                    self._queue, [each for each in self._usable if each is not self._quarantine], self._send
+                )
         settled, self._settled = self._settled, []
         for row in settled:
             row.group = None
@@ -188,42 +190,6 @@ class ShardQueue:
         group.attempts += 1
         group.awaited = len(group.rows) if group.attempts <= group.retries else None
         connection.add(group)
-
-    def _send_queue(self) -> None:
-        queue = self._queue
-        heap = [
-            (len(c.rows), c.last_turn, n, c) for n, c in enumerate(self._usable) if c is not self._quarantine
-        ]
-        heapq.heapify(heap)
-        parts = 2 * len(heap)
-        while queue and heap:
-            _, _, replica, connection = heap[0]
-            if connection.has_room(len((group := queue.first()).rows), queue.groups // parts):
-                queue.discard(group)
-                self._send(connection, group)
-                if len(heap) > 1:
-                    heapq.heapreplace(heap, (len(connection.rows), connection.last_turn, replica, connection))
-            else:
-                heapq.heappop(heap)
-        while queue.ranked and queue and self._send_ahead(queue.first().priority):
-            pass
-
-    def _send_ahead(self, priority: float) -> bool:
-        """Send the groups of this priority to full replicas where lesser rows wait. Says whether all have gone."""
-        queue = self._queue
-        heap = [
-            (ahead, n, c)
-            for n, c in enumerate(self._usable)
-            if c is not self._quarantine and (ahead := c.rows_ahead(priority)) is not None
-        ]
-        heapq.heapify(heap)
-        while heap and queue and (group := queue.first()).priority == priority:
-            ahead, n, connection = heapq.heappop(heap)
-            if connection.has_room_ahead(len(group.rows), ahead):
-                queue.discard(group)
-                self._send(connection, group)
-                heapq.heappush(heap, (ahead + len(group.rows), n, connection))
-        return bool(heap)
 
     def _send_by_lot(self) -> None:
         usable = [each for each in self._usable if each is not self._quarantine]
