@@ -235,8 +235,11 @@ class Contract:
                     list(futures.as_completed([engine.owner.submit({}) for _ in range(3)]))
                 elif how == 0:
                     engine.owner.metrics()
+                    engine.owner.submit({}).cancel()
+                    futures.wait([engine.owner.submit({}, repeats=2, deadline=60) for _ in range(2)])
                 elif how == 1:
                     list(engine.stream(numbered(8), group_size=4))
+                    list(engine.owner.run_groups(numbered(4), repeats=2, priority=1))
                 else:
                     list(engine.stream(numbered(8)))
 
@@ -252,6 +255,7 @@ class Contract:
                     struck += 1
                 if struck % 10 == 0:  # A lost wake-up or a stuck lock would stay so.
                     assert rewards(engine.stream(numbered(2))) == [0, 1]
+                    assert engine.owner.submit({}).result()
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, handler)
