@@ -62,4 +62,4 @@ def test_a_new_folder_gives_keys_defaults_checks_and_rows(tmp_path):
 def test_no_spec_imports_a_framework():
     script = "import sys; from shardgym.config.backend_specs import built_in; print(*built_in())\n"
     script += "print({'nemo_gym', 'gymnasium', 'numpy', 'ray', 'aiohttp', 'pydantic'} & set(sys.modules))"
-    assert python("-c", script).stdout == "nemo_gym python gymnasium\nset()\n"
+    assert python("-c", script).stdout == "nemo_gym python gymnasium openenv\nset()\n"

@@ -14,7 +14,7 @@ import pytest
 from gymnasium.error import ClosedEnvironmentError, ResetNeeded
 
 import shardgym as sg
-from shardgym.backends.gymnasium.wire import SECRET_BYTES, packet
+from shardgym.backends.wire import SECRET_BYTES, packet
 from shardgym.testing import FakeCluster
 from shardgym.vector.errors import RemoteEnvError, ReplicaLostError
 from tests.support import eventually

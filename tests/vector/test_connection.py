@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardgym.backends.gymnasium.wire import Endpoint, Inbox, packet
+from shardgym.backends.wire import Endpoint, Inbox, packet
 from shardgym.vector.connection import Connection, exchange
 
 

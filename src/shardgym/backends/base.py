@@ -1,11 +1,13 @@
 """What a backend is given, and what it provides."""
 
-from collections.abc import Callable, Mapping, Sequence
+import socket
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardgym.backends.models import Model
+from shardgym.backends.wire import Endpoint
 from shardgym.config.plan import ShardSpec
 from shardgym.errors import ShardGymError
 from shardgym.outcome import Failure
@@ -74,6 +76,10 @@ def _ignore(*args: object) -> None:
     pass
 
 
+async def _no_port(serve: object) -> Endpoint:
+    raise StartError("This BackendContext was made without `listen`.")
+
+
 @dataclass(frozen=True)
 class BackendContext:
     """One replica's settings, and its ways to report.
@@ -90,6 +96,7 @@ class BackendContext:
     or the running call's of an episode.
     `refuse(reason)` keeps new rows away, until `refuse("")`. `lose(reason, revivable, by_rows)` is `fail` that may
     be mended by `revive`, and that costs no restart if rows caused it.
+    `listen(serve)` offers a service on the worker's port: `serve` gets the socket of each caller who has its key.
     """
 
     shard: ShardSpec
@@ -111,6 +118,7 @@ class BackendContext:
     ticket: Callable[[], Ticket] = Ticket
     refuse: Callable[[str], None] = _ignore
     lose: Callable[[str, bool, bool], None] = _ignore
+    listen: Callable[[Callable[[socket.socket], None]], Awaitable[Endpoint]] = _no_port
 
 
 class StartError(ShardGymError):
@@ -157,6 +165,14 @@ class EpisodeEnv:
         """Let go of what is held. A call that has timed out may still be running."""
 
 
+def call_member(find: Callable[[str], Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """`EpisodeEnv.call` for a Python object. An attribute that is no method gives its value."""
+    if name.startswith("_"):  # The name may be the policy's choice.
+        raise AttributeError(f"{name!r} is private. Only public methods can be called.")
+    member = find(name)
+    return member(*args, **kwargs) if callable(member) or args or kwargs else member
+
+
 class Backend:
     """Subclass this, and name the class in a shard's `backend` as `pkg.mod:Class`."""
 
@@ -164,6 +180,10 @@ class Backend:
     serial = False
     #: Whether an episode's calls block, and so run on a thread of its own. If not, they run on the loop.
     episodes_block = True
+    #: Whether blocking episodes take turns on the main thread instead, as what they use is tied to one thread.
+    episodes_take_turns = False
+    #: The most episodes that one process can hold, if that may be fewer than `max_episodes`.
+    most_episodes: int | None = None
 
     def __init__(self, context: BackendContext) -> None:
         self.context = context

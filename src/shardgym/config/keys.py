@@ -18,6 +18,8 @@ PER_SHARD_KEYS = (
     "max_restarts",
     "max_in_flight",
     "health_timeout",
+    "max_episodes",
+    "episode_idle_timeout",
     *dict.fromkeys(key for spec in built_in().values() for key in spec.inherited_keys),
 )
 BLOCK_KEYS = SHARDING_KEYS + JOB_KEYS + PER_SHARD_KEYS

@@ -62,6 +62,8 @@ class ShardSpec:
     config: Mapping[str, Any] = field(repr=False)
     #: The keys of its backend that have no field above.
     settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    max_episodes: int = 10_000
+    episode_idle_timeout: float = 3600.0
 
     def setting(self, key: str) -> Any:
         """The value of any key that its backend declares."""

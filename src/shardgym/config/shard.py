@@ -83,6 +83,8 @@ def parse_shard(shard: Section, inherited: Sequence[Section]) -> ShardSpec:
         max_restarts=merged.integer("max_restarts", 3, least=0),
         max_in_flight=merged.integer("max_in_flight", 1024),
         health_timeout=merged.number("health_timeout", 10.0),
+        max_episodes=merged.integer("max_episodes", ShardSpec.max_episodes),
+        episode_idle_timeout=merged.number("episode_idle_timeout", ShardSpec.episode_idle_timeout),
         runtime_env=shard.section("runtime_env").values or None,
         config=plain_copy(config),
         settings={key: value for key, value in own.items() if key not in _FIELDS},

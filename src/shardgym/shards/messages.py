@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from shardgym.backends.base import Catalog
 from shardgym.backends.models import Model
+from shardgym.backends.wire import Endpoint
 from shardgym.cluster.protocol import ActorUnreachableError, ClusterError
 from shardgym.config.plan import Readiness
 from shardgym.errors import SetupKind
@@ -19,6 +20,10 @@ from shardgym.shipping import Imports
 PATIENCE = 3
 # How long `close()` may take before the worker is killed.
 CLOSE_SECONDS = 5.0
+# How long a row or call that has its outcome may keep the worker's thread, before the worker is killed.
+STUCK_SECONDS = 1.5
+# However crowded the worker is, a row or call gets at most this many times its timeout.
+MOST_STRETCH = 10
 WAITING_FOR_SERVICES = "waiting for services"
 
 
@@ -213,8 +218,20 @@ class Check:
     """Asks for `Checked`, or else `Failed`."""
 
 
+@dataclass(frozen=True)
+class Listen:
+    """Asks for `Listening`."""
+
+
+class Reviewed(NamedTuple):
+    """The answer to `Review`: the call's true failure."""
+
+    number: int
+    failure: Failure | None
+
+
 # Both number the rows of all clients from 1, in the order of sending. They start in that order too, or say `Overtook`.
-ToWorker = Start | Revive | Rows | CancelRows | Check
+ToWorker = Listen | Reviewed | Start | Revive | Rows | CancelRows | Check
 
 
 # From the worker to the actor.
@@ -278,4 +295,32 @@ class Failed:
     by_rows: bool = False
 
 
-FromWorker = Results | Progress | Announced | Note | Models | Refusing | Ready | Overtook | Checked | Failed
+class Listening(NamedTuple):
+    """Where episodes are served, or else why they cannot be."""
+
+    endpoint: Endpoint | str
+
+
+class Review(NamedTuple):
+    """A call of an episode has ended. `began` is by the loop's clock, which the actor shares."""
+
+    number: int
+    route: str
+    began: float
+    failure: Failure | None
+
+
+FromWorker = (
+    Listening
+    | Review
+    | Results
+    | Progress
+    | Announced
+    | Note
+    | Models
+    | Refusing
+    | Ready
+    | Overtook
+    | Checked
+    | Failed
+)

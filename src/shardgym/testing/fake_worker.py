@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from shardgym.backends.base import AGENT, Backend, BackendContext, Catalog, agent_map_of
 from shardgym.backends.registry import create_backend
+from shardgym.cluster.loop_thread import LoopThread
 from shardgym.config.backend_specs import spec_of
 from shardgym.errors import ShardGymError
 from shardgym.process.child import how_it_ended
@@ -89,7 +90,12 @@ class FakeWorker:
     can_block = False
 
     def __init__(
-        self, pid: int, log_dir: str, script: Script, on_messages: Callable[[list[Any]], None]
+        self,
+        pid: int,
+        log_dir: str,
+        script: Script,
+        on_messages: Callable[[list[Any]], None],
+        loop_thread: LoopThread,
     ) -> None:
         self.pid = pid
         self.log_dir = log_dir
@@ -101,7 +107,7 @@ class FakeWorker:
         self._actor_context = contextvars.copy_context()
         self._outbox: list[bytes] = []
         self._exit: asyncio.Future[int] = self._loop.create_future()
-        self._runner = Runner(self._reply, self.shared, self._create)
+        self._runner = Runner(self._reply, self.shared, self._create, loop_thread)
         self.process.context.run(KILL_WORKER.set, self.kill)
 
     def _create(self, context: BackendContext) -> Backend:

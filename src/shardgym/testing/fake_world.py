@@ -120,6 +120,7 @@ class World:
             assignment.log_dir or "",
             self.scripts[assignment.shard],
             tasks.guarded(on_messages),
+            self.loop_thread,
         )
         self.actors[site.pid].worker = worker
         return worker

@@ -3,11 +3,15 @@
 import asyncio
 import contextvars
 import selectors
+import socket
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from shardgym.backends.listener import Listener
 from shardgym.cluster.loop_thread import LoopThread
+
+_LULL_SECONDS = 1.0
 
 
 class Process:
@@ -33,6 +37,7 @@ class _JumpingSelector(selectors.DefaultSelector):
         super().__init__()
         self.now = 0.0
         self.demands: deque[Callable[[], bool]] = deque()
+        self.patient_demands: deque[Callable[[], bool]] = deque()
         self.threads = 0
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
@@ -40,6 +45,12 @@ class _JumpingSelector(selectors.DefaultSelector):
             return events
         while self.demands and self.demands[0]():  # One that is not met is enough, however many callers wait.
             self.demands.popleft()
+        while self.patient_demands and self.patient_demands[0]():
+            self.patient_demands.popleft()
+        if self.patient_demands and not self.demands:
+            if events := super().select(_LULL_SECONDS):
+                return events
+            self.demands.append(self.patient_demands.popleft())
         if timeout is None or not self.demands or self.threads:
             return super().select()
         self.now += timeout
@@ -52,6 +63,7 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
         super().__init__(self.clock)
         # The default of a nanosecond would be lost in rounding once the clock shows some months.
         self._clock_resolution = 1e-6
+        self._listeners: dict[tuple[str, int], tuple[asyncio.Server, Any, contextvars.Context]] = {}
 
     def time(self) -> float:
         return self.clock.now
@@ -69,6 +81,20 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
         if (process := CURRENT.get()) is None:
             return super().call_at(when, callback, *args, context=context)
         return super().call_at(when, lambda: process.alive and callback(*args), context=context)
+
+    async def create_server(self, factory: Any, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+        server = await super().create_server(factory, *args, **options)
+        if isinstance(getattr(factory, "__self__", None), Listener):
+            self._listeners[server.sockets[0].getsockname()[:2]] = server, factory, contextvars.copy_context()
+        return server
+
+    async def create_connection(self, factory: Any, *address: Any, **options: Any) -> Any:  # type: ignore[override]
+        """A worker is reached through a socket pair. What TCP has on its way would not keep the clock still."""
+        if (found := self._listeners.get(address)) is None or not found[0].is_serving():
+            return await super().create_connection(factory, *address, **options)
+        (_, greet, context), (ours, theirs) = found, socket.socketpair()
+        context.copy().run(self.create_task, self.connect_accepted_socket(greet, theirs))
+        return await super().create_connection(factory, sock=ours)
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
         """Work on a real thread takes no virtual time."""
@@ -91,3 +117,6 @@ class VirtualLoopThread(LoopThread):
 
     def demand_time(self, until: Callable[[], bool]) -> None:
         self.post(lambda: self._virtual.clock.demands.append(until))
+
+    def demand_time_in_a_lull(self, until: Callable[[], bool]) -> None:
+        self.post(lambda: self._virtual.clock.patient_demands.append(until))

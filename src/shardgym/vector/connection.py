@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from shardgym.backends.gymnasium.wire import Endpoint, Inbox
+from shardgym.backends.wire import Endpoint, Inbox
 from shardgym.outcome import Failure
 
 # A dead node closes no socket, so a wait asks this often whether the replica has been given up.

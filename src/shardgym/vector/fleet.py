@@ -10,7 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Protocol
 
-from shardgym.backends.gymnasium.wire import Description, Endpoint, Offer, Order, Raised, packet, spread
+from shardgym.backends.gymnasium.wire import Description, Offer, Order, Raised, spread
+from shardgym.backends.wire import Endpoint, packet
 from shardgym.errors import ClosedError
 from shardgym.outcome import Failure
 from shardgym.shipping import dumps

@@ -1,15 +1,15 @@
 """The `gymnasium` backend."""
 
 import contextlib
-import copy
 from collections import deque
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from shardgym.backends.base import Backend, BackendContext, Catalog, StartError
+from shardgym.backends.base import Backend, BackendContext, Catalog, EpisodeEnv, StartError
 from shardgym.backends.blocking import call_blocking
 from shardgym.backends.gymnasium.wire import Offer, spread
+from shardgym.backends.python.backend import own_options
 
 try:
     import gymnasium
@@ -20,7 +20,7 @@ except ModuleNotFoundError as missing:
     ) from None
 
 from shardgym.backends.gymnasium.env_slice import Env, close_all
-from shardgym.backends.gymnasium.episodes import play, read_episode
+from shardgym.backends.gymnasium.episodes import SteppedEnv, play, read_episode
 from shardgym.backends.gymnasium.server import SliceServer
 
 _EXAMPLE_ROWS = Path(__file__).with_name("example.jsonl")
@@ -29,8 +29,8 @@ _EXAMPLE_ROWS = Path(__file__).with_name("example.jsonl")
 class GymnasiumBackend(Backend):
     """Builds its share of `num_envs` at start-up, so that a broken env fails there.
 
-    Those go to whoever asks first, and more are built on demand. No env is ever shared: each vector env has
-    its own, and rows have one.
+    Those go to whoever asks first, and more are built on demand. No env is ever shared: each vector env and
+    each episode has its own, and rows have one.
     """
 
     serial = True
@@ -63,7 +63,7 @@ class GymnasiumBackend(Backend):
         return replace(self.own_routes(), extra=extra)
 
     def _make(self) -> Env:
-        return gymnasium.make(self._env_id, **copy.deepcopy(dict(self.context.shard.options)))
+        return gymnasium.make(self._env_id, **own_options(self.context))
 
     def _take(self) -> Env:
         return self._unused.popleft() if self._unused else self._make()
@@ -82,6 +82,9 @@ class GymnasiumBackend(Backend):
             raise
         self._episode_env = env
         return result
+
+    def episode(self, row: Any, route: str) -> EpisodeEnv:
+        return SteppedEnv(self._make, row)
 
     async def close(self) -> None:
         if self._listening:

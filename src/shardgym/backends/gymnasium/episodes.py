@@ -1,16 +1,16 @@
-"""A row as one whole episode: a seed and a policy go in, and the return comes out."""
+"""A row as one episode: played whole by the policy that it names, or stepped by the trainer."""
 
 import copy
 import difflib
 import functools
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from shardgym.backends.base import StartError
+from shardgym.backends.base import EpisodeEnv, StartError, call_member
 from shardgym.backends.gymnasium.env_slice import Env
 from shardgym.backends.python.backend import import_object
 from shardgym.config.fields import Section, shown
@@ -117,6 +117,33 @@ def play(env: Env, episode: Episode) -> dict[str, Any]:
     if episode.record:
         result.update(observations=observations, actions=actions, rewards=rewards)
     return result
+
+
+class SteppedEnv(EpisodeEnv):
+    """Raises `ShardConfigError` for a bad row. Its `options` may be named `reset_options`, as for a rollout."""
+
+    def __init__(self, make: Callable[[], Env], row: Any) -> None:
+        if isinstance(row, Mapping):
+            options = row.get("options", row.get("reset_options"))
+            if not isinstance(options, Mapping | None):
+                raise ShardConfigError(f"row.options: must be a mapping, not {shown(options)}.")
+            row = {"seed": row.get("seed"), "reset_options": options}
+        self._episode = read_episode(row)
+        self._seeded = row.get("seed") is not None
+        self._env = make()
+
+    def reset(self) -> Any:
+        seed = self._episode.seed if self._seeded else None
+        return self._env.reset(seed=seed, options=copy.deepcopy(self._episode.reset_options))
+
+    def step(self, action: Any) -> Any:
+        return self._env.step(action)
+
+    def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return call_member(self._env.get_wrapper_attr, name, args, kwargs)
+
+    def close(self) -> None:
+        self._env.close()
 
 
 def _random_policy(env: Env, seed: int) -> Callable[[Any], Any]:

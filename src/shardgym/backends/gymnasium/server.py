@@ -2,28 +2,23 @@
 
 import asyncio
 import contextlib
-import errno
-import hmac
 import logging
 import pickle
-import secrets
 import socket
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from shardgym.backends.base import BackendContext, StartError
+from shardgym.backends.base import BackendContext
 from shardgym.backends.blocking import outside_loop
 from shardgym.backends.gymnasium.env_slice import Env, EnvSlice, close_all
-from shardgym.backends.gymnasium.wire import SECRET_BYTES, Endpoint, Inbox, Order, Raised, packet
+from shardgym.backends.gymnasium.wire import Order, Raised
+from shardgym.backends.wire import Endpoint, Inbox, packet
 from shardgym.outcome import Failure
 from shardgym.redaction import find_secrets, redact
 from shardgym.shipping import dumps
 
 logger = logging.getLogger(__name__)
-
-# Callers that have not shown the key. Beyond this many, the one that has waited longest is dropped.
-_MOST_STRANGERS = 64
 
 
 @dataclass
@@ -41,28 +36,30 @@ class SliceServer:
         self._make = make
         self._secrets = find_secrets(context.shard.options)
         self._sessions: dict[str, _Session] = {}
-        self._connections: dict[_Connection, None] = {}
+        self.connections: set[_Connection] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
 
     async def listen(self) -> Endpoint:
         """Raises `StartError` if there is no port."""
-        listener = _bind(self._context.node_address, self._context.ports)
-        host, port = listener.getsockname()[:2]
-        self.endpoint = Endpoint(
-            host, port, secrets.token_bytes(SECRET_BYTES), secrets.token_bytes(SECRET_BYTES)
-        )
-        server = await asyncio.get_running_loop().create_server(lambda: _Connection(self), sock=listener)
+        endpoint = await self._context.listen(self._adopt)
         self._life = asyncio.create_task(asyncio.Event().wait())
-        self._life.add_done_callback(lambda _: self._hang_up(server))
-        return self.endpoint
+        self._life.add_done_callback(lambda _: self._hang_up())
+        return endpoint
+
+    def _adopt(self, own: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        self._tasks.add(
+            task := loop.create_task(loop.connect_accepted_socket(lambda: _Connection(self), own))
+        )
+        task.add_done_callback(self._tasks.discard)
 
     @property
     def is_alive(self) -> bool:
         """A fake cluster kills a worker by cancelling its tasks, so the sockets are tied to one."""
         return not self._life.cancelling()
 
-    def _hang_up(self, server: asyncio.Server) -> None:
-        server.close()
-        for connection in list(self._connections):
+    def _hang_up(self) -> None:
+        for connection in list(self.connections):
             connection.abort()
 
     def stop(self) -> None:
@@ -73,14 +70,8 @@ class SliceServer:
         sessions, self._sessions = self._sessions, {}
         close_all([session.envs for session in sessions.values()])
 
-    def admit(self, connection: "_Connection") -> None:
-        self._connections[connection] = None
-        strangers = [known for known in self._connections if not known.inbox.trusted]
-        for stranger in strangers[:-_MOST_STRANGERS]:
-            stranger.abort()
-
     def forget(self, connection: "_Connection") -> None:
-        self._connections.pop(connection, None)
+        self.connections.discard(connection)
         session = connection.session
         if session is not None and session.connection is connection and self.is_alive:
             try:
@@ -151,18 +142,14 @@ class SliceServer:
 
 class _Connection(asyncio.BufferedProtocol):
     def __init__(self, server: SliceServer) -> None:
-        self.inbox = Inbox()
+        self.inbox = Inbox(trusted=True)
         self.session: _Session | None = None
         self.seconds = 0.0
         self._server = server
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        own = transport.get_extra_info("socket")
-        own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # A caller whose node has died sends nothing more, and its envs must still be closed.
-        own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        self._server.admit(self)
+        self._server.connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.forget(self)
@@ -174,38 +161,8 @@ class _Connection(asyncio.BufferedProtocol):
         return self.inbox.space()
 
     def buffer_updated(self, nbytes: int) -> None:
-        try:
-            message = self.inbox.advance(nbytes)
-        except ConnectionError:
-            self.abort()
-            return
-        if message is None or not self._server.is_alive:
-            return
-        body, self.seconds = message
-        if self.inbox.trusted:
+        if (message := self.inbox.advance(nbytes)) is not None and self._server.is_alive:
+            body, self.seconds = message
             reply = self._server.answer(self, body)
             if self._server.is_alive:
                 self._transport.write(packet(reply))
-        elif hmac.compare_digest(body, self._server.endpoint.key):
-            self.inbox.trusted = True
-            self._transport.write(packet(self._server.endpoint.proof))
-        else:
-            self.abort()
-
-
-def _bind(host: str, ports: range) -> socket.socket:
-    """Take the highest free port of the replica's slice, which leaves the low ones to the envs."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    for port in reversed(ports or [0]):
-        try:
-            return socket.create_server((host, port), family=family)
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE:
-                raise StartError(
-                    f"Cannot listen on {host}, port {port}: {error}. Check the node's address, and the shard's "
-                    "port_range_low and port_range_high."
-                ) from None
-    raise StartError(
-        f"Every port of this replica's slice ({ports.start}-{ports.stop - 1}) is taken on {host}. "
-        "Widen or move the shard's port_range_low and port_range_high."
-    )

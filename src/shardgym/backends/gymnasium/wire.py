@@ -1,30 +1,12 @@
-"""What crosses between a vector env and a worker.
+"""What crosses between a vector env and a worker. Each request gets one reply before the next is sent."""
 
-They talk over a socket of their own, as one Ray call takes longer than stepping a slice of cheap envs. Each
-request gets one reply before the next is sent. The first two messages are plain secrets, which Ray has
-delivered, and neither side unpickles anything until it has seen the other's.
-"""
-
-import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+from shardgym.backends.wire import Endpoint
 from shardgym.outcome import Failure
 
-SECRET_BYTES = 32
 LOST_FLAG = "replica_lost"
-# The size of the body, and for a request the seconds that it may take.
-_HEADER = struct.Struct("<Qd")
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    """Where one life of a replica listens. The caller sends `key`, and the worker answers with `proof`."""
-
-    host: str
-    port: int
-    key: bytes = field(repr=False)
-    proof: bytes = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -77,41 +59,3 @@ def spread(num_envs: int, replicas: int) -> list[range]:
     size, left_over = divmod(num_envs, replicas)
     starts = [replica * size + min(replica, left_over) for replica in range(replicas + 1)]
     return list(map(range, starts, starts[1:]))
-
-
-def packet(body: bytes, seconds: float = 0.0) -> bytes:
-    return _HEADER.pack(len(body), seconds) + body
-
-
-class Inbox:
-    """Receives one message at a time, straight into a buffer that is used again.
-
-    Until it is `trusted` it takes no more than a secret, so a stranger cannot make it allocate.
-    """
-
-    def __init__(self) -> None:
-        self.trusted = False
-        self._buffer = memoryview(bytearray(4096))
-        self._filled = 0
-
-    def space(self) -> memoryview:
-        """Where to put the next bytes."""
-        return self._buffer[self._filled :]
-
-    def advance(self, count: int) -> tuple[memoryview, float] | None:
-        """The body and its seconds, if these bytes complete it. Raises `ConnectionError` for nonsense."""
-        self._filled += count
-        if self._filled < _HEADER.size:
-            return None
-        size, seconds = _HEADER.unpack_from(self._buffer)
-        end = _HEADER.size + size
-        if self._filled > end or not (self.trusted or size == SECRET_BYTES):
-            raise ConnectionError("the other side does not speak this protocol")
-        if self._filled == end:
-            self._filled = 0
-            return self._buffer[_HEADER.size : end], seconds
-        if end > len(self._buffer):
-            larger = memoryview(bytearray(end + end // 8))
-            larger[: self._filled] = self._buffer[: self._filled]
-            self._buffer = larger
-        return None

@@ -12,7 +12,7 @@ from shardgym.config.readiness import is_http_url
 _JUDGE_NAME = re.compile(r"[a-z][a-z0-9_]*")
 
 
-def _entrypoint(shard: Section, key: str) -> str | type | None:
+def read_entrypoint(shard: Section, key: str) -> str | type | None:
     if isinstance(given := shard.values.get(key), type):
         return given
     entrypoint = shard.text(key, None)
@@ -44,7 +44,7 @@ def _judges(shard: Section, key: str) -> dict[str, dict[str, Any]]:
 SPEC = BackendSpec(
     backend="shardgym.backends.python.backend:PythonBackend",
     survey=survey_routes,
-    keys={"entrypoint": _entrypoint, "options": read_mapping, "routes": read_routes, "judges": _judges},
+    keys={"entrypoint": read_entrypoint, "options": read_mapping, "routes": read_routes, "judges": _judges},
     required={"entrypoint": "Name the class as 'pkg.mod:Class'."},
     rank=2,
 )

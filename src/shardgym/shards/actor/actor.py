@@ -8,11 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from shardgym.backends.base import Catalog, StartError
+from shardgym.backends.wire import Endpoint
 from shardgym.cluster.protocol import Site
 from shardgym.config.plan import Readiness
 from shardgym.outcome import Failure
 from shardgym.redaction import redact
 from shardgym.runtime.tasks import Tasks
+from shardgym.shards.actor.call_reviews import CallReviews
 from shardgym.shards.actor.holds import Holds
 from shardgym.shards.actor.readiness import fetch_over_http, pass_gate
 from shardgym.shards.actor.row_deadlines import RowDeadlines
@@ -30,6 +32,8 @@ from shardgym.shards.messages import (
     FromWorker,
     Hold,
     Life,
+    Listen,
+    Listening,
     Models,
     News,
     Note,
@@ -40,11 +44,13 @@ from shardgym.shards.messages import (
     Refusing,
     Report,
     Results,
+    Review,
     Revive,
     Rows,
     Start,
 )
-from shardgym.shards.worker.shared_state import EXECUTING
+from shardgym.shards.worker.failures import redacted
+from shardgym.shards.worker.shared_state import CALLS_DUE, CALLS_SERVED, EXECUTING
 
 # Above this, Ray passes a result through shared memory, and the driver's loop never copies it.
 _LARGE_RESULT_BYTES = 100_000
@@ -61,6 +67,7 @@ class ReplicaActor:
     _gateway: Gateway
     _deadlines: RowDeadlines
     _checks: WorkerChecks
+    _reviews: CallReviews
 
     def __init__(self, site: Site) -> None:
         self._site = site
@@ -78,6 +85,7 @@ class ReplicaActor:
         self._services: ServiceWatch | None = None
         self._ending: asyncio.Task[None] | None = None
         self._death: Death | None = None
+        self._listening: asyncio.Future[Endpoint | str] | None = None
         self._tasks = Tasks(lambda failure: self._end(Death(failure.message), 0))
         self._lasting = Tasks(lambda failure: self._end(Death(failure.message), 0))  # Across generations.
 
@@ -100,6 +108,8 @@ class ReplicaActor:
             self._death = Death(f"Cannot start the worker: {error}. Check nemo_gym_log_dir.", "error")
             return self._report()
         self._launched = True
+        self._reviews = CallReviews(self._worker, gateway, self._lasting.call_later)
+        gateway.on_use = self._reviews.begin
         gateway.add(assignment.models)
         self._begin_generation(life, last_number=0)
         addresses = (site.node_address, site.cluster_address, gateway.url)
@@ -152,6 +162,13 @@ class ReplicaActor:
         if self._launched and policy.version > self._gateway.policy.version:
             self._gateway.steer(policy)
             self._apply_holds()
+
+    async def episode_endpoint(self) -> Endpoint | str:
+        """Where the worker serves episodes, or why it cannot."""
+        if self._listening is None:
+            self._listening = asyncio.get_running_loop().create_future()
+            self._worker.send(Listen())
+        return await asyncio.shield(self._listening)
 
     async def condemn(self, generation: int, reason: str) -> None:
         """A client has found that this generation does not serve."""
@@ -217,7 +234,7 @@ class ReplicaActor:
             catalog=self._catalog,
             serial=self._launched and self._deadlines.serial,
             notes=tuple(self._notes),
-            served=self._deadlines.served if self._launched else 0,
+            served=self._deadlines.served + self._worker.shared[CALLS_SERVED] if self._launched else 0,
             loads=self._deadlines.mailboxes.loads() if self._launched else {},
             traffic=self._gateway.traffic(),
             policy_version=self._gateway.policy.version,
@@ -232,11 +249,11 @@ class ReplicaActor:
         return redact(text, (*self._assignment.secrets, self._gateway.secret))
 
     def _clean(self, failure: Failure) -> Failure:
-        trace = failure.traceback and self._redact(failure.traceback)
-        return replace(failure, message=self._redact(failure.message), traceback=trace)
+        return redacted(failure, (*self._assignment.secrets, self._gateway.secret))
 
     def _apply_holds(self) -> None:
         policy = self._gateway.policy
+        self._reviews.note_state(self._holds.outage, policy.paused and not policy.overdue)
         if self._ending is None:
             self._deadlines.set_hold(
                 self._holds.current(policy), clocks_run=not policy.paused or policy.overdue
@@ -257,6 +274,14 @@ class ReplicaActor:
                 return
             case Checked():
                 self._checks.answered = True
+                return
+            case Review():
+                self._reviews.take(message)
+                return
+            case Listening(endpoint) if self._listening is not None:
+                self._listening.set_result(endpoint)
+                if isinstance(endpoint, str):  # A port may be free the next time.
+                    self._listening = None
                 return
             case Progress(detail=detail) if self._backend_ready:
                 self._deadlines.hint = detail
@@ -330,6 +355,7 @@ class ReplicaActor:
             return
         watch = ServiceWatch(lambda: self._unserved(readiness), self._fetch(), self._take_complaints)
         self._services = self._deadlines.services = watch
+        self._reviews.begin(watch)
         self._lasting.spawn(watch.run())
 
     def _take_complaints(self, complaints: str) -> None:
@@ -343,7 +369,8 @@ class ReplicaActor:
 
     async def _watch_worker(self) -> None:
         obituary, own_doing = await self._worker.ended()
-        self._end(Death(obituary, by_row=own_doing and self._worker.shared[EXECUTING] != 0), 0)
+        busy = self._worker.shared[EXECUTING] or self._worker.shared[CALLS_DUE]
+        self._end(Death(obituary, by_row=own_doing and bool(busy)), 0)
 
     async def _keep_checking(self) -> None:
         self._end(await self._checks.until_failure(), 0)

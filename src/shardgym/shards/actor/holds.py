@@ -30,7 +30,7 @@ class Holds:
         return Hold("serving", self.refusal) if self.refusal else None
 
     @staticmethod
-    def overlap(complaints: str) -> Failure:
+    def overlap(complaints: str, what: str = "row") -> Failure:
         return Failure(
-            "crashed", f"A service was down while the row ran: {complaints}. Check it.", "ServiceDown"
+            "crashed", f"A service was down while the {what} ran: {complaints}. Check it.", "ServiceDown"
         )

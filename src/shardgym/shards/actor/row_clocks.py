@@ -4,9 +4,8 @@ import asyncio
 from collections.abc import Callable
 
 from shardgym.runtime.tasks import Tasks
+from shardgym.shards.messages import MOST_STRETCH
 
-# However crowded the worker is, a row gets at most this many times its timeout.
-_MOST_STRETCH = 10
 _LEAST_CREDIT_SECONDS = 0.1
 
 
@@ -34,7 +33,7 @@ class RowClocks:
         return self._stopped is None
 
     def start(self, number: int, seconds: float) -> None:
-        self._accounts[number] = self._blocked, (_MOST_STRETCH - 1) * seconds
+        self._accounts[number] = self._blocked, (MOST_STRETCH - 1) * seconds
         self.set(number, seconds)
 
     def set(self, number: int, seconds: float) -> None:

@@ -13,18 +13,16 @@ from shardgym.shards.actor.failure_streaks import FailureStreaks, fingerprints
 from shardgym.shards.actor.mailboxes import Mailbox, Mailboxes
 from shardgym.shards.actor.row_clocks import RowClocks
 from shardgym.shards.actor.service_watch import ServiceWatch
-from shardgym.shards.actor.stragglers import STUCK_SECONDS, Stragglers
+from shardgym.shards.actor.stragglers import Stragglers
 from shardgym.shards.actor.worker_handle import Worker
-from shardgym.shards.gateway.gateway import Gateway
-from shardgym.shards.messages import PATIENCE, CancelRows, Death, Hold, News, Results, Rows
+from shardgym.shards.gateway.gateway import CLOSING_SECONDS, Gateway
+from shardgym.shards.messages import PATIENCE, STUCK_SECONDS, CancelRows, Death, Hold, News, Results, Rows
 from shardgym.shards.worker.shared_state import EXECUTING, INTERRUPT, STARTED
 
 # A row's clock starts when a tick sees that it has begun, so a quick row never costs a timer.
 _TICK_SECONDS = 0.05
 # Where rows run in turn, results wait this long at most for half of their client's rows to be done.
 _GATHER_SECONDS = 0.15
-# The time that the gateway gets to see that a client has closed a connection.
-_CLOSING_SECONDS = 0.25
 _OWN_FAILURES = ("error", "timeout", "masked")
 
 
@@ -144,7 +142,7 @@ class RowDeadlines:
             deliver: Callable[[], None] = functools.partial(self._deliver, results)
             if self.services is not None:
                 deliver = functools.partial(self.services.vouch, min(results.seconds), deliver)
-            self._tasks.call_later(_CLOSING_SECONDS * in_doubt, deliver)
+            self._tasks.call_later(CLOSING_SECONDS * in_doubt, deliver)
 
     def _deliver(self, results: Results) -> None:
         if self.ending:  # The errors that dropping the rows causes are not their outcomes.
@@ -208,9 +206,7 @@ class RowDeadlines:
 
     def are_being_dropped(self) -> bool:
         """Whether a request may be ending only because its row has."""
-        return (
-            self.ending or bool(self._stragglers) or self._loop.time() - self._dropped_at < _CLOSING_SECONDS
-        )
+        return self.ending or bool(self._stragglers) or self._loop.time() - self._dropped_at < CLOSING_SECONDS
 
     def fail(self, numbers: list[int], failure: Failure) -> None:
         """Give rows this outcome, with any result that they have, and end their work."""

@@ -4,11 +4,8 @@ import asyncio
 from collections.abc import Callable, Collection, Mapping
 
 from shardgym.shards.actor.worker_handle import Worker
-from shardgym.shards.messages import PATIENCE
+from shardgym.shards.messages import PATIENCE, STUCK_SECONDS
 from shardgym.shards.worker.shared_state import EXECUTING, INTERRUPT, STARTED
-
-# How long such a row may keep the worker's thread before the worker is killed.
-STUCK_SECONDS = 1.5
 
 
 class Stragglers:

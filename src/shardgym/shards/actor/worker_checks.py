@@ -5,7 +5,7 @@ import asyncio
 from shardgym.cluster.silence import BEATS
 from shardgym.shards.actor.worker_handle import Worker
 from shardgym.shards.messages import PATIENCE, Check, Death
-from shardgym.shards.worker.shared_state import EXECUTING, HELD_UNTIL
+from shardgym.shards.worker.shared_state import CALLS_DUE, EXECUTING, HELD_UNTIL
 
 
 class WorkerChecks:
@@ -19,15 +19,15 @@ class WorkerChecks:
         while idle_beats < BEATS * PATIENCE:
             await asyncio.sleep(self._limit / BEATS)
             shared = self._worker.shared
-            if 0 < shared[HELD_UNTIL] < asyncio.get_running_loop().time() * 1000:
+            now = asyncio.get_running_loop().time() * 1000
+            if 0 < shared[HELD_UNTIL] < now or 0 < shared[CALLS_DUE] < now:
                 reason = "The worker process was killed: a call to its environments ran past its timeout."
                 return Death(reason, deliberate=True)
             if self.answered:
                 self.answered, idle_beats = False, 0
                 self._worker.send(Check())
-            elif (
-                not shared[HELD_UNTIL] and not shared[EXECUTING]
-            ):  # Busy is not dead, and has its own deadline.
+            elif not (shared[HELD_UNTIL] or shared[EXECUTING] or shared[CALLS_DUE]):
+                # Busy is not dead, and has its own deadline.
                 idle_beats += 1
         seconds = self._limit * PATIENCE
         return Death(f"The worker process has not answered check() for {seconds:g} s, and runs no row.")

@@ -17,8 +17,7 @@ from shardgym.process.tree import send_signal
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.messages import Assignment, FromWorker, ToWorker
 from shardgym.shards.worker.frames import FrameReader, frame
-from shardgym.shards.worker.main import INTERRUPT_SIGNAL
-from shardgym.shards.worker.shared_state import SIZE_BYTES, open_shared_state
+from shardgym.shards.worker.shared_state import INTERRUPT_SIGNAL, SIZE_BYTES, open_shared_state
 
 _SOCKET_BUFFER_BYTES = 4 * 2**20
 _READ_BYTES = 2**20

@@ -5,6 +5,7 @@ import contextlib
 import os
 import secrets
 import socket
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,11 +18,16 @@ from shardgym.runtime.tasks import Tasks
 from shardgym.shards.gateway.setbacks import CONNECT_SECONDS
 from shardgym.shards.gateway.traces import RunningRows, Trace
 from shardgym.shards.gateway.upstream import Upstream
-from shardgym.shards.messages import PolicyState, Traffic
+from shardgym.shards.messages import PolicyState, Review, Traffic
+from shardgym.shards.worker.shared_state import FIRST_CALL
 
 if TYPE_CHECKING:
     from shardgym.shards.gateway.server import Server
 
+# The time that the gateway gets to see that a client has closed a connection.
+CLOSING_SECONDS = 0.25
+# A call's trace stays if its episode was closed under it. Beyond this many, the oldest go.
+_MOST_CALL_TRACES = 100_000
 _FILE_POLL_SECONDS = 0.5
 _START_POLL_SECONDS = 1.0
 
@@ -35,12 +41,15 @@ class Gateway:
         self.url = ""
         # Other users of the host can reach the port, and the gateway adds the keys.
         self.secret = secrets.token_hex(16)
+        self.on_use: Callable[[], None] = lambda: None  # Called before the first request is read.
         self.tasks = tasks
         self.policy = policy
         self.upstreams: dict[str, Upstream] = {}
         self.traces: dict[int, Trace] = {}
         # Requests under way that name no running row: the model, the last row begun by then, the time, the outage.
         self.unnamed: dict[object, tuple[Upstream, int, float, Callable[[], Failure | None]]] = {}
+        self._call_traces: OrderedDict[int, Trace] = OrderedDict()
+        self._unaccounted: dict[Upstream, tuple[float, Failure]] = {}  # The last such failure, and its time.
         self._endpoint_timeout = endpoint_timeout
         self._listener: socket.socket | None = None
         self._server: Server | None = None
@@ -56,6 +65,7 @@ class Gateway:
         from shardgym.shards.gateway.server import Server
 
         asyncio.get_running_loop().remove_reader(listener)
+        self.on_use()
         self._server = Server(self)
         self.tasks.spawn(self._server.listen(listener))
 
@@ -137,13 +147,28 @@ class Gateway:
         return {name: upstream.traffic for name, upstream in self.upstreams.items() if upstream.requests}
 
     def trace(self, number: int) -> Trace | None:
+        if number >= FIRST_CALL:
+            if len(self._call_traces) > _MOST_CALL_TRACES:
+                self._call_traces.popitem(last=False)
+            return self._call_traces.setdefault(number, Trace())
         if number not in self.traces and self.rows.is_running(number):
             self.traces[number] = Trace()
         return self.traces.get(number)
 
-    def unaccounted(self, upstream: Upstream, last_begun: int) -> list[int]:
-        """The rows that a request with no row's number may belong to."""
-        return self.rows.begun(upstream.model.routes, last_begun)
+    def fail_unaccounted(self, upstream: Upstream, last_begun: int, failure: Failure) -> None:
+        """Fail the rows, and the calls of episodes, that a request with no number may belong to."""
+        self._unaccounted[upstream] = asyncio.get_running_loop().time(), failure
+        self.rows.fail(self.rows.begun(upstream.model.routes, last_begun), failure)
+
+    def review_call(self, call: Review, seconds: float) -> Failure | None:
+        """As `review`, for a call of an episode."""
+        trace = self._call_traces.pop(call.number, None)
+        for upstream, (at, failure) in self._unaccounted.items():
+            if at >= call.began and _is_for(upstream, call.route):
+                return failure
+        if trace is not None:
+            return trace.given_up or trace.review(call.failure, seconds)[0]
+        return self.review(0, call.route, call.failure, seconds)[0]
 
     def review(
         self, number: int, route: str, failure: Failure | None, seconds: float

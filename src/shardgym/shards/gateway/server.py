@@ -89,9 +89,10 @@ class Server:
                 upstream.count(True, clock() - began)
                 failure = _given_up(exchange, answer)
                 if trace is not None:
+                    trace.given_up = failure
                     gateway.rows.fail([row], failure)
                 elif upstream.answered_at < began:  # Else it is this one request, and no outage.
-                    gateway.rows.fail(gateway.unaccounted(upstream, last_begun), failure)
+                    gateway.fail_unaccounted(upstream, last_begun, failure)
                 return _refuse(
                     upstream, answer.status or 503, answer.cause if answer.status else failure.message
                 )
@@ -119,7 +120,7 @@ class Server:
         elif not gateway.rows.are_being_dropped():
             upstream.count(True, asyncio.get_running_loop().time() - began)
             if cause is not None and (upstream.paused or upstream.answered_at < began):
-                gateway.rows.fail(gateway.unaccounted(upstream, last_begun), cause)
+                gateway.fail_unaccounted(upstream, last_begun, cause)
 
     async def _reply(
         self, request: web.BaseRequest, exchange: Exchange, answer: Answer, trace: Trace | None, judging: bool

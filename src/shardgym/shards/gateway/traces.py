@@ -37,6 +37,7 @@ class Trace:
     refusals: dict[tuple[str, int | None], tuple[Failure, bool]] = field(default_factory=dict)
     waits: dict[object, Callable[[], Failure | None]] = field(default_factory=dict)
     model_seconds: float = 0.0
+    given_up: Failure | None = None  # For an episode's call, which only its worker can end.
 
     def note(self, model: str, body: bytes, judging: bool, refusal: Failure | None) -> None:
         """Take the end of one request."""

@@ -1,7 +1,11 @@
 """What a backend has raised, as plain data. Whatever it holds, its row gets an outcome."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 from shardgym.backends.base import RowFailedError, StartCrashError, StartError
 from shardgym.outcome import Failure, plain_failure
+from shardgym.redaction import redact
 from shardgym.shards.messages import Failed
 from shardgym.shipping import dumps
 
@@ -17,6 +21,11 @@ def row_failure(error: BaseException) -> tuple[Failure, bytes | None]:
         return plain_failure(error.failure), None if kept is None else dumps(kept)
     except BaseException:
         return plain_failure(error.failure), None
+
+
+def redacted(failure: Failure, secrets: Iterable[str]) -> Failure:
+    trace = failure.traceback and redact(failure.traceback, secrets)
+    return replace(failure, message=redact(failure.message, secrets), traceback=trace)
 
 
 def start_failure(error: BaseException) -> Failed:

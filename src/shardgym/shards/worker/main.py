@@ -15,9 +15,7 @@ from shardgym.shards.messages import Failed, Start
 from shardgym.shards.worker.frames import FrameReader, frame
 from shardgym.shards.worker.row_loop import RowLoop
 from shardgym.shards.worker.runner import Runner
-from shardgym.shards.worker.shared_state import open_shared_state
-
-INTERRUPT_SIGNAL = signal.SIGRTMIN + 3
+from shardgym.shards.worker.shared_state import INTERRUPT_SIGNAL, open_shared_state
 
 
 def main() -> None:

@@ -19,6 +19,7 @@ class RowLoop(asyncio.SelectorEventLoop):
 
     def __init__(self, shared: memoryview) -> None:
         self.running_rows: Container[int] = ()
+        self.running_calls: Container[int] = ()  # Of episodes.
         self._shared = shared
         self._thread_calls: dict[object, int] = {}
         super().__init__()
@@ -30,13 +31,16 @@ class RowLoop(asyncio.SelectorEventLoop):
         return number in self._thread_calls.copy().values()
 
     def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
-        if context is not None and (number := context.get(ROW, 0)) in self.running_rows:
+        number = 0 if context is None else context.get(ROW, 0)
+        if number in self.running_rows or number in self.running_calls:
             return super().call_soon(self._show, number, callback, args, context=context)
         return super().call_soon(callback, *args, context=context)
 
     def _show(self, number: int, callback: Callable[..., object], args: tuple[Any, ...]) -> None:
         try:
-            self._shared[EXECUTING] = number if number in self.running_rows else 0
+            self._shared[EXECUTING] = (
+                number if number in self.running_rows or number in self.running_calls else 0
+            )
             callback(*args)
         finally:
             self._shared[EXECUTING] = 0

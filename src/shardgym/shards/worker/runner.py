@@ -13,8 +13,10 @@ from typing import Any
 
 from shardgym.backends.base import Backend, BackendContext, Catalog, Ticket, Verification
 from shardgym.backends.blocking import outside_loop
+from shardgym.backends.listener import Listener
 from shardgym.backends.masking import as_score, mask_of
 from shardgym.backends.models import model_url, url_variable
+from shardgym.cluster.loop_thread import LoopThread
 from shardgym.outcome import Failure, reward_mask, text_of
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.messages import (
@@ -25,17 +27,20 @@ from shardgym.shards.messages import (
     Failed,
     FromWorker,
     GroupKey,
+    Listen,
     Models,
     Note,
     Overtook,
     Progress,
     Ready,
     Refusing,
+    Reviewed,
     Revive,
     Rows,
     Start,
     ToWorker,
 )
+from shardgym.shards.worker.episodes.service import EpisodeService
 from shardgym.shards.worker.failures import row_failure, start_failure
 from shardgym.shards.worker.frames import frame, frame_result
 from shardgym.shards.worker.row_loop import ROW, RowLoop
@@ -57,11 +62,14 @@ class RowInterrupted(BaseException):
 
 
 class Runner:
+    """Only the fake gives a `loop_thread`: it has no other thread for episodes."""
+
     def __init__(
         self,
         write: Callable[[bytes], None],
         shared: memoryview,
         create: Callable[[BackendContext], Backend],
+        loop_thread: LoopThread | None = None,
     ) -> None:
         self.ready = False
         self.chores = Tasks(lambda failure: self._fail(failure.message))
@@ -83,6 +91,8 @@ class Runner:
         self._turn_due = False
         self._progress = Progress("", "")
         self._abandoned = False
+        self._listener: Listener | None = None
+        self._episodes = EpisodeService(shared, self._send, self._fail, loop_thread)
         if isinstance(self._loop, RowLoop):
             self._loop.running_rows = self._tasks
 
@@ -102,6 +112,10 @@ class Runner:
                 self.chores.spawn(self._check())
             case Revive(last_number):
                 self.chores.spawn(self._revive(last_number))
+            case Listen():
+                self.chores.spawn(self._episodes.listen(self._backend))
+            case Reviewed():
+                self._episodes.take(message)
             case Start():
                 self.chores.spawn(self._start(message))
 
@@ -119,11 +133,15 @@ class Runner:
         for task in self._tasks.values():
             task.cancel()
         self.chores.cancel()
+        self._episodes.hang_up()
+        if self._listener is not None:
+            self._listener.close()
 
     async def close(self) -> None:
         self.abandon()
         if self._tasks:
             await asyncio.wait(self._tasks.values(), timeout=_CANCEL_SECONDS)
+        await self._episodes.end_all()
         if self._backend is not None:
             await self._backend.close()
 
@@ -139,6 +157,7 @@ class Runner:
         if not self._halted:
             self._send(Failed("crashed", text_of(reason), revivable and self.ready, by_rows))
             self._halted = True
+            self._episodes.hang_up()
             self._queue.clear()
             for task in self._tasks.values():
                 task.cancel()
@@ -150,7 +169,9 @@ class Runner:
             self._queue = WaitingRows(last_number)
             self._skipped.clear()
             self._halted = False
+            await self._episodes.end_all()
             await self._backend.revive()
+            self._episodes.resume()
             self._send(Ready(self._catalog, bool(self._backend.serial)))
         except BaseException as error:
             if _is_own_cancellation(error):
@@ -180,6 +201,8 @@ class Runner:
             if assignment.postprocess is not None:
                 self._report_progress("loading postprocess", "")
                 self._postprocess = pickle.loads(assignment.postprocess)
+            self._listener = Listener(start.node_address, assignment.ports)
+            self._episodes.secrets = (*assignment.secrets, *filter(None, start.gateway_url.split("/")[-1:]))
             context = BackendContext(
                 shard=shard,
                 replica=assignment.replica,
@@ -200,6 +223,7 @@ class Runner:
                 ticket=self._ticket,
                 refuse=lambda reason: self._send(Refusing(text_of(reason))),
                 lose=self._lose,
+                listen=self._listener.offer,
             )
             self._backend = self._create(context)
             catalog = self._catalog = await self._backend.start()

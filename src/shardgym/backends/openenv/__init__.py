@@ -1,0 +1,1 @@
+"""An OpenEnv `Environment` as a backend."""

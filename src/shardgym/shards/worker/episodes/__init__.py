@@ -1,0 +1,1 @@
+"""Episodes, as a worker hosts them."""
