@@ -19,11 +19,13 @@ PROGRAMS = {
     "README-python-1": r"(\d+ [01]\.0\n){16}",
     "api-python-1": r"ShardSet.*\b32\n",
     "api-python-2": "",
+    "episodes-python-1": r"\[0\.0, 1\.0, 0\.0, 1\.0\]\n",
+    "episodes-python-2": r"1\.0\n1\n",
     "groups-python-1": r"16 \[([01]\.0(, )?){4}\]\n",
     "gymnasium-python-1": r"(\d+\.0\n){10}",
     "gymnasium-python-2": r"1\.0\n",
     "models-python-1": "",
-    "pools-python-5": "",
+    "pools-python-6": "",
 }
 PROGRAMS_WITH_NO_CLUSTER = {
     "api-python-3": "",
@@ -31,7 +33,7 @@ PROGRAMS_WITH_NO_CLUSTER = {
     "groups-python-2": "",
     "pools-python-1": r"0 1\.0\n1 0\.0\n",
     "pools-python-2": r"42\n",
-    "pools-python-3": r"\[0\.0, 'timeout'\]",
+    "pools-python-4": r"\[0\.0, 'timeout'\]",
     "recipes-python-1": "",
 }
 COMMANDS = {
@@ -109,8 +111,9 @@ def test_a_program_runs(name, folder):
 
 
 @pytest.mark.ray
-def test_the_managers_program_starts_its_own_cluster(folder):
-    run_program("pools-python-4", folder, "")
+@pytest.mark.parametrize("name", ["pools-python-3", "pools-python-5"])
+def test_a_program_starts_its_own_cluster(name, folder):
+    run_program(name, folder, "")
 
 
 @pytest.mark.nemo

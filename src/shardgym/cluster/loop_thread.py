@@ -81,6 +81,9 @@ class LoopThread:
     def demand_time(self, until: Callable[[], bool]) -> None:
         """Say that a caller waits until a condition holds for good. Virtual time passes only then."""
 
+    def demand_time_in_a_lull(self, until: Callable[[], bool]) -> None:
+        """As `demand_time`, for a wait that other callers' next steps may end. They get a real moment first."""
+
     def call(self, function: Callable[[], T]) -> T:
         """The result of a function that must run on the loop. Safe on the loop, too."""
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from shardgym.outcome import FAILURE_KINDS, Outcome
 from shardgym.pools.slot import WorkerStatus
+from shardgym.runtime.quantiles import spread
 
 # Quantiles are over this many of the latest items.
 _WINDOW = 4096
-_QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
 
 
 class Census(NamedTuple):
@@ -54,14 +54,6 @@ class PoolMetrics:
             "busy_workers": census.busy_workers,
             "ready_workers": sum(worker.state in ("idle", "busy", "leased") for worker in census.workers),
             "restarts": sum(worker.restarts for worker in census.workers),
-            **_spread("latency", sorted(filter(None, self._seconds))),
-            **_spread("queued", sorted(self._queued_seconds)),
+            **spread("latency", filter(None, self._seconds)),
+            **spread("queued", self._queued_seconds),
         }
-
-
-def _spread(name: str, ordered: list[float]) -> dict[str, float]:
-    if not ordered:
-        return {}
-    values = {key: ordered[round(share * (len(ordered) - 1))] for key, share in _QUANTILES.items()}
-    values["mean"] = sum(ordered) / len(ordered)
-    return {f"{name}_{key}_seconds": value for key, value in values.items()}

@@ -1,29 +1,32 @@
 """The generators that callers get. Unlike Python's own, one survives a cancelled wait, and any thread may close it."""
 
 import asyncio
+import itertools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from threading import get_ident
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 T = TypeVar("T")
 
 
-class Reader(Generator[T, None, None]):
-    """`call_off()` cancels the rows and lets the reader have their outcomes. It is safe from any thread."""
+class Source(Protocol):
+    """`reading_thread` is the last that asked for an item."""
 
-    def __init__(self, items: Generator[T, None, None], call_off: Callable[[], None]) -> None:
+    reading_thread: int | None
+
+    def refuse(self) -> None:
+        """Cancel the rows, and let the reader have their outcomes. Safe from any thread."""
+
+
+class Reader(itertools.chain[T], Generator[T, None, None]):
+    """It is a `chain` for that one's `__next__`, which costs next to nothing, and where Ctrl-C cannot strike."""
+
+    def __new__(cls, items: Generator[T, None, None], source: Source) -> Self:
+        return super().__new__(cls, items)
+
+    def __init__(self, items: Generator[T, None, None], source: Source) -> None:
         self._items: Any = items
-        self._call_off = call_off
-        self._thread: int | None = None
-
-    def __next__(self) -> T:
-        try:
-            self._thread = get_ident()
-            return next(self._items)  # type: ignore[no-any-return]
-        except BaseException:
-            if not self._items.gi_running:  # Ctrl-C may have struck just outside it.
-                self._items.close()
-            raise
+        self._source = source
 
     def send(self, value: None) -> T:
         return next(self)
@@ -33,8 +36,8 @@ class Reader(Generator[T, None, None]):
 
     def close(self) -> None:
         """Cancel the rest. If another thread is the reader, it gets those rows as `cancelled`."""
-        if self._thread not in (None, get_ident()) or self._items.gi_running:
-            self._call_off()
+        if self._source.reading_thread not in (None, get_ident()) or self._items.gi_running:
+            self._source.refuse()
         else:
             self._items.close()
 
@@ -46,12 +49,11 @@ class Wait(NamedTuple):
 
 
 class AsyncReader(AsyncGenerator[T, None]):
-    """As `Reader`."""
+    """A wait for its next item may be cancelled, and be taken up again."""
 
-    def __init__(self, items: AsyncGenerator[T | Wait, None], call_off: Callable[[], None]) -> None:
+    def __init__(self, items: AsyncGenerator[T | Wait, None], source: Source) -> None:
         self._items = items
-        self._call_off = call_off
-        self._thread: int | None = None
+        self._source = source
         self._waiting = 0
         self._looping_task = 0  # Its id, as the task's frames hold this reader.
 
@@ -60,7 +62,7 @@ class AsyncReader(AsyncGenerator[T, None]):
         return self
 
     async def __anext__(self) -> T:
-        self._thread = get_ident()
+        self._source.reading_thread = get_ident()
         try:
             while isinstance(item := await anext(self._items), Wait):
                 self._waiting += 1
@@ -71,7 +73,7 @@ class AsyncReader(AsyncGenerator[T, None]):
         except asyncio.CancelledError:
             # A timeout takes its cancellation back on the way up. One that stands ends the `async for` for good.
             if (task := _current_task()) is not None and id(task) == self._looping_task:
-                task.get_loop().call_soon(_if_cancelled, task, self._call_off)
+                task.get_loop().call_soon(_if_cancelled, task, self._source.refuse)
             del self  # The traceback must not keep a stream that its owner has dropped.
             raise
         return item
@@ -84,14 +86,14 @@ class AsyncReader(AsyncGenerator[T, None]):
 
     async def aclose(self) -> None:
         """Cancel the rest. If another task or thread is reading, it gets those rows as `cancelled`."""
-        if self._waiting or self._thread not in (None, get_ident()):
-            self._call_off()
+        if self._waiting or self._source.reading_thread not in (None, get_ident()):
+            self._source.refuse()
         else:
             await self._items.aclose()
 
     def close(self) -> None:
         """For code that cannot await. The reader gets the rest as `cancelled`."""
-        self._call_off()
+        self._source.refuse()
 
 
 def _current_task() -> asyncio.Task[Any] | None:

@@ -13,6 +13,7 @@ import queue
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterator, Sized
 from dataclasses import replace
+from threading import get_ident
 from typing import Any, Protocol
 
 from shardgym.cluster.loop_thread import LoopThread, post
@@ -59,6 +60,7 @@ class Stream(Call):
 
     def __init__(self, engine: Engine, source: Any, timeout: float | None, holder: object) -> None:
         super().__init__(timeout)
+        self.reading_thread: int | None = None
         self._engine = engine
         self._source = source
         self._has_end = isinstance(source, Sized)
@@ -106,12 +108,13 @@ class Stream(Call):
         self._engine.loop_thread.post(lambda: fail(list(self.open_rows.values()), refusal))
 
     def outcomes(self) -> Reader[Any]:
-        return Reader(self._items(), self.refuse)
+        return Reader(self._items(), self)
 
     def async_outcomes(self) -> AsyncReader[Any]:
-        return AsyncReader(self._async_items(), self.refuse)
+        return AsyncReader(self._async_items(), self)
 
     def _items(self) -> Generator[Any, None, None]:
+        self.reading_thread = get_ident()
         self._engine.loop_thread.check_may_wait()
         try:
             self.enter()
@@ -130,6 +133,7 @@ class Stream(Call):
             if self._yielded < self._read:
                 for item in self._decode(self._wait()):
                     yield item
+                    self.reading_thread = get_ident()
                     if LoopThread.current_pid != loop_thread.pid:
                         loop_thread.check_process()
 

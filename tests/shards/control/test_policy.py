@@ -52,7 +52,7 @@ def test_a_pause_whose_beacon_dies_warns_and_the_next_one_holds(cluster, gym, ca
     with pickle.loads(pickle.dumps(gym)) as copy:
         with copy.paused():
             borrower = copy._borrower
-            cluster.portal.run(borrower._cluster.kill(borrower._beacon.result()))
+            cluster.portal.run(borrower._cluster.kill(cluster.portal.run(borrower._beacon.light())))
             cluster.advance(5)
             assert "its holder has gone" in caplog.text
         with copy.paused():

@@ -176,7 +176,7 @@ def test_an_episode_ends_with_its_object_its_holder_or_the_shards(cluster, tmp_p
     with build(cluster=cluster, folder=tmp_path) as gym:
         copy = pickle.loads(pickle.dumps(gym))
         episodes = [holder.episode({"n": n}) for n, holder in enumerate([gym, copy, gym])]
-        assert all([episodes[n].reset().ok for n in range(3)])
+        assert all(episodes[n].reset().ok for n in range(3))
         del episodes[2]
         gc.collect()
         eventually((tmp_path / "closed-2").exists)

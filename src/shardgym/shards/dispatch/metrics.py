@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 from shardgym.cluster.protocol import Measurement
 from shardgym.outcome import FAILURE_KINDS, FailureKind, Outcome
 from shardgym.runtime.ledger import Row
+from shardgym.runtime.quantiles import spread
 from shardgym.shards.control.replica_table import ReplicaStatus, ReplicaTable
 
 # Quantiles are over this many of the latest rows.
 _LATENCY_WINDOW = 4096
 # Ray takes a histogram's samples one call at a time, so it gets at most this many for each report.
 _MOST_SAMPLES = 256
-_QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
 
 
 @dataclass
@@ -81,7 +81,7 @@ class Metrics:
             values |= {
                 f"failures/{kind}": tally.failures[kind] for kind in FAILURE_KINDS if kind != "unroutable"
             }
-            values |= _spread("latency", tally.seconds) | _spread("queued", tally.queued_seconds)
+            values |= spread("latency", tally.seconds) | spread("queued", tally.queued_seconds)
             flat |= {f"{shard}/{name}": value for name, value in values.items()}
         for (shard, model), totals in _traffic(self._table).items():
             if ended := totals.pop("ended"):
@@ -127,14 +127,6 @@ class Metrics:
                     self._reported_traffic[shard, model, name] = totals[name]
                     measurements.append(Measurement(f"shardgym_model_{name}", "counter", tags, [more]))
         return measurements
-
-
-def _spread(name: str, seconds: Iterable[float]) -> dict[str, float]:
-    if not (ordered := sorted(seconds)):
-        return {}
-    figures = {figure: ordered[round(share * (len(ordered) - 1))] for figure, share in _QUANTILES.items()}
-    figures = {"mean": sum(ordered) / len(ordered), **figures}
-    return {f"{name}_{figure}_seconds": value for figure, value in figures.items()}
 
 
 def _traffic(table: ReplicaTable) -> dict[tuple[str, str], dict[str, float]]:

@@ -38,8 +38,8 @@ class Group:
     """Rows that go to one replica together, and are retried together.
 
     While a retry is still possible the outcomes are held back, and `awaited` counts the rows that lack one.
-    It has `waited` so many seconds before `queued_at`, when it was last queued or sent. Once it has been sent,
-    and until it is queued again, it has a `connection`.
+    Its wait counts from `since`, which a retry moves on by the time that it ran. Once it has been sent, and until
+    it is queued again, it has a `connection`, and has `waited` so many seconds.
     """
 
     __slots__ = (
@@ -51,21 +51,19 @@ class Group:
         "queued_at",
         "retries",
         "rows",
+        "since",
         "waited",
     )
 
-    def __init__(self, rows: list[ShardRow], retries: int, now: float, waited: float) -> None:
+    def __init__(self, rows: list[ShardRow], retries: int, since: float) -> None:
         self.rows = rows
         self.retries = retries
         self.priority = rows[0].call.priority
-        self.waited = waited
+        self.since = since
         self.attempts = 0
-        self.queued_at = now
+        self.queued_at = self.waited = 0.0
         self.awaited: int | None = None
         self.connection: Connection | None = None
         self.blame = _BLAMELESS
         for row in rows:
             row.group = self
-
-    def waited_by(self, now: float) -> float:
-        return self.waited + now - self.queued_at

@@ -25,6 +25,7 @@ class Sender:
         #: If set, each row's wait counts from this time, and not from when it is read.
         self.all_given_at: float | None = None
         self._router = router
+        self._route, self._repeats, self._retries = terms.route, terms.repeats, terms.retries
         self._holder = holder
         self._due = None if terms.deadline is None else dispatcher.clock() + terms.deadline
         self._timer: asyncio.TimerHandle | None = None
@@ -32,11 +33,9 @@ class Sender:
     def open_rows(self, call: Call, index: int, value: Any) -> list[ShardRow]:
         """A row for each repeat, numbered from `index` on. None if they have failed already."""
         shard = route = None
-        repeats = self.terms.repeats
+        repeats = self._repeats
         try:
-            shard, route = self._router.find(
-                value.row if type(value) is Verification else value, self.terms.route
-            )
+            shard, route = self._router.find(value.row if type(value) is Verification else value, self._route)
             if (failure := call.refusal) is None:
                 payload = dumps(value)
                 if repeats == 1:
@@ -57,8 +56,8 @@ class Sender:
         return []
 
     def submit(self, rows: list[ShardRow]) -> None:
-        now, since = self.dispatcher.clock(), self.all_given_at
-        self.dispatcher.submit(Group(rows, self.terms.retries, now, 0.0 if since is None else now - since))
+        since = self.dispatcher.clock() if self.all_given_at is None else self.all_given_at
+        self.dispatcher.submit(Group(rows, self._retries, since))
 
     def count(self, call: Call, rows: list[Row], outcomes: list[Outcome]) -> None:
         """Rows that got the refusal were counted then, as their caller may never come for them."""

@@ -54,6 +54,7 @@ class ShardQueue:
         self._quarantine: Connection | None = None
         self._settled: list[ShardRow] = []
         self._turn = 0
+        self._pumped_at = 0.0
         self._stranding = Stranding(settings, table, self._tasks, self._give_up)
         self._vetting = Vetting()
         self._trickle: asyncio.TimerHandle | None = None
@@ -65,11 +66,13 @@ class ShardQueue:
 
     def depth(self) -> int:
         """The rows that have not been sent to a replica."""
-        return self._queue.rows + sum(len(group.rows) for group in self._suspects)
+        return sum(len(group.rows) for group in itertools.chain(self._suspects, self._queue.groups()))
 
     def enqueue(self, groups: list[Group]) -> None:
+        now = self._clock()
         for group in groups:
-            self._queue.add(group)
+            group.queued_at = now
+            self._queue[group.priority][group] = None
         self._stranding.add(groups)
         self._pump()
 
@@ -99,7 +102,7 @@ class ShardQueue:
             row.group = None
             if group.connection is None:
                 self._withdraw(group)
-                row.replica, row.attempts, row.queued_seconds = None, group.attempts, group.waited_by(now)
+                row.replica, row.attempts, row.queued_seconds = None, group.attempts, now - group.since
             elif row.id in group.connection.rows:
                 self._vetting.withdraw(group)
                 group.connection.cancel([row.id])
@@ -125,7 +128,7 @@ class ShardQueue:
     def start_over(self, failure: Failure) -> None:
         """After a failure of our own code, nothing here can be trusted. Fail every row, and forget them all."""
         fail([row for row in self._ledger.open_rows() if row.shard == self._shard], failure)
-        for group in (*self._queue, *self._suspects):
+        for group in (*self._queue.groups(), *self._suspects):
             self._withdraw(group)
         self._settled, self._quarantine, self._vetting = [], None, Vetting()
         self._open.clear()
@@ -160,20 +163,23 @@ class ShardQueue:
             self._quarantine = None
         failures = [each.hold and each.hold.failure for each in self._open.values()]
         if all(failures):
-            self._stranding.begin(itertools.chain(self._suspects, self._queue), next(iter(failures), None))
+            self._stranding.begin(
+                itertools.chain(self._suspects, self._queue.groups()), next(iter(failures), None)
+            )
         else:
             self._stranding.end()
 
     def _pump(self) -> None:
         """Send what can be sent, and deliver what has settled."""
         if self._refusal is not None:
-            self._fail_waiting([*self._suspects, *self._queue], self._refusal)
+            self._fail_waiting([*self._suspects, *self._queue.groups()], self._refusal)
         elif self._usable:
+            self._pumped_at = self._clock()
             if self._suspects or self._quarantine is not None:
                 self._send_suspects()
-            if self._queue and self._vetting.trial is not None:
+            if self._vetting.trial is not None:
                 self._send_by_lot()
-            if self._queue and self._vetting.trial is None:
+            if self._queue.top() and self._vetting.trial is None:
                 spread(
                     self._queue, [each for each in self._usable if each is not self._quarantine], self._send
                 )
@@ -184,25 +190,23 @@ class ShardQueue:
 
     def _send(self, connection: Connection, group: Group) -> None:
         connection.last_turn = self._turn = self._turn + 1
-        now = self._clock()
-        group.waited += now - group.queued_at
-        group.queued_at = now
+        group.waited = self._pumped_at - group.since
         group.attempts += 1
         group.awaited = len(group.rows) if group.attempts <= group.retries else None
         connection.add(group)
 
     def _send_by_lot(self) -> None:
         usable = [each for each in self._usable if each is not self._quarantine]
-        while self._queue and self._vetting.trial is not None:
+        while (level := self._queue.top()) and self._vetting.trial is not None:
             usable.sort(key=lambda each: (len(each.rows), each.last_turn))
-            group = self._queue.first()
+            group = next(iter(level))
             if (connection := self._vetting.choose(group, usable, self._clock())) is None:
                 if self._trickle is not None:
                     self._trickle.cancel()
                 if any(each.has_room(1) for each in usable):
                     self._trickle = self._tasks.call_later(TRICKLE_SECONDS, self._pump)
                 return
-            self._queue.discard(group)
+            del level[group]
             self._send(connection, group)
 
     def _send_suspects(self) -> None:
@@ -236,7 +240,7 @@ class ShardQueue:
             for row in group.rows:
                 row.failure, row.result, row.seconds = failure, None, 0.0
                 row.replica, row.attempts = None, group.attempts
-                row.queued_seconds = group.waited_by(self._clock())
+                row.queued_seconds = self._clock() - group.since
             self._settled += group.rows
 
     def _take(self, connection: Connection, news: News) -> None:
@@ -279,6 +283,7 @@ class ShardQueue:
             return
         crashed = any(each.failure and each.failure.kind == "crashed" for each in group.rows)
         if crashed and not group.blame.is_poison and self._refusal is None:
+            group.since = self._clock() - group.waited
             self._requeue(group)
         else:
             self._settled += group.rows
@@ -286,7 +291,6 @@ class ShardQueue:
     def _take_back(self, group: Group) -> None:
         """It was sent, and has not begun."""
         group.attempts -= 1
-        group.waited = group.waited_by(self._clock())
         self._requeue(group)
 
     def _requeue(self, group: Group) -> None:
@@ -294,7 +298,8 @@ class ShardQueue:
         if group.blame.company_allowed:
             self._suspects[group] = None
         else:
-            self._queue.add(group, in_front=True)
+            self._queue[group.priority][group] = None
+            self._queue[group.priority].move_to_end(group, last=False)
         self._vetting.withdraw(group)
         self._stranding.add([group])
 

@@ -7,42 +7,33 @@ from collections.abc import Iterator
 
 from shardgym.shards.dispatch.records import Group
 
+# An ordered set, so that a group that is cancelled leaves in one step.
+Level = OrderedDict[Group, None]
 
-class WaitingGroups:
-    """`groups` counts them, and `rows` their rows. It is `ranked` once any priority but 0 has been seen."""
+
+class WaitingGroups(dict[float, Level]):
+    """By priority. A level is made as it is asked for. It is `ranked` once any priority but 0 has been seen."""
 
     def __init__(self) -> None:
-        self.groups = self.rows = 0
         self.ranked = False
-        # Ordered sets, so that a group that is cancelled leaves in one step.
-        self._levels: dict[float, OrderedDict[Group, None]] = {}
         self._priorities: list[float] = []
 
-    def __bool__(self) -> bool:
-        return bool(self._levels)
+    def __missing__(self, priority: float) -> Level:
+        bisect.insort(self._priorities, priority)
+        self.ranked |= priority != 0
+        return self.setdefault(priority, OrderedDict())
 
-    def __iter__(self) -> Iterator[Group]:
-        return itertools.chain.from_iterable(self._levels.values())
+    def groups(self) -> Iterator[Group]:
+        return itertools.chain.from_iterable(self.values())
 
-    def add(self, group: Group, in_front: bool = False) -> None:
-        if (level := self._levels.get(group.priority)) is None:
-            level = self._levels[group.priority] = OrderedDict()
-            bisect.insort(self._priorities, group.priority)
-            self.ranked |= group.priority != 0
-        level[group] = None
-        self.groups += 1
-        self.rows += len(group.rows)
-        if in_front:
-            level.move_to_end(group, last=False)
-
-    def first(self) -> Group:
-        return next(iter(self._levels[self._priorities[-1]]))
+    def top(self) -> Level | None:
+        """The groups of the highest priority, if any wait. The caller takes them out as it sends them."""
+        while self._priorities:
+            if level := self[self._priorities[-1]]:
+                return level
+            del self[self._priorities.pop()]
+        return None
 
     def discard(self, group: Group) -> None:
-        if (level := self._levels.get(group.priority)) is not None and group in level:
-            del level[group]
-            self.groups -= 1
-            self.rows -= len(group.rows)
-            if not level:
-                del self._levels[group.priority]
-                del self._priorities[bisect.bisect_left(self._priorities, group.priority)]
+        if group.priority in self:
+            self[group.priority].pop(group, None)
