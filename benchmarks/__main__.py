@@ -20,6 +20,10 @@ SUITES: dict[str, tuple[str, list[str]]] = {
     "check": ("check", []),
     "chaos": ("chaos", []),
     "chaos-gym": ("chaos", ["--gym", "--no-memory", "--rows=3000", "--faults=25", "--gap=12"]),
+    "chaos-episodes": ("chaos_episodes", []),
+    "groups": ("groups", []),
+    "verify": ("verify", []),
+    "episodes": ("episodes", []),
     "pools": ("pools", []),
     "vector": ("vector", []),
 }

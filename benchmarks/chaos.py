@@ -16,6 +16,7 @@ import sys
 import threading
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +61,7 @@ class Saboteur(threading.Thread):
             raise ValueError(f"Pass --faults={len(kinds)} or more.")
         self._dice.shuffle(kinds)
         self.strikes = sum(kind not in self._policy_faults for kind in kinds)
-        self.finished = False
+        self.finished = self._in_time = False
         # One mark in each stretch of the run, and none so late that the run would end first.
         stretch = 0.85 * rows / faults
         self._plan = [((n + self._dice.random()) * stretch, kind) for n, kind in enumerate(kinds)]
@@ -100,6 +101,54 @@ class Saboteur(threading.Thread):
                 self._dice.choice(psutil.Process(victim.pid).children(recursive=True)).kill()
         self.finished = True
 
+    @contextlib.contextmanager
+    def striking(self, config: Any, **options: Any) -> Iterator[sg.ShardSet]:
+        """The shards, under attack. They are shut down once they have recovered."""
+        with sg.build_sharded_gym_actors(config, on_progress=self.on_progress, **options) as self.gym:
+            self.start()
+            yield self.gym
+            self._in_time = self.finished
+            deadline = time.monotonic() + 120
+            while (self.is_alive() or self.down) and time.monotonic() < deadline:
+                time.sleep(0.1)
+            self.serving()
+
+    def promises(self) -> dict[str, bool]:
+        _, left = psutil.wait_procs(list(self.processes), timeout=10)
+        recovered = sum(map(len, self.recoveries.values()))
+        return {
+            "every fault struck during the run": self._in_time,
+            f"every replica came back ({recovered} of {self.strikes})": recovered == self.strikes,
+            f"no process is left {left}": all(each.status() == psutil.STATUS_ZOMBIE for each in left),
+            "no placement group is left": all(
+                g["state"] == "REMOVED" for g in ray.util.placement_group_table().values()
+            ),
+        }
+
+    def comparisons(self, cold: float, suffix: str) -> list[Comparison]:
+        comparisons = []
+        for kind, seconds in sorted(self.recoveries.items()):
+            extra = ALLOWANCE_SECONDS.get(kind, 0)
+            beside = f"twice a cold start{f', plus {extra} s' * bool(extra)}"
+            name = f"{kind} to serving again{suffix}"
+            comparisons.append(
+                Comparison(name, beside, "s", seconds, [2 * cold + extra] * len(seconds), 1, at_most=True)
+            )
+        return comparisons
+
+
+def cold_start(config: Any, count: int, **options: Any) -> float:
+    starts = []
+    for _ in range(count):
+        with sg.build_sharded_gym_actors(config, **options) as gym:
+            starts.append(gym.status()[0].start_seconds)
+    return statistics.median(starts)
+
+
+def require(promises: dict[str, bool]) -> None:
+    if broken := [promise for promise, kept in promises.items() if not kept]:
+        raise RuntimeError(f"Broken: {'; '.join(broken)}")
+
 
 def workload(
     args: argparse.Namespace, stack: contextlib.ExitStack
@@ -130,52 +179,23 @@ def workload(
 def run_faults(args: argparse.Namespace, cluster: Any, stack: contextlib.ExitStack) -> list[Comparison]:
     config, policies, rows, right = workload(args, stack)
     options = {"base_urls": policies.urls, "model_name": "scripted"} if policies else {}
-    starts = []
-    for _ in range(args.cold_starts):
-        with sg.build_sharded_gym_actors(config(1), **options) as gym:
-            starts.append(gym.status()[0].start_seconds)
-    cold = statistics.median(starts)
-
+    cold = cold_start(config(1), args.cold_starts, **options)
     saboteur = Saboteur(cluster, args.rows, args.faults, args.seed, policies)
     seen: Counter[int] = Counter()
     wrong = []
-    with sg.build_sharded_gym_actors(config(REPLICAS), on_progress=saboteur.on_progress, **options) as gym:
-        saboteur.gym = gym
-        saboteur.start()
+    with saboteur.striking(config(REPLICAS), **options) as gym:
         for out in gym.run_rollouts(rows, retries=args.faults, timeout=120):
             saboteur.outcomes += 1
             seen[out.index] += 1
             if not out.ok or out.value["reward"] != right[out.index]:
                 wrong.append(out)
-        in_time = saboteur.finished
-        deadline = time.monotonic() + 120
-        while (saboteur.is_alive() or saboteur.down) and time.monotonic() < deadline:
-            time.sleep(0.1)
-        saboteur.serving()
-    _, left = psutil.wait_procs(list(saboteur.processes), timeout=10)
-    recovered = sum(map(len, saboteur.recoveries.values()))
-    promises = {
-        "every fault struck during the run": in_time,
+    own = {
         "each row has exactly one outcome": seen == Counter(range(args.rows)),
         f"every outcome is right {wrong[:3]}": not wrong,
-        f"every replica came back ({recovered} of {saboteur.strikes})": recovered == saboteur.strikes,
-        f"no process is left {left}": all(each.status() == psutil.STATUS_ZOMBIE for each in left),
-        "no placement group is left": all(
-            g["state"] == "REMOVED" for g in ray.util.placement_group_table().values()
-        ),
     }
-    if broken := [promise for promise, kept in promises.items() if not kept]:
-        raise RuntimeError(f"Broken: {'; '.join(broken)}")
+    require(saboteur.promises() | own)
     print(f"{args.rows} rows, {args.faults} faults: one right outcome each; no process left")
-    comparisons = []
-    for kind, seconds in sorted(saboteur.recoveries.items()):
-        extra = ALLOWANCE_SECONDS.get(kind, 0)
-        beside = f"twice a cold start{f', plus {extra} s' * bool(extra)}"
-        name = f"{kind} to serving again{', NeMo Gym' * args.gym}"
-        comparisons.append(
-            Comparison(name, beside, "s", seconds, [2 * cold + extra] * len(seconds), 1, at_most=True)
-        )
-    return comparisons
+    return saboteur.comparisons(cold, ", NeMo Gym" * args.gym)
 
 
 def print_own_peak_memory(rows: int) -> None:

@@ -56,3 +56,32 @@ class Square:
     async def run(self, row: dict[str, Any]) -> dict[str, Any]:
         await asyncio.sleep(self.seconds)
         return {"reward": row["n"] ** 2, "text": "x" * PAYLOAD_BYTES}
+
+
+class Tally:
+    def reset(self, row: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+        self.total = 0
+        return 0, {}
+
+    def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
+        self.total += action
+        return self.total, 1.0, False, False, {}
+
+
+class Witness:
+    """Writes down each step before it acts: its own episode, the one that the step was for, and the step's number."""
+
+    def __init__(self, diary: str) -> None:
+        self.diary = diary
+
+    def reset(self, row: dict[str, Any]) -> tuple[None, dict[str, Any]]:
+        self.episode, self.taken = row["n"], 0
+        return None, {}
+
+    def step(self, action: tuple[int, int, float]) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        episode, number, seconds = action
+        with open(self.diary, "a") as diary:
+            diary.write(f"{self.episode} {episode} {number}\n")
+        time.sleep(seconds)
+        self.taken += 1
+        return (self.episode, self.taken), 1.0, False, False, {}
