@@ -25,6 +25,7 @@ SUITES: dict[str, tuple[str, list[str]]] = {
     "verify": ("verify", []),
     "episodes": ("episodes", []),
     "pools": ("pools", []),
+    "shared-pool": ("pools", ["--only", "shared"]),
     "vector": ("vector", []),
 }
 
@@ -37,10 +38,7 @@ def measure(name: str) -> None:
 
 
 def latest(name: str) -> list[Comparison]:
-    path = SAMPLES / f"{name}.json"
-    if not path.exists():
-        sys.exit(f"{name} has not been measured here. Run: python -m benchmarks {name}")
-    return [Comparison(**fields) for fields in json.loads(path.read_text())]
+    return [Comparison(**fields) for fields in json.loads((SAMPLES / f"{name}.json").read_text())]
 
 
 def main() -> int:
@@ -62,9 +60,14 @@ def main() -> int:
         show(latest(name))
         missed += [f"{each.name}, beside {each.beside}" for each in latest(name) if not each.met]
     if options.write and not broken:
-        from benchmarks.report import write
+        from benchmarks.report import write_chart, write_tables
 
-        write({name: latest(name) for name in SUITES}, ROOT / "docs")
+        results = {name: latest(name) for name in SUITES if (SAMPLES / f"{name}.json").exists()}
+        write_tables(results, ROOT / "docs")
+        if unmeasured := SUITES.keys() - results.keys():
+            print(f"The chart, and any table with these, stays as it is: {' '.join(sorted(unmeasured))}")
+        else:
+            write_chart(results, ROOT / "docs")
     for line in (*(f"Missed: {what}" for what in missed), *(f"Did not finish: {name}" for name in broken)):
         print(line)
     return int(bool(missed or broken))

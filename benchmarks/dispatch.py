@@ -65,7 +65,7 @@ def no_op_rows() -> list[Comparison]:
         Comparison("No-op rows, 2 KB results", beside, "rows/s", got["sync"], got["actor"], 5),
         Comparison("The same with an async `run`", beside, "rows/s", got["async"], got["actor"]),
         Comparison(
-            "Latency of a lone row", "one Ray actor call", "ms", got["lone"], got["call"], inverse=True
+            "Latency of a lone row", "one Ray actor call", "ms", got["lone"], got["call"], 0.6, inverse=True
         ),
     ]
 

@@ -16,21 +16,26 @@ _TABLE = re.compile(r"(<!-- table: ([\w -]+) -->\n).*?(<!-- end -->)", re.DOTALL
 _WIN, _LOSS = "#2a7ab0", "#d1603d"
 
 
-def write(results: Mapping[str, Sequence[Comparison]], docs: Path) -> None:
+def write_tables(results: Mapping[str, Sequence[Comparison]], docs: Path) -> None:
     def table(match: re.Match[str]) -> str:
+        if not results.keys() >= set(match[2].split()):
+            return match[0]
         shown = [each for name in match[2].split() for each in results[name] if not _is_sweep(each)]
         rows = [COLUMNS, ["---"] * len(COLUMNS), *(each.cells() for each in shown)]
         return match[1] + "".join(f"| {' | '.join(row)} |\n" for row in rows) + match[3]
 
     page = docs / "performance.md"
     page.write_text(_TABLE.sub(table, page.read_text()))
+
+
+def write_chart(results: Mapping[str, Sequence[Comparison]], docs: Path) -> None:
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "shardgym", "font.size": 9}):
         chart(results).savefig(docs / "performance.svg", metadata={"Date": None, "Creator": None})
 
 
 def chart(results: Mapping[str, Sequence[Comparison]]) -> Figure:
-    figure = Figure(figsize=(10, 11), layout="constrained")
-    top, bottom = figure.subfigures(2, height_ratios=[3, 1])
+    figure = Figure(figsize=(11, 14), layout="constrained")
+    top, bottom = figure.subfigures(2, height_ratios=[4, 1])
     speeds = [
         each for suite in results.values() for each in suite if not each.at_most and not _is_sweep(each)
     ]
