@@ -8,7 +8,9 @@ import time
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 
 from fastmcp import FastMCP
-from openenv.core.env_server import Action, Environment, MCPEnvironment, Observation, State
+from openenv.core.env_server import Action, Environment, MCPEnvironment, Observation, State, mcp_environment
+
+mcp_environment.MCP_TOOL_CALL_TIMEOUT = 0.01  # OpenEnv's own limit must play no part.
 
 
 class Add(Action):
@@ -85,6 +87,11 @@ class Notebook(MCPEnvironment):
                 raise ValueError("there is nothing to write")
             self.notes.append(text)
             return len(self.notes)
+
+        @server.tool
+        async def verify(seconds: float) -> str:
+            await asyncio.sleep(seconds)
+            return "a tool like any other"
 
         super().__init__(server)
 

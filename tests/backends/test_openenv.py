@@ -84,7 +84,8 @@ def test_mcp_tools_and_the_single_thread(ray_cluster):
             assert "nothing to write" in book.call("write", text="").failure.message
             assert "erase" in book.call("erase").failure.message
             listed = book.step({"type": "list_tools"}).failure.result  # It has no reward.
-            assert [tool["name"] for tool in listed[0]["tools"]] == ["write"]
+            assert [tool["name"] for tool in listed[0]["tools"]] == ["write", "verify"]
+            assert book.call("verify", seconds=0.1).value == "a tool like any other"
             called = book.step({"type": "call_tool", "tool_name": "write", "arguments": {"text": "c"}})
             assert called.failure.kind == "masked"
             assert book.step({}).value[1:3] == (3.0, True)

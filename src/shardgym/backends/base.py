@@ -145,6 +145,9 @@ def unsupported(message: str) -> RowFailedError:
 class EpisodeEnv:
     """One episode's state in a worker. It gets one call at a time, and each may return an awaitable."""
 
+    #: Whether `call` takes the names of tools, and not of methods. A tool may be named as one of the methods here.
+    has_tools = False
+
     def reset(self) -> Any:
         """`(observation, info)`."""
         raise NotImplementedError

@@ -50,6 +50,17 @@ def send_signal(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
+def kill_started_by(thread: int, seconds: float) -> None:
+    """Kill the children that a thread of ours has started in the last `seconds`, and their descendants."""
+    since = int((time.clock_gettime(time.CLOCK_BOOTTIME) - seconds) * os.sysconf("SC_CLK_TCK"))
+    with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/children") as file:
+        for pid in map(int, file.read().split()):
+            with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:
+                if int(stat.read().rpartition(b")")[2].split()[19]) >= since:
+                    for victim in (pid, *descendants(pid)):
+                        send_signal(victim, signal.SIGKILL)
+
+
 def kill_children(spare: Collection[int] = ()) -> None:
     """Kill and reap our children. After `adopt_orphans` that reaches every descendant."""
     pause_seconds = 0.0002

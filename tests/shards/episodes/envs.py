@@ -5,6 +5,7 @@ import contextlib
 import os
 import random
 import sqlite3
+import subprocess
 import threading
 import time
 import urllib.request
@@ -67,6 +68,9 @@ class Counter:
             case {"post": variable}:
                 with contextlib.suppress(OSError):  # As a careless verifier does.
                     urllib.request.urlopen(f"{os.environ[variable]}/chat/completions", b"{}").read()
+            case {"run": seconds}:
+                subprocess.run(["sh", "-c", f"sleep {seconds} & echo $! > {self.folder}/child; wait"])
+                self.mark("went on")
             case "spin":
                 try:
                     while True:
@@ -87,6 +91,19 @@ class Counter:
     def draw(self):
         return random.random(), randrange(10**9), np.random.rand()
 
+    def draw_indirectly(self):
+        import scipy.stats
+
+        class Picker:
+            pick = random.choice
+
+        return scipy.stats.norm.rvs(), np.random.mtrand._rand.rand(), Picker().pick(range(10**9))
+
+    def start_helper(self):
+        self.helper = subprocess.Popen(["sleep", "1000"])
+        time.sleep(0.05)  # A process's start is known only to a hundredth of a second.
+        return self.helper.pid
+
     def note(self, name, *, text=""):
         self.seen.append(name + text)
         return self.seen
@@ -102,6 +119,9 @@ class Counter:
         return {"reward": None if completion is None else float(completion == str(self.total))}
 
     def close(self):
+        with contextlib.suppress(sqlite3.ProgrammingError):
+            self.database.close()
+            self.mark("home")
         self.mark("closed")
         if self.row and self.row.get("close") == "raise":
             raise OSError("the sandbox is gone")
@@ -123,11 +143,23 @@ class AsyncCounter(Counter):
                 action = 0
             case "block in a task":
                 await asyncio.gather(self.block())
+            case {"in a thread": action}:
+                return await asyncio.to_thread(lambda: self.fresh().act(action))
+            case {"later": action}:
+                await asyncio.sleep(0.001)
+            case "leave a task that blocks":
+                self.loop.call_later(0.1, time.sleep, 1000)
+                action = 0
             case "ignore cancel":
                 while True:
                     with contextlib.suppress(asyncio.CancelledError):
                         await asyncio.sleep(1000)
         return self.act(action)
+
+    def fresh(self):
+        twin = Counter(self.folder)
+        twin.reset(self.row)
+        return twin
 
     async def block(self):
         time.sleep(1000)

@@ -1,6 +1,7 @@
 """What an episode's calls give, on the fake."""
 
 import asyncio
+import copy
 import logging
 import math
 import pickle
@@ -118,6 +119,17 @@ def test_episodes_do_not_share_the_global_random_state(cluster, kind):
     assert one == two == expected and three != four
     assert before == (random.getstate(), np.random.get_state()[1].tolist())
     assert pickle.loads(pickle.dumps(random.choice)) is random.choice
+
+
+def test_a_seed_also_holds_for_libraries_that_use_numpys_generator_itself(cluster):
+    legacy = np.random.RandomState(7)
+    expected = legacy.standard_normal(), legacy.rand(), random.Random(7).choice(range(10**9))
+    with build(cluster=cluster) as gym:
+        episodes = [gym.episode({"seed": 7}) for _ in range(2)]
+        assert all(episode.reset().ok for episode in episodes)
+        assert [episode.call("draw_indirectly").value for episode in episodes] == [expected] * 2
+    np.random.seed(7)
+    assert copy.deepcopy(np.random.mtrand._rand).standard_normal() == np.random.randn() == expected[0]
 
 
 def test_a_row_that_cannot_be_opened_fails_each_call(cluster, tmp_path):

@@ -7,6 +7,7 @@ import signal
 import socket
 import time
 
+import psutil
 import pytest
 
 from shardgym.backends.models import url_variable
@@ -31,7 +32,7 @@ def test_blocking_calls_that_hang_cost_their_own_episodes(tmp_path):
         outcomes = together(episodes, actions)
         assert list(map(kind_of, outcomes[:2])) == ["timeout"] * 2
         assert [outcome.value[0] for outcome in outcomes[2:]] == list(range(3, 301))
-        for name in "stopped-0", "closed-0", "closed-1":
+        for name in "stopped-0", "home-0", "closed-0", "closed-1":
             eventually((tmp_path / name).exists)
         # Each takes a fifth of its timeout, but all of them twice that timeout.
         assert all(outcome.ok for outcome in together(episodes[2:12], [{"compute": 0.2}] * 10))
@@ -47,6 +48,49 @@ def test_async_calls_that_block_the_loop_cost_their_own_episodes():
         outcomes = together(opened(gym, 4, timeout=0.5), [{"sleep": 0.1}, "spin", "block in a task", 1])
         assert list(map(kind_of, outcomes)) == ["ok", "timeout", "timeout", "ok"]
         assert gym.status()[0].restarts == 0
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_timeout_kills_the_processes_that_its_call_started_and_no_others(tmp_path):
+    with build(folder=tmp_path) as gym:
+        (episode,) = opened(gym, 1, timeout=1)
+        helper = episode.call("start_helper").value  # Other episodes may be using it.
+        assert kind_of(episode.step({"run": 1000})) == "timeout"
+        eventually(lambda: is_gone(int((tmp_path / "child").read_text())))
+        eventually((tmp_path / "closed-0").exists)
+        assert not is_gone(helper) and not (tmp_path / "went on-0").exists()
+
+
+def test_what_an_async_call_gave_to_threads_ends_with_it(tmp_path):
+    with build("AsyncCounter", folder=tmp_path) as gym:
+        actions = [{"in a thread": "spin"}, {"in a thread": {"run": 1000}}]
+        assert list(map(kind_of, together(opened(gym, 2, timeout=1), actions))) == ["timeout"] * 2
+        eventually((tmp_path / "stopped-0").exists)
+        eventually(lambda: is_gone(int((tmp_path / "child").read_text())))
+        assert gym.status()[0].restarts == 0
+
+
+def test_async_calls_are_not_charged_for_their_neighbours_turns():
+    with build("AsyncCounter") as gym:
+        episodes = opened(gym, 150, timeout=1)
+        assert set(map(kind_of, together(episodes, [{"later": {"compute": 0.015}}] * 150))) == {"ok"}
+
+
+def test_a_loop_that_is_blocked_for_good_is_found_though_calls_keep_coming():
+    with build("AsyncCounter", keys={"health_timeout": 1}) as gym:
+        assert opened(gym, 1)[0].step("leave a task that blocks").ok
+
+        def restarted():
+            gym.episode({}, timeout=0.1).reset()
+            return gym.status()[0].restarts
+
+        eventually(restarted, 30)
 
 
 def test_a_call_that_takes_the_worker_down_costs_its_replicas_episodes():

@@ -17,6 +17,7 @@ from shardgym.config.fields import Section, shown
 from shardgym.errors import ConfigProblem, ShardConfigError
 
 _KEYS = ("seed", "policy", "policy_kwargs", "reset_options", "max_steps", "record")
+_RESET_KEYS = ("seed", "reset_options")
 # A row may carry keys of its own, so only one that is this like ours counts as a slip: not `record_id`.
 _SLIP_LIKENESS = 0.81
 _RANDOM = "random"
@@ -127,7 +128,8 @@ class SteppedEnv(EpisodeEnv):
             options = row.get("options", row.get("reset_options"))
             if not isinstance(options, Mapping | None):
                 raise ShardConfigError(f"row.options: must be a mapping, not {shown(options)}.")
-            row = {"seed": row.get("seed"), "reset_options": options}
+            kept = {key: row[key] for key in row if key == "seed" or _meant(str(key)) in _RESET_KEYS}
+            row = kept if options is None else {**kept, "reset_options": options}
         self._episode = read_episode(row)
         self._seeded = row.get("seed") is not None
         self._env = make()

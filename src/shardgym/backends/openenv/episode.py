@@ -19,6 +19,8 @@ from shardgym.outcome import Failure
 
 # OpenEnv gives these as observations too, but they are no answer of the tool.
 _LOST_TOOL_CALLS = (ToolErrorType.TIMEOUT, ToolErrorType.TRANSPORT_ERROR)
+# OpenEnv would end a tool after 30 s. The episode's own timeout is the one that counts.
+_TOOL_SECONDS = 7 * 86_400.0
 
 
 class Interface:
@@ -34,9 +36,8 @@ class Interface:
         )
         self.is_async = self.reset != "reset" and self.step != "step"
         self.action_class = _action_class(kind)
-        parameters = inspect.signature(getattr(env, self.reset)).parameters.values()
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
-        self._reset_names = None if takes_any else {each.name for each in parameters}
+        self._reset_names = _keywords(getattr(env, self.reset))
+        self.tool_arguments = _taken({"timeout_s": _TOOL_SECONDS}, _keywords(getattr(env, self.step)))
 
     def reset_arguments(self, row: Any) -> dict[str, Any]:
         """The row's keys, as far as `reset` takes them."""
@@ -44,18 +45,25 @@ class Interface:
             raise TypeError(
                 f'A row must be a mapping of reset\'s arguments, such as {{"seed": 0}}, not {shown(row)}.'
             )
-        return {
-            key: value for key, value in row.items() if self._reset_names is None or key in self._reset_names
-        }
+        return _taken(row, self._reset_names)
+
+
+def _keywords(method: Callable[..., Any]) -> set[str] | None:
+    """None if it takes any."""
+    parameters = inspect.signature(method).parameters
+    return None if any(each.kind is each.VAR_KEYWORD for each in parameters.values()) else set(parameters)
+
+
+def _taken(arguments: Mapping[str, Any], keywords: set[str] | None) -> dict[str, Any]:
+    return {key: value for key, value in arguments.items() if keywords is None or key in keywords}
 
 
 def _action_class(kind: type) -> Any:
     """By the annotation of `step`, or else by `Environment[MyAction, ...]`."""
     named: list[Any] = []
     for name in ("step", "step_async", "_step_impl"):
-        with contextlib.suppress(
-            Exception
-        ):  # An annotation may name what is imported only for a type checker.
+        # An annotation may name what is imported only for a type checker.
+        with contextlib.suppress(Exception):
             method = getattr(kind, name)
             annotation = list(inspect.signature(method).parameters.values())[1].annotation
             only = types.SimpleNamespace(__annotations__={"action": annotation})
@@ -71,6 +79,7 @@ class OpenEnvEpisode(EpisodeEnv):
         self._env = env
         self._interface = interface
         self._reset_arguments = reset_arguments
+        self.has_tools = isinstance(env, MCPEnvironment)
         self._session: contextlib.AsyncExitStack | None = None
 
     def reset(self) -> Any:
@@ -89,7 +98,7 @@ class OpenEnvEpisode(EpisodeEnv):
 
     def _action(self, fields: dict[str, Any]) -> Any:
         wanted = self._interface.action_class
-        if isinstance(self._env, MCPEnvironment) and fields.get("type") in ("call_tool", "list_tools"):
+        if self.has_tools and fields.get("type") in ("call_tool", "list_tools"):
             wanted = Action
         elif wanted is Action and fields.keys() - Action.model_fields:
             name = type(self._env).__name__
@@ -99,8 +108,11 @@ class OpenEnvEpisode(EpisodeEnv):
         return deserialize_action(fields, wanted)
 
     def _step(self, action: Any) -> Any:
-        step = functools.partial(getattr(self._env, self._interface.step), action)
-        return self._in_session(step) if isinstance(self._env, MCPEnvironment) else step()
+        step = getattr(self._env, self._interface.step)
+        if not self.has_tools:
+            return step(action)
+        patience = self._interface.tool_arguments if isinstance(action, CallToolAction) else {}
+        return self._in_session(functools.partial(step, action, **patience))
 
     async def _in_session(self, step: Callable[[], Awaitable[Any]]) -> Any:
         """A tool may keep state in the MCP session, so one lasts for the whole episode."""
@@ -115,9 +127,9 @@ class OpenEnvEpisode(EpisodeEnv):
         return observation
 
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if isinstance(self._env, MCPEnvironment) and not args and (name != "state" or kwargs):
+        if self.has_tools and not args and (name != "state" or kwargs):
             return _then(self._step(CallToolAction(tool_name=name, arguments=dict(kwargs))), _tool_result)
-        if isinstance(self._env, MCPEnvironment) and args:
+        if self.has_tools and args:
             raise TypeError(f"Give the arguments of the tool {name!r} by their names.")
         return call_member(functools.partial(getattr, self._env), name, args, kwargs)
 

@@ -5,7 +5,7 @@ import asyncio
 from shardgym.cluster.silence import BEATS
 from shardgym.shards.actor.worker_handle import Worker
 from shardgym.shards.messages import PATIENCE, Check, Death
-from shardgym.shards.worker.shared_state import CALLS_DUE, EXECUTING, HELD_UNTIL
+from shardgym.shards.worker.shared_state import CALLS_DUE, EXECUTING, HELD_UNTIL, TICKS
 
 
 class WorkerChecks:
@@ -15,7 +15,7 @@ class WorkerChecks:
         self._limit = health_timeout
 
     async def until_failure(self) -> Death:
-        idle_beats = 0
+        idle_beats = ticks = 0
         while idle_beats < BEATS * PATIENCE:
             await asyncio.sleep(self._limit / BEATS)
             shared = self._worker.shared
@@ -23,10 +23,11 @@ class WorkerChecks:
             if 0 < shared[HELD_UNTIL] < now or 0 < shared[CALLS_DUE] < now:
                 reason = "The worker process was killed: a call to its environments ran past its timeout."
                 return Death(reason, deliberate=True)
+            gil_is_held, ticks = shared[CALLS_DUE] and shared[TICKS] == ticks, shared[TICKS]
             if self.answered:
                 self.answered, idle_beats = False, 0
                 self._worker.send(Check())
-            elif not (shared[HELD_UNTIL] or shared[EXECUTING] or shared[CALLS_DUE]):
+            elif not (shared[HELD_UNTIL] or shared[EXECUTING] or gil_is_held):
                 # Busy is not dead, and has its own deadline.
                 idle_beats += 1
         seconds = self._limit * PATIENCE

@@ -16,8 +16,6 @@ from shardgym.shards.episodes.records import Ask, Held
 from shardgym.shards.episodes.wire import CALL, CLOSE, OPEN, RESET, STEP, VERIFY
 from shardgym.shipping import dumps, failure_of
 
-_ARGUMENT_COUNTS = {RESET: 0, STEP: 1, VERIFY: 1}
-
 
 class Episode:
     """Made by `ShardSet.episode`. Each call gives an `Outcome`, runs at most once, and waits for those before it.
@@ -198,11 +196,8 @@ class Episode:
 
 
 def _named(name: object, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[str, Any]:
-    """A name may be the policy's choice, so the env's own methods get their checks by this way too."""
     if not isinstance(name, str):
         raise ShardConfigError(f"name must be that of a tool or method, as text, not {shown(name)}.")
-    if _ARGUMENT_COUNTS.get(name) == len(args) + len(kwargs):
-        return name, next(iter((*args, *kwargs.values())), None)
     return CALL, (name, args, kwargs)
 
 

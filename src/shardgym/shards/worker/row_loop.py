@@ -2,11 +2,14 @@
 
 import asyncio
 import contextvars
+import threading
+import time
 from collections.abc import Callable, Container
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from shardgym.shards.worker.shared_state import EXECUTING
+from shardgym.shards.worker.striking import ThreadWork
 
 # Set in a row's task, and so inherited by the tasks that the row starts.
 ROW: contextvars.ContextVar[int] = contextvars.ContextVar("row", default=0)
@@ -21,14 +24,14 @@ class RowLoop(asyncio.SelectorEventLoop):
         self.running_rows: Container[int] = ()
         self.running_calls: Container[int] = ()  # Of episodes.
         self._shared = shared
-        self._thread_calls: dict[object, int] = {}
+        self._thread_calls: dict[ThreadWork, int] = {}
         super().__init__()
         # The default has a few threads for each core, and rows would use up their deadlines waiting for one.
         self.set_default_executor(ThreadPoolExecutor(_MOST_THREADS, "asyncio"))
 
-    def has_threads(self, number: int) -> bool:
-        """Whether a call that the row gave to a thread is under way. Cancelling the row does not end it."""
-        return number in self._thread_calls.copy().values()
+    def threads_of(self, number: int) -> list[ThreadWork]:
+        """What the row gave to threads, and is under way. Cancelling the row does not end it."""
+        return [work for work, row in self._thread_calls.copy().items() if row == number]
 
     def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
         number = 0 if context is None else context.get(ROW, 0)
@@ -51,8 +54,10 @@ class RowLoop(asyncio.SelectorEventLoop):
         return super().run_in_executor(executor, func, *args)
 
     def _call_in_thread(self, number: int, function: Callable[..., object], args: tuple[Any, ...]) -> object:
-        self._thread_calls[call := object()] = number
+        self._thread_calls[work := ThreadWork(threading.current_thread())] = number
         try:
+            work.began = time.monotonic()
             return function(*args)
         finally:
-            del self._thread_calls[call]
+            work.began = None
+            del self._thread_calls[work]

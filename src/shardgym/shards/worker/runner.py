@@ -369,7 +369,7 @@ class Runner:
         self._write(frame_result(number, ending[0], ending[1], self._loop.time() - began))
 
     def _has_threads(self, number: int) -> bool:
-        return isinstance(self._loop, RowLoop) and self._loop.has_threads(number)
+        return isinstance(self._loop, RowLoop) and bool(self._loop.threads_of(number))
 
     async def _outwait_threads(self, number: int, ending: tuple[Failure, bytes | None]) -> None:
         """The row's slot is free, but the actor is to kill the worker if its threads never end."""

@@ -13,14 +13,13 @@ EXECUTING = 0  # The row whose code runs at this instant, or 0.
 STARTED = 1  # The last row that has begun in order.
 INTERRUPT = 2  # The row that the interrupt signal is meant for.
 HELD_UNTIL = 3  # When work outside any row must end, in ms of the loop's clock, or 0.
-CALLS_DUE = (
-    4  # While calls of episodes run: when the worker counts as frozen, unless it moves this on. As above.
-)
+CALLS_DUE = 4  # While calls of episodes run: when the worker is frozen, unless it moves this on. As above.
 CALLS_SERVED = 5  # The calls of episodes that have passed, other than those that only prepare one.
 REVIEWED = 6  # From the actor: whether models or services are in play, so that it must see each call's end.
 OUTAGE = 7  # From the actor: whether a gated service is down.
 PAUSED = 8  # From the actor: whether deadlines stand still for a pause.
-SIZE_BYTES = 72
+TICKS = 9  # Counts up while calls of episodes run, unless one of them holds the GIL.
+SIZE_BYTES = 80
 # The calls of episodes are numbered from here, and take a row's place in `EXECUTING` and `INTERRUPT`.
 FIRST_CALL = 2**62
 

@@ -15,6 +15,7 @@ from shardgym.shipping import dumps
 # A failure, and the pickle of a result.
 Ending = tuple[Failure | None, bytes | None]
 
+_ARGUMENT_COUNTS = {RESET: 0, STEP: 1, VERIFY: 1, CLOSE: None}
 _SHAPES = {RESET: ("observation", "info"), STEP: ("observation", "reward", "terminated", "truncated", "info")}
 
 
@@ -98,14 +99,19 @@ class Call:
         if verb == CLOSE:
             episode.env = None
             return env.close()
+        arguments: Any = None if verb == RESET else pickle.loads(self.payload)
+        if verb == CALL:
+            name, args, kwargs = arguments
+            if env.has_tools or name not in _ARGUMENT_COUNTS:
+                return env.call(name, args, kwargs)
+            # A name may be the policy's choice, so the env's own methods get their checks by this way too.
+            if _ARGUMENT_COUNTS[name] != len(args) + len(kwargs):
+                raise TypeError(f"{name}() cannot be called with these arguments. Use episode.{name}.")
+            verb = self.verb = name
+            arguments = next(iter((*args, *kwargs.values())), None)
         if verb == RESET:
             episode.was_reset = False
             return env.reset()
-        arguments = pickle.loads(self.payload)
-        if verb == CALL:
-            if (name := arguments[0]) in (RESET, STEP, VERIFY, CLOSE):
-                raise TypeError(f"{name}() cannot be called with these arguments. Use episode.{name}.")
-            return env.call(*arguments)
         if not episode.was_reset:  # It would score a state that is not the row's.
             raise RuntimeError(
                 f"This episode has not been reset. Call reset() before {verb}(), and check it."

@@ -35,7 +35,7 @@ class CallClocks:
                 call.left -= plain * shared[OUTAGE]
             elif own := used.get(call):
                 call.left -= max(min(own, seconds), min(seconds - all_used + own, plain))
-            elif call.thread is not None or self.hog in (0, call.number):
+            elif call.thread is not None or self._executing in (0, call.number):
                 call.left -= min(plain, now - call.began)
         return [call for call in calls if call.left <= 0 or call.age > MOST_STRETCH * call.seconds]
 
@@ -46,7 +46,7 @@ class CallClocks:
         used = {}
         for call in calls:
             last, thread = call.cpu, call.thread
-            call.cpu = thread.cpu_seconds() if busy and thread is not None else None
+            call.cpu = thread.work.cpu_seconds() if busy and thread is not None else None
             if last is not None and call.cpu is not None and call.cpu > last:
                 used[call] = call.cpu - last
         return used

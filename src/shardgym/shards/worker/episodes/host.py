@@ -31,11 +31,10 @@ from shardgym.shards.worker.episodes.clocks import CallClocks
 from shardgym.shards.worker.episodes.on_loop import LoopCalls
 from shardgym.shards.worker.episodes.on_threads import ThreadCalls
 from shardgym.shards.worker.episodes.randomness import with_own_generators
-from shardgym.shards.worker.shared_state import CALLS_DUE, CALLS_SERVED, FIRST_CALL, OUTAGE, REVIEWED
+from shardgym.shards.worker.shared_state import CALLS_DUE, CALLS_SERVED, FIRST_CALL, OUTAGE, REVIEWED, TICKS
+from shardgym.shards.worker.striking import GRACE_SECONDS
 
 _TICK_SECONDS = 0.05
-# A blocking call that is dropped gets this long to end by itself, and so to be closed on its own thread.
-_GRACE_SECONDS = 0.25
 _UNREVIEWED = Failure(
     "crashed", "The replica did not confirm in time that the call's models and services were well."
 )
@@ -220,6 +219,7 @@ class EpisodeHost:
         if self._halted:
             return
         now = self._clock()
+        self._shared[TICKS] += 1
         for call in self._clocks.look(self._running, now - self._ticked_at, now):
             self._drop(call)
             self._conclude(call, (self._timeout(call), None), call.age)
@@ -248,8 +248,8 @@ class EpisodeHost:
         elif not thread.is_alive:
             self._forget(call)
             return
-        elif call.began is not None and seconds >= _GRACE_SECONDS:
-            thread.strike()
+        elif call.began is not None and seconds >= GRACE_SECONDS:
+            thread.work.strike()
         if seconds > STUCK_SECONDS and (call.began is not None or thread is None):
             self._release(call)
 

@@ -16,12 +16,13 @@ from shardgym.shards.worker.episodes.calls import Call, Ending
 from shardgym.shards.worker.failures import row_failure
 from shardgym.shards.worker.row_loop import RowLoop
 from shardgym.shards.worker.shared_state import EXECUTING, HELD_UNTIL, INTERRUPT, INTERRUPT_SIGNAL
+from shardgym.shards.worker.striking import GRACE_SECONDS, ThreadWork
 
 NEVER_BEGAN: Ending = (None, None)
 
 
 class LoopCalls:
-    """Made on the main thread, and used from any. `finish(call, ending)` is called once for each call."""
+    """Made on the main thread, and used from any. `finish(call, ending)` is called for each call."""
 
     def __init__(self, backend: Backend, shared: memoryview, finish: Callable[[Call, Ending], None]) -> None:
         self._backend = backend
@@ -29,7 +30,7 @@ class LoopCalls:
         self._finish = finish
         self._loop = asyncio.get_running_loop()
         self._main = threading.get_ident()
-        self._tasks: dict[int, asyncio.Task[Ending] | None] = {}
+        self._tasks: dict[int, asyncio.Task[None] | None] = {}
         self._struck = (0, 0.0)
         if isinstance(self._loop, RowLoop):
             self._loop.running_calls = self._tasks
@@ -69,9 +70,10 @@ class LoopCalls:
         post(self._loop, self._await, call, awaitable)
 
     def _await(self, call: Call, begun: Awaitable[Any] | None) -> None:
-        def done(task: asyncio.Task[Ending]) -> None:
+        def done(task: asyncio.Task[None]) -> None:
             del self._tasks[call.number]
-            self._finish(call, NEVER_BEGAN if task.cancelled() else task.result())
+            if task.cancelled() or task.exception() is not None:  # It was dropped.
+                self._finish(call, NEVER_BEGAN)
 
         # A thread may enter the episode's own context before this task has left it.
         context = call.episode.context if begun is None else call.episode.context.copy()
@@ -81,16 +83,20 @@ class LoopCalls:
         self._tasks[call.number] = task
         task.add_done_callback(done)
 
-    async def _perform(self, call: Call, result: Any) -> Ending:
+    async def _perform(self, call: Call, result: Any) -> None:
+        """It reports its own end: a callback would wait for all other calls that are ready."""
+        ending = NEVER_BEGAN
         try:
-            if result is None:
-                if call.dropped:
-                    return NEVER_BEGAN
+            if result is None and not call.dropped:
                 call.began = self._loop.time()
                 result = call.invoke(self._backend)
-            return call.conclude(await result if inspect.isawaitable(result) else result)
+            if call.began is not None:
+                ending = call.conclude(await result if inspect.isawaitable(result) else result)
         except BaseException as error:
-            return row_failure(error)
+            ending = row_failure(error)
+        if call.dropped and isinstance(self._loop, RowLoop):
+            await _end_threads(self._loop.threads_of(call.number))
+        self._finish(call, ending)
 
     def cancel(self, call: Call) -> None:
         post(self._loop, self._cancel, call.number)
@@ -108,3 +114,10 @@ class LoopCalls:
         self._shared[INTERRUPT] = call.number
         with contextlib.suppress(ProcessLookupError):
             signal.pthread_kill(self._main, INTERRUPT_SIGNAL)
+
+
+async def _end_threads(works: list[ThreadWork]) -> None:
+    while any(work.began is not None for work in works):
+        await asyncio.sleep(GRACE_SECONDS)
+        for work in works:
+            work.strike()

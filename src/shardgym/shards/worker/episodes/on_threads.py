@@ -4,7 +4,6 @@ It keeps that thread, as SQLite, a browser or a renderer must be used where they
 """
 
 import contextlib
-import ctypes
 import inspect
 import sys
 import threading
@@ -19,13 +18,10 @@ from shardgym.shards.episodes.wire import CLOSE
 from shardgym.shards.worker.episodes.calls import Call, Ending
 from shardgym.shards.worker.episodes.on_loop import NEVER_BEGAN, LoopCalls
 from shardgym.shards.worker.failures import row_failure
+from shardgym.shards.worker.striking import CallInterrupted, ThreadWork
 
 # Each busy thread delays every message by this much. Python's default is five times as long.
 _SWITCH_SECONDS = 0.001
-
-
-class CallInterrupted(BaseException):
-    """Raised inside a call's blocking code when the call has timed out or its episode was closed."""
 
 
 class ThreadCalls:
@@ -49,8 +45,11 @@ class ThreadCalls:
             except IndexError:  # Another chain has taken it.
                 return
             episode = call.episode
+            if call.verb == CLOSE and episode.thread is not None and not episode.thread.is_free:
+                episode.thread.calls.put(None)  # It ends if it ever comes unstuck.
+                episode.thread = None
             try:
-                if episode.thread is None or episode.thread.struck:
+                if episode.thread is None:
                     episode.thread = EpisodeThread(self)
             except RuntimeError as error:
                 message = f"The worker cannot give the episode a thread: {error}. Lower max_episodes, or add replicas."
@@ -62,17 +61,15 @@ class ThreadCalls:
 
 
 class EpisodeThread:
-    """Once it is `struck` it takes no further call: the exception may still be on its way."""
+    """A strike that lands outside the env's code ends the thread, and its call is never finished."""
 
-    __slots__ = ("_clock_id", "_struck_at_cpu", "_thread", "calls", "struck")
+    __slots__ = ("_thread", "calls", "work")
 
     def __init__(self, owner: ThreadCalls) -> None:
         self.calls: SimpleQueue[Call | None] = SimpleQueue()
-        self.struck = False
-        self._struck_at_cpu = -1.0
         self._thread = threading.Thread(target=self._serve, args=(owner,), name="episode", daemon=True)
         self._thread.start()
-        self._clock_id = time.pthread_getcpuclockid(self._thread.ident or 0)
+        self.work = ThreadWork(self._thread)
 
     def _serve(self, owner: ThreadCalls) -> None:
         with contextlib.suppress(CallInterrupted):
@@ -85,9 +82,12 @@ class EpisodeThread:
         if not call.dropped:
             run = call.episode.context.run
             try:
-                call.began = time.monotonic()
-                result = run(call.invoke, owner.backend)
-                ending = None if inspect.isawaitable(result) else call.conclude(result)
+                try:
+                    call.began = self.work.began = time.monotonic()
+                    result = run(call.invoke, owner.backend)
+                    ending = None if inspect.isawaitable(result) else call.conclude(result)
+                finally:
+                    self.work.began = None
             except BaseException as error:
                 ending = row_failure(error)
         if ending is None:
@@ -101,18 +101,6 @@ class EpisodeThread:
     def is_alive(self) -> bool:
         return self._thread.is_alive()
 
-    def cpu_seconds(self) -> float:
-        try:
-            return time.clock_gettime(self._clock_id)
-        except OSError:  # It has ended.
-            return 0.0
-
-    def strike(self) -> None:
-        """Raise in the thread, as soon as it runs Python code. If it has run since the last time, it caught that."""
-        if not self.struck:
-            self.struck = True
-            self.calls.put(None)
-        if (cpu := self.cpu_seconds()) != self._struck_at_cpu and self.is_alive:
-            self._struck_at_cpu = cpu
-            ident = ctypes.c_ulong(self._thread.ident or 0)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(CallInterrupted))
+    @property
+    def is_free(self) -> bool:
+        return self.work.began is None and self.is_alive

@@ -10,7 +10,6 @@ import functools
 import importlib
 import random
 import sys
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -31,12 +30,13 @@ def keep_apart() -> None:
     found = [(random, random.Random, name, name) for name in random.__all__]
     with contextlib.suppress(ImportError):  # Now, as an env may import it only in `reset`.
         legacy = importlib.import_module("numpy.random")
+        _replace_generator(legacy)
         found += [
             (legacy, legacy.RandomState, name, _NUMPY_ALIASES.get(name, name)) for name in legacy.__all__
         ]
     # The functions are kept alive by their replacements, so no other object has their ids.
     replacements = {
-        id(function := getattr(module, name)): _for_the_caller(module, name, function, kind, method)
+        id(function := getattr(module, name)): _Draw(module, name, function, kind, method)
         for module, kind, name, method in found
         if hasattr(kind, method)
     }
@@ -53,14 +53,37 @@ def keep_apart() -> None:
             )
 
 
-def _for_the_caller(
-    module: ModuleType, name: str, shared: Any, kind: type, method: str
-) -> Callable[..., Any]:
-    @functools.wraps(shared)
-    def draw(*args: Any, **kwargs: Any) -> Any:
-        if (own := _OWN.get()) is None:
-            return shared(*args, **kwargs)
-        return getattr(own.get(kind) or own.setdefault(kind, kind()), method)(*args, **kwargs)
+def _own(kind: type) -> Any:
+    """None outside an episode."""
+    own = _OWN.get()
+    return None if own is None else own.get(kind) or own.setdefault(kind, kind())
 
-    draw.__module__, draw.__qualname__ = module.__name__, name  # So that it is pickled by its name.
-    return draw
+
+class _Draw:
+    """No function, which would take `self` where a class has it as an attribute."""
+
+    def __init__(self, module: ModuleType, name: str, shared: Any, kind: type, method: str) -> None:
+        functools.update_wrapper(self, shared)
+        self.__module__ = module.__name__
+        self._name, self._shared, self._kind, self._method = name, shared, kind, method
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        own = _own(self._kind)
+        return (self._shared if own is None else getattr(own, self._method))(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return self._name
+
+
+def _replace_generator(legacy: Any) -> None:
+    """SciPy and scikit-learn draw from the generator itself."""
+    kind, shared = legacy.RandomState, legacy.mtrand._rand
+
+    def of_the_callers(_: object, name: str) -> Any:
+        return getattr(_own(kind) or shared, name)
+
+    stand_in = legacy.mtrand._rand = type(kind.__name__, (kind,), {"__getattribute__": of_the_callers})()
+    if (stats := sys.modules.get("scipy.stats")) is not None:
+        for distribution in list(vars(stats).values()):
+            if getattr(distribution, "_random_state", None) is shared:
+                distribution._random_state = stand_in
