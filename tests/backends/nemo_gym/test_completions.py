@@ -99,8 +99,11 @@ def test_a_responses_object_keeps_all_that_it_has():
     message = says([{"type": "output_text", "text": "<think>5?</think>4", "annotations": []}])
     items = [{**message, "type": "message", "id": "m", "generation_token_ids": [4]}, {"type": "mcp_call"}]
     given = {"id": "r", "status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-    assert response_of({**given, "output": items}, {}, True).items() >= {**given, "output": items}.items()
-    assert response_of({"output": []}, {}, True)["output"] == []
+    assert response_of({**given, "output": items}, {}, False).items() >= {**given, "output": items}.items()
+    assert response_of({**given, "output": []}, {}, True)["output"] == []
+    thought, answer, _ = response_of({"output": items}, {}, True)["output"]
+    assert thought["summary"][0]["text"] == "5?"
+    assert answer == {**items[0], "content": [{"type": "output_text", "text": "4", "annotations": []}]}
 
 
 @pytest.mark.parametrize(
@@ -111,6 +114,9 @@ def test_a_responses_object_keeps_all_that_it_has():
         ([1, 2], "holds 1 in place of a message"),
         (["4"], "holds '4' in place of a message"),
         ([], "no message of the assistant"),
+        ({"output": []}, "no message of the assistant"),
+        ({"output": [PROMPT[1]]}, "no message of the assistant"),
+        ([{"type": "function_call_output", "call_id": "1", "output": "4"}], "cannot be told"),
         (PROMPT, "no message of the assistant"),
         ({"text": "4"}, "only ['text']"),
         ([{"content": "4"}], "has the role None"),
@@ -128,3 +134,63 @@ def test_what_is_no_completion_is_a_failure_that_says_why(completion, text):
         output(completion)
     failure = caught.value.failure
     assert (failure.kind, failure.type_name) == ("error", "InvalidCompletion") and text in failure.message
+
+
+def asks(content):
+    return {"role": "user", "content": content}
+
+
+def calls(name):
+    return says(None, tool_calls=[{"id": name, "function": {"name": name}}])
+
+
+SHOTS = [asks("1+1?"), says("2"), asks("2+2?")]
+GREETED = [says("Hello."), asks("2+2?")]
+TOOLS = [
+    asks([{"type": "input_text", "text": "2+2?"}]),
+    {"type": "reasoning", "summary": []},
+    {"type": "function_call", "name": "old", "call_id": "1", "arguments": "{}"},
+    {"type": "function_call_output", "call_id": "1", "output": "2"},
+]
+TOOLS_AS_CHAT = [asks("2+2?"), calls("old"), {"role": "tool", "content": "2"}]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "echo"),
+    [
+        (SHOTS, [PROMPT[0], *SHOTS]),
+        ([PROMPT[0], *SHOTS], SHOTS),
+        (SHOTS, [asks("Q: 1+1?"), says("<think>Hm.</think>\n2"), asks("Q: 2+2?")]),
+        (PROMPT, SHOTS),
+        ("2+2?", SHOTS),
+        (GREETED, GREETED),
+        (TOOLS, TOOLS),
+        (TOOLS, TOOLS_AS_CHAT),
+        (TOOLS_AS_CHAT, TOOLS),
+    ],
+)
+def test_the_prompt_is_dropped_in_whatever_form_it_comes_back(prompt, echo):
+    assert output([*echo, says("4")], prompt=prompt) == output("4", prompt=prompt) == [("assistant", "4")]
+    assert output([*echo, calls("new")], prompt=prompt) == [("function_call", ("new", "{}"))]
+    with pytest.raises(RowFailedError, match="no message of the assistant"):
+        output(echo, prompt=prompt)
+
+
+def test_a_response_that_repeats_the_prompts_answers_loses_them():
+    assert output({"output": [*SHOTS, says("4")]}, prompt=SHOTS) == [("assistant", "4")]
+    assert output({"output": [asks("Go."), says("4")]}, prompt=SHOTS) == [("user", "Go."), ("assistant", "4")]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "completion"),
+    [
+        (SHOTS, SHOTS[:2]),
+        (SHOTS, [asks("1+1?"), says("Two."), asks("2+2?"), says("4")]),
+        (PROMPT, [asks("1+1?"), says("2"), asks("Q: 2+2?"), says("4")]),
+        (SHOTS[:2], [SHOTS[0], {**calls("new"), "content": "2"}]),
+    ],
+)
+def test_a_conversation_in_which_the_prompts_end_cannot_be_told_is_refused(prompt, completion):
+    with pytest.raises(RowFailedError, match="InvalidCompletion") as caught:
+        output(completion, prompt=prompt)
+    assert "Give only the generated messages" in caught.value.failure.message

@@ -1,19 +1,18 @@
 """What a trainer has generated, as the Responses object that Gym's verifiers read."""
 
 import json
-import re
 import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from shardgym.backends.base import RowFailedError
+from shardgym.backends.nemo_gym.prompt_end import THOUGHT, echo_end, is_generated, prompt_end
 from shardgym.outcome import Failure
 
 _FORMS = "Give text, a list of chat messages, or a Responses object."
 _ROLES = ("assistant", "tool", "user", "system", "developer")
 _UNFINISHED = ("failed", "cancelled", "queued", "in_progress")
-_THOUGHT = re.compile(r"<think>(.*?)</think>", re.DOTALL)
 
 
 def response_of(completion: Any, request: Mapping[str, Any], parses_reasoning: bool) -> dict[str, Any]:
@@ -26,8 +25,8 @@ def response_of(completion: Any, request: Mapping[str, Any], parses_reasoning: b
         given = {"role": "assistant", "content": given}
     if isinstance(given, Mapping) and "role" in given:
         given = [given]
-    if isinstance(given, list | tuple):
-        given = {"output": _after_prompt(_messages(given), request.get("input"))}
+    if is_conversation := isinstance(given, list | tuple):
+        given = {"output": given}
     if not isinstance(given, Mapping):
         raise _malformed(f"The completion is {completion!r:.100}.")
     if not isinstance(given.get("output"), list | tuple):
@@ -37,6 +36,10 @@ def response_of(completion: Any, request: Mapping[str, Any], parses_reasoning: b
         raise _malformed(
             f"The completion's generation did not finish ({cause!s:.200}).", "Generate it again."
         )
+    output = _after_prompt(_messages(given["output"]), request.get("input"), is_conversation)
+    # A generation may reach its limit before it has said anything.
+    if not any(map(is_generated, output)) and given.get("status") != "incomplete":
+        raise _malformed("The completion holds no message of the assistant, other than the prompt's.")
     return {
         "id": _new_id("resp"),
         "object": "response",
@@ -47,7 +50,7 @@ def response_of(completion: Any, request: Mapping[str, Any], parses_reasoning: b
         "tool_choice": request.get("tool_choice") or "auto",
         "tools": request.get("tools") or [],
         **{key: value for key, value in given.items() if value is not None},
-        "output": list(_items(_messages(given["output"]), parses_reasoning)),
+        "output": list(_items(output, parses_reasoning)),
     }
 
 
@@ -79,24 +82,28 @@ def _is_chat(message: Mapping[str, Any]) -> bool:
     return message.get("type") in (None, "message")
 
 
-def _after_prompt(messages: list[Mapping[str, Any]], prompt: Any) -> list[Mapping[str, Any]]:
-    """Of a whole conversation, what follows the prompt. Verifiers would take the prompt's text for an answer."""
-    asked = (
-        [each.get("role") for each in prompt if isinstance(each, Mapping)] if isinstance(prompt, list) else []
-    )
-    if "user" in asked and [each.get("role") for each in messages[: len(asked)]] == asked:
-        messages = messages[len(asked) :]
-    for position, message in enumerate(messages):
-        if message.get("role") == "assistant" or not _is_chat(message):
-            return messages[position:]
-    raise _malformed("The completion holds no message of the assistant.")
+def _after_prompt(
+    messages: list[Mapping[str, Any]], prompt: Any, is_conversation: bool
+) -> list[Mapping[str, Any]]:
+    """Verifiers would take the prompt's text for an answer."""
+    end = (prompt_end if is_conversation else echo_end)(messages, prompt)
+    if end is None:
+        raise _malformed(
+            "The completion begins with a prompt that differs from the row's, so its end cannot be told.",
+            "Give only the generated messages.",
+        )
+    while is_conversation and end < len(messages) and not is_generated(messages[end]):
+        end += 1
+    return messages[end:]
 
 
 def _items(messages: list[Mapping[str, Any]], parses_reasoning: bool) -> Iterator[Mapping[str, Any]]:
     unanswered: list[Any] = []
     for message in messages:
-        if not _is_chat(message) or (message.get("type") and message.get("id") and _has_parts(message)):
+        if not _is_chat(message):
             yield message
+        elif message.get("type") and message.get("id") and _has_parts(message):
+            yield from _thoughts_apart(message) if parses_reasoning else [message]
         elif message["role"] == "assistant":
             calls = [_call(each) for each in _listed(message.get("tool_calls"))]
             unanswered = [call["call_id"] for call in calls]
@@ -117,6 +124,23 @@ def _has_parts(message: Mapping[str, Any]) -> bool:
     )
 
 
+def _thoughts_apart(message: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """A whole Responses message keeps its other fields, such as token ids."""
+    parts, thoughts = [], []
+    for part in message["content"]:
+        found = THOUGHT.findall(text := _text(part.get("text")))
+        parts.append({**part, "text": THOUGHT.sub("", text)} if found else part)
+        thoughts += found
+    if thoughts:
+        yield _reasoning(thoughts)
+    yield {**message, "content": parts}
+
+
+def _reasoning(thoughts: list[str]) -> dict[str, Any]:
+    summary = [{"type": "summary_text", "text": thought} for thought in thoughts]
+    return {"type": "reasoning", "id": _new_id("rs"), "summary": summary}
+
+
 def _listed(value: Any) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else [value] * (value is not None)
 
@@ -128,11 +152,10 @@ def _said(message: Mapping[str, Any], parses_reasoning: bool, has_calls: bool) -
         raise _malformed(f"A message of the assistant has no `content`, only {list(message)!r:.200}.")
     text, thoughts = _text(message.get("content")), [_text(apart)] if apart else []
     if parses_reasoning:
-        thoughts += _THOUGHT.findall(text)
-        text = _THOUGHT.sub("", text)
+        thoughts += THOUGHT.findall(text)
+        text = THOUGHT.sub("", text)
     if thoughts:
-        summary = [{"type": "summary_text", "text": thought} for thought in thoughts]
-        yield {"type": "reasoning", "id": _new_id("rs"), "summary": summary}
+        yield _reasoning(thoughts)
     parts: list[dict[str, Any]] = []
     if text or not (thoughts or has_calls or refusal):
         parts.append({"type": "output_text", "text": text, "annotations": []})
