@@ -1,6 +1,7 @@
 """Results that say of themselves that they are no reward."""
 
 import inspect
+import math
 from collections.abc import Awaitable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -26,12 +27,27 @@ def mask_of(result: Any) -> Failure | None:
 
 
 def as_score(result: Any) -> Any:
-    """A verifier's result, or an awaitable of it. Raises `RowFailedError` for a bare reward that is none."""
+    """A verifier's result, or an awaitable of it. Raises `RowFailedError` unless it is a number or has one."""
     if inspect.isawaitable(result):
         return _awaited_score(result)
-    if not isinstance(result, Mapping) and (mask := reward_mask({"reward": result})):
+    if isinstance(result, Mapping):
+        if _is_number(result.get("reward")) or mask_of(result):
+            return result
+    elif mask := reward_mask({"reward": (reward := getattr(result, "reward", result))}):
         raise RowFailedError(replace(mask, result=result))
-    return result
+    elif _is_number(reward):
+        return result
+    message = (
+        f"verify returned {result!r:.200}. Return a number, or a dict with one as its `reward`, or raise."
+    )
+    raise RowFailedError(Failure("error", message, "InvalidReward", result=result))
+
+
+def _is_number(reward: Any) -> bool:
+    try:
+        return getattr(reward, "ndim", 0) == 0 and math.isfinite(reward)
+    except (TypeError, ValueError, OverflowError):
+        return False
 
 
 async def _awaited_score(result: Awaitable[Any]) -> Any:
