@@ -14,6 +14,18 @@ class Request:
 class Server:
     def act(self, body):
         self.scores[body.env_id] = 1
+        self.count = self.count + 1
+        self.board.last, _ = body.move
+        self.moves.insert(0, body.move)
+
+    def by_a_count(self, body):
+        return Answer(reward=self.count == body.count)
+
+    def by_a_field(self, body):
+        return Answer(reward=self.board.last == body.move)
+
+    def by_a_list(self, body):
+        return Answer(reward=self.moves == body.moves)
 
     def _cached(self, body):
         self.cache[body.question] = body.answer
@@ -78,6 +90,9 @@ A line that begins further left than its method."""
         ("frees_at_the_end", False, True),
         ("frees_first", False, True),
         ("reports_beside_the_reward", False, False),
+        ("by_a_count", True, False),
+        ("by_a_field", True, False),
+        ("by_a_list", True, False),
         ("looks", True, False),
         ("takes", True, True),
         ("returns_early", True, False),

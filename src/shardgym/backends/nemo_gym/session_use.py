@@ -15,7 +15,7 @@ from typing import Any
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Methods = Mapping[str, Sequence[Function]]
 
-_ADDERS = ("add", "append", "extend", "setdefault", "update")
+_ADDERS = ("add", "append", "appendleft", "extend", "insert", "put", "put_nowait", "setdefault", "update")
 _LOGGERS = re.compile(r"print$|.*\.(debug|info|warning|error|exception)$")
 
 
@@ -87,10 +87,8 @@ def _name(call: ast.Call) -> str:
 def _written(function: Function) -> Iterator[str]:
     for node in ast.walk(function):
         changed: ast.AST | None = None
-        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+        if isinstance(node, ast.Subscript | ast.Attribute) and isinstance(node.ctx, ast.Store):
             changed = node
-        elif isinstance(node, ast.AugAssign):
-            changed = node.target
         elif isinstance(node, ast.Attribute) and node.attr in _ADDERS:
             changed = node.value
         if changed is not None and (name := _own(_root(changed))):
