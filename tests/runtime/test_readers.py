@@ -159,3 +159,59 @@ def test_the_ways_to_leave_a_generator_all_cancel_the_tail(engine):
     left_open = engine.astream(rows)
     asyncio.run(main())
     eventually(lambda: open_rows(engine) == 0)
+
+
+async def from_queue(waiting):
+    while (row := await waiting.get()) is not None:
+        yield row
+
+
+async def leave_while_it_reads(stream, waiting, how):
+    waiting.put_nowait({"n": 0})
+    assert (await anext(stream)).ok
+    await asyncio.sleep(0)
+    if how == "aclose":
+        await stream.aclose()
+    else:
+        stream.close()
+        assert await collect(stream) == []
+    await asyncio.sleep(0.01)
+
+
+@pytest.mark.parametrize("how", ["aclose", "close"])
+@pytest.mark.parametrize("pause", [0, 0.01])
+def test_an_async_generator_goes_on_in_its_next_stream_with_no_row_lost(engine, how, pause):
+    async def main():
+        rows = from_queue(waiting := asyncio.Queue())
+        await leave_while_it_reads(engine.astream(rows), waiting, how)
+        for row in ({"n": 1}, {"n": 2}, None):
+            waiting.put_nowait(row)
+        if pause:
+            await asyncio.sleep(pause)
+        return await collect(engine.astream(rows))
+
+    assert rewards(asyncio.run(main())) == [1, 2]
+
+
+@pytest.mark.parametrize("how", ["aclose", "close"])
+def test_a_generator_that_only_its_stream_held_takes_no_more_from_a_queue(engine, how):
+    async def main():
+        stream = engine.astream(from_queue(waiting := asyncio.Queue()))
+        await leave_while_it_reads(stream, waiting, how)
+        waiting.put_nowait({"n": 1})
+        await asyncio.sleep(0.01)
+        return waiting.qsize()
+
+    assert asyncio.run(main()) == 1
+
+
+@pytest.mark.parametrize("engine", ["shards"], indirect=True)
+def test_a_deadline_does_not_end_an_async_generator(engine):
+    async def main():
+        rows, seen = from_queue(waiting := asyncio.Queue()), []
+        for n in range(3):
+            waiting.put_nowait({"n": n, "sleep": 5})
+            seen += [group.row["n"] async for group in engine.owner.arun_groups(rows, deadline=1)]
+        return seen
+
+    assert asyncio.run(main()) == [0, 1, 2]

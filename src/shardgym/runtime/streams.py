@@ -20,6 +20,7 @@ from shardgym.cluster.loop_thread import LoopThread, post
 from shardgym.cluster.reply import SIGNAL_POLL_SECONDS
 from shardgym.errors import ClosedError
 from shardgym.outcome import Failure, Outcome, reward_mask
+from shardgym.runtime.async_source import AsyncSource
 from shardgym.runtime.ledger import Call, Ledger, Row, fail
 from shardgym.runtime.readers import AsyncReader, Reader, Wait
 from shardgym.shipping import failure_of, from_signal_handler
@@ -64,6 +65,7 @@ class Stream(Call):
         self._engine = engine
         self._source = source
         self._has_end = isinstance(source, Sized)
+        self._is_list = self._has_end and not isinstance(source, AsyncIterable)
         self._holder = holder
         self._settled: queue.SimpleQueue[list[Row]] = queue.SimpleQueue()
         self._wake: Callable[[], object] = lambda: None
@@ -99,7 +101,7 @@ class Stream(Call):
         """Give this failure to each open row, and to the rest of a list. Safe from any thread."""
         if not self.cancelled:
             self.refusal, self.cancelled = failure, True
-            if not self._has_end or isinstance(self._source, AsyncIterable):
+            if not self._is_list:
                 self._reading = False
             self.fail_open_rows(failure)
             self._wake()
@@ -142,34 +144,30 @@ class Stream(Call):
         loop_thread.check_process()
         loop = asyncio.get_running_loop()
         news = asyncio.Event()
-        is_async = isinstance(self._source, AsyncIterable)
-        source: Any = aiter(self._source) if is_async else iter(self._source)
         # An async source may itself wait for outcomes, so it is read beside them.
-        reading: asyncio.Future[Any] | None = None
+        beside: AsyncSource | None = None
+        if isinstance(self._source, AsyncIterable):
+            beside, self._source = AsyncSource(self._source, _END, lambda _: news.set()), ()
+        source = iter(self._source)
 
         def ring() -> None:
             news.set()
-            if reading is not None and self.cancelled:
-                reading.cancel()
+            if beside is not None and self.cancelled:
+                beside.leave()
 
         self._wake = functools.partial(post, loop, ring)
         try:
             self.enter()
-            while self._reading or self._yielded < self._read or reading is not None:
+            while self._reading or self._yielded < self._read:
                 news.clear()
                 self._begin_round()
-                if not is_async:
+                if beside is None:
                     self._feed(source)
-                if reading is not None and reading.done():
-                    done, reading = reading, None
-                    if not (self.cancelled and done.cancelled()):
-                        self._feed_one(done.result)
-                elif reading is not None and not self._reading:
-                    reading.cancel()
-                    reading = None
-                if is_async and reading is None and self._wants_row():
-                    reading = asyncio.ensure_future(anext(source, _END))
-                    reading.add_done_callback(lambda _: news.set())
+                elif self._reading:
+                    if beside.read is not None and beside.read.done():
+                        self._feed_one(beside.take)
+                    if beside.read is None and self._wants_row():
+                        beside.begin_read()
                 if not self._settled.empty():
                     for item in self._decode(self._settled.get()):
                         yield item
@@ -181,9 +179,9 @@ class Stream(Call):
                         self._demand_news()
                     yield Wait(news.wait)
         finally:
-            if reading is not None:
-                reading.cancel()
             self.leave()
+            if beside is not None:
+                beside.leave()
         if self._error is not None:
             raise self._error
 
