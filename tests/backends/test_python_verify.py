@@ -1,5 +1,8 @@
 """A Python environment's `verify`: what counts as its score, and where it runs."""
 
+import asyncio
+import threading
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -44,3 +47,30 @@ def test_only_a_number_is_a_score(cluster, name):
         assert {(failure.kind, failure.type_name) for failure in failures} == {("error", "InvalidReward")}
         assert failures[0].result == "Error: judge down"
         assert kinds(gym.run_rollouts([{"result": each} for each in bad])) == ["ok"] * len(bad)
+
+
+class Mixed:
+    def __init__(self):
+        self.began, self.ran = threading.Event(), threading.Event()
+
+    async def run(self, row):
+        await asyncio.to_thread(self.began.wait, 5)
+        self.ran.set()
+        return {"reward": 1.0}
+
+    def verify(self, row, completion):
+        self.completion = completion
+        if completion == "wait for a rollout":
+            self.began.set()
+            return self.ran.wait(5)
+        time.sleep(0.01)
+        return asyncio.run(asyncio.sleep(0, next(iter(self.completion))))
+
+
+def test_a_sync_verify_beside_an_async_run_is_off_the_loop_and_takes_rows_in_turn(cluster):
+    with host("Mixed", cluster) as gym:
+        assert [out.value for out in gym.verify([{}] * 4, [[n] for n in range(4)])] == [0, 1, 2, 3]
+        assert kinds(gym.verify([{}], [[]])) == ["error"]
+        rollout = gym.submit({})
+        assert gym.verify([{}], ["wait for a rollout"])[0].value is True
+        assert rollout.result().rewards == [1.0]

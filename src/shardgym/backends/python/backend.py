@@ -1,11 +1,14 @@
 """A user's plain class as a backend."""
 
+import asyncio
 import contextlib
+import contextvars
 import copy
 import functools
 import inspect
 import pkgutil
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from shardgym.backends.base import (
@@ -69,6 +72,13 @@ def _are_async(holder: object, names: Sequence[str]) -> bool:
     return bool(methods) and all(map(inspect.iscoroutinefunction, methods))
 
 
+def _called(method: Any, *args: Any) -> Any:
+    try:
+        return method(*args)
+    except StopIteration as error:  # Before Python 3.12, a future that is given one never ends.
+        raise RuntimeError("verify raised StopIteration") from error
+
+
 class _Episode(EpisodeEnv):
     def __init__(self, env: Any, row: Any) -> None:
         self._env = env
@@ -104,6 +114,7 @@ class PythonBackend(Backend):
     """
 
     _env: Any = None
+    _verifier: ThreadPoolExecutor | None = None
 
     async def start(self) -> Catalog:
         self.context.announce(self.own_routes())
@@ -134,7 +145,16 @@ class PythonBackend(Backend):
     def verify(self, row: Any, completion: Any, route: str) -> Any:
         if not _has(self._env, "verify"):
             raise self._lacks("verify(row, completion)")
-        return self._env.verify(row, completion)
+        if self.serial or inspect.iscoroutinefunction(self._env.verify):
+            return self._env.verify(row, completion)
+        return self._verify_beside_loop(row, completion)
+
+    async def _verify_beside_loop(self, row: Any, completion: Any) -> Any:
+        """On one thread, as a sync method never has to expect a second call of itself."""
+        self._verifier = self._verifier or ThreadPoolExecutor(1, "verify")
+        call = functools.partial(contextvars.copy_context().run, _called, self._env.verify, row, completion)
+        result = await asyncio.get_running_loop().run_in_executor(self._verifier, call)
+        return await result if inspect.isawaitable(result) else result
 
     def episode(self, row: Any, route: str) -> EpisodeEnv:
         if not _has(self._env, "reset"):
@@ -153,6 +173,8 @@ class PythonBackend(Backend):
             raise RuntimeError("check() returned False")
 
     async def close(self) -> None:
+        if self._verifier is not None:
+            self._verifier.shutdown(wait=False, cancel_futures=True)
         await self._optional("close")
 
     async def _optional(self, name: str) -> Any:
