@@ -224,6 +224,8 @@ def test_verify_takes_a_route_a_timeout_and_a_group_size(judges):
         ([{}], "a", "not be one str. Put a completion in a list"),
         ([{}], {"output": []}, "not be one dict"),
         ([{}], None, "not be one NoneType"),
+        ([{}, {}], {"a", "b"}, "completions is a set"),
+        (frozenset("ab"), ["a", "b"], "rows is a set"),
         ({"n": 1}, ["a"], "Put a row in a list"),
     ],
 )
@@ -249,7 +251,7 @@ def test_what_an_environment_does_not_offer_costs_no_restart_and_no_retry(judges
         {"priority": "high"},
         {"priority": float("nan")},
         {"priority": False},
-        {"deadline": 0},
+        {"deadline": float("nan")},
         {"max_pending": 0},
         {"max_pending": 1.5},
     ],
@@ -257,3 +259,24 @@ def test_what_an_environment_does_not_offer_costs_no_restart_and_no_retry(judges
 def test_a_bad_argument_is_refused_at_the_call(judges, options):
     with pytest.raises(sg.ShardConfigError, match=next(iter(options))):
         judges.run_groups([], **options)
+
+
+def test_an_async_iterable_and_an_endless_deadline_are_told_their_remedies(judges):
+    async def values():
+        yield {}
+
+    with pytest.raises(sg.ShardConfigError, match="only arun_rollouts and arun_groups"):
+        judges.run_groups(values())
+    for given in ((values(), ["a"]), ([{}], values())):
+        with pytest.raises(sg.ShardConfigError, match="Collect it first"):
+            asyncio.run(judges.averify(*given))
+    with pytest.raises(sg.ShardConfigError, match="Use None for no deadline"):
+        judges.submit({}, deadline=float("inf"))
+
+
+@pytest.mark.parametrize("deadline", [0, -0.5])
+def test_a_deadline_that_is_used_up_has_passed(gym, deadline):
+    assert kinds(gym.run_rollouts([{}] * 2, deadline=deadline)) == ["timeout"] * 2
+    assert kinds(gym.submit({"sleep": 1}, repeats=2, deadline=deadline).result().outcomes) == ["timeout"] * 2
+    rows = iter(numbered(2))
+    assert list(gym.run_groups(rows, deadline=deadline)) == [] and len(list(rows)) == 2

@@ -39,12 +39,16 @@ class Terms(NamedTuple):
         read = Section(given._asdict(), "", problems)
         if priority is not None and not is_number(priority):
             read.note("priority", f"must be a number, not {shown(priority)}. A higher one goes first.")
+        if deadline is not None and not is_number(deadline):
+            read.note(
+                "deadline", f"must be a number of seconds, not {shown(deadline)}. Use None for no deadline."
+            )
         terms = cls(
             read.number("timeout", None),
             read.text("route", None),
             read.integer("retries", 0, least=0),
             float(priority) if is_number(priority) else 0,
-            read.number("deadline", None),
+            max(float(deadline), 0.0) if is_number(deadline) else None,
             read.integer("max_pending", None),
             read.integer("group_size", 1),
             read.integer("repeats", 1),
@@ -59,18 +63,30 @@ class Terms(NamedTuple):
 
 
 _DEFAULTS = Terms(None, None, 0, 0, None, None, 1, 1)
+_COLLECT = "Collect it first: [each async for each in it]."
 
 
 def check_rows(rows: object, *, allow_async: bool = False) -> None:
     """Refuses what is plainly not a collection of rows."""
-    if not _are_many(rows) and not (allow_async and isinstance(rows, AsyncIterable)):
+    if _are_many(rows):
+        return
+    if not isinstance(rows, AsyncIterable):
         raise ShardConfigError(
             f"rows must be an iterable of rows, not one {type(rows).__name__}. Put a row in a list."
+        )
+    if not allow_async:
+        raise ShardConfigError(
+            f"rows is an async iterable, which only arun_rollouts and arun_groups take. {_COLLECT}"
         )
 
 
 def verifications(rows: Any, completions: Any) -> list[Verification]:
     check_rows(rows)
+    if isinstance(completions, AsyncIterable) and not _are_many(completions):
+        raise ShardConfigError(f"completions is an async iterable. {_COLLECT}")
+    for name, values in (("rows", rows), ("completions", completions)):
+        if isinstance(values, set | frozenset):
+            raise ShardConfigError(f"{name} is a set, which has no order to pair them by. Use a list.")
     # A Responses object is a pydantic model, which iterates over its fields.
     if not _are_many(completions) or isinstance(completions, Mapping) or hasattr(completions, "model_dump"):
         raise ShardConfigError(
