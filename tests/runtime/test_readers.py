@@ -215,3 +215,80 @@ def test_a_deadline_does_not_end_an_async_generator(engine):
         return seen
 
     assert asyncio.run(main()) == [0, 1, 2]
+
+
+def test_a_row_that_an_async_iterator_has_given_gets_its_outcome_at_a_close(engine):
+    class Rows:
+        def __aiter__(self):
+            return self
+
+        def __anext__(self):
+            return waiting.get()
+
+    async def main():
+        waiting.put_nowait({})
+        await anext(stream := engine.astream(Rows()))
+        waiting.put_nowait({})
+        await asyncio.sleep(0.01)
+        stream.close()
+        return await collect(stream)
+
+    waiting = asyncio.Queue()
+    assert [(out.index, out.failure.kind) for out in asyncio.run(main())] == [(1, "cancelled")]
+
+
+@pytest.mark.parametrize("how", ["cancel", "aclose"])
+def test_a_stream_is_ended_while_its_reader_is_in_the_loops_body(engine, how):
+    async def main():
+        async def read():
+            async for outcome in stream:
+                seen.append(outcome)
+                inside.set()
+                await go_on.wait()
+
+        stream, seen = engine.astream([{}, {"sleep": 5}, {"sleep": 5}]), []
+        inside, go_on = asyncio.Event(), asyncio.Event()
+        reader = asyncio.create_task(read())
+        await inside.wait()
+        if how == "cancel":
+            reader.cancel()
+            await asyncio.wait([reader])
+            assert open_rows(engine) == 0
+            return seen + await collect(stream)
+        await stream.aclose()
+        go_on.set()
+        await reader
+        return seen
+
+    assert kinds(asyncio.run(main())) == ["ok", "cancelled", "cancelled"]
+    assert_counted(engine, 2)
+
+
+def test_a_task_that_has_handed_its_stream_on_may_be_cancelled(engine):
+    async def main():
+        async def read_one():
+            async for _ in stream:
+                break
+            left.set()
+            await asyncio.Event().wait()
+
+        stream, left = engine.astream([{}, {"sleep": 5}, {"sleep": 9}]), asyncio.Event()
+        first = asyncio.create_task(read_one())
+        await left.wait()
+        second = await anext(stream)
+        first.cancel()
+        await asyncio.wait([first])
+        return [second, await anext(stream)]
+
+    assert [(out.index, out.ok) for out in asyncio.run(main())] == [(1, True), (2, True)]
+
+
+def test_streams_leave_nothing_on_a_task_that_outlives_them(engine):
+    async def main():
+        before = len(asyncio.current_task()._callbacks)
+        for _ in range(5):
+            await collect(engine.astream([{}]))
+        await asyncio.sleep(0)
+        return len(asyncio.current_task()._callbacks) - before
+
+    assert asyncio.run(main()) == 0

@@ -40,6 +40,9 @@ class AsyncSource:
         read.add_done_callback(self._on_read)
         self.read = read
 
+    def is_ready(self) -> bool:
+        return self.read is not None and self.read.done()
+
     def take(self) -> Any:
         """What the finished read gave, or raised."""
         read: Any = self.read

@@ -1,12 +1,17 @@
 """The generators that callers get. Unlike Python's own, one survives a cancelled wait, and any thread may close it."""
 
 import asyncio
+import functools
 import itertools
+import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from threading import get_ident
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
+from shardgym.cluster.loop_thread import post
+
 T = TypeVar("T")
+_WeakTask = Callable[[], asyncio.Task[Any] | None]
 
 
 class Source(Protocol):
@@ -55,14 +60,26 @@ class AsyncReader(AsyncGenerator[T, None]):
         self._items = items
         self._source = source
         self._waiting = 0
-        self._looping_task = 0  # Its id, as the task's frames hold this reader.
+        # Weakly, as a task's frames hold this reader. The first runs its `async for`, and the second asked last.
+        self._looping_task: _WeakTask = _no_task
+        self._asking_task: _WeakTask = _no_task
 
     def __aiter__(self) -> "AsyncReader[T]":
-        self._looping_task = id(_current_task())
+        if (task := _current_task()) is not None and task is not self._looping_task():
+            self._looping_task = self._asking_task = weakref.ref(task)
+            task.add_done_callback(watch := functools.partial(AsyncReader._task_ended, weakref.ref(self)))
+            weakref.finalize(self, _stop_watching, self._looping_task, watch)
         return self
+
+    @staticmethod
+    def _task_ended(weak: "weakref.ref[AsyncReader[Any]]", task: asyncio.Task[Any]) -> None:
+        """A cancellation in the body of an `async for` does not pass through the reader."""
+        if (reader := weak()) is not None and task is reader._asking_task():
+            _if_cancelled(task, reader._source.refuse)
 
     async def __anext__(self) -> T:
         self._source.reading_thread = get_ident()
+        self._asking_task = _weak_current_task()
         try:
             while isinstance(item := await anext(self._items), Wait):
                 self._waiting += 1
@@ -72,7 +89,7 @@ class AsyncReader(AsyncGenerator[T, None]):
                     self._waiting -= 1
         except asyncio.CancelledError:
             # A timeout takes its cancellation back on the way up. One that stands ends the `async for` for good.
-            if (task := _current_task()) is not None and id(task) == self._looping_task:
+            if (task := _current_task()) is not None and task is self._looping_task():
                 task.get_loop().call_soon(_if_cancelled, task, self._source.refuse)
             del self  # The traceback must not keep a stream that its owner has dropped.
             raise
@@ -86,7 +103,9 @@ class AsyncReader(AsyncGenerator[T, None]):
 
     async def aclose(self) -> None:
         """Cancel the rest. If another task or thread is reading, it gets those rows as `cancelled`."""
-        if self._waiting or self._source.reading_thread not in (None, get_ident()):
+        task = self._asking_task()
+        is_anothers = task is not None and task is not _current_task() and not task.done()
+        if self._waiting or is_anothers or self._source.reading_thread not in (None, get_ident()):
             self._source.refuse()
         else:
             await self._items.aclose()
@@ -103,6 +122,21 @@ def _current_task() -> asyncio.Task[Any] | None:
         return None
 
 
+def _no_task() -> None:
+    return None
+
+
+def _weak_current_task() -> _WeakTask:
+    task = _current_task()
+    return _no_task if task is None else weakref.ref(task)
+
+
+def _stop_watching(weak: _WeakTask, watch: Callable[[asyncio.Task[Any]], None]) -> None:
+    """A trainer's one task may loop over millions of streams."""
+    if (task := weak()) is not None:
+        post(task.get_loop(), task.remove_done_callback, watch)
+
+
 def _if_cancelled(task: asyncio.Task[Any], then: Callable[[], None]) -> None:
-    if task.cancelling():
+    if task.cancelling() or task.cancelled():
         then()

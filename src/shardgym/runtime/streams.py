@@ -152,19 +152,19 @@ class Stream(Call):
 
         def ring() -> None:
             news.set()
-            if beside is not None and self.cancelled:
+            if beside is not None and not self._reading and not beside.is_ready():
                 beside.leave()
 
         self._wake = functools.partial(post, loop, ring)
         try:
             self.enter()
-            while self._reading or self._yielded < self._read:
+            while self._reading or self._yielded < self._read or (beside is not None and beside.is_ready()):
                 news.clear()
                 self._begin_round()
                 if beside is None:
                     self._feed(source)
-                elif self._reading:
-                    if beside.read is not None and beside.read.done():
+                else:
+                    if beside.is_ready():
                         self._feed_one(beside.take)
                     if beside.read is None and self._wants_row():
                         beside.begin_read()
