@@ -8,7 +8,7 @@ import pytest
 
 from shardgym.backends.base import RowFailedError
 from shardgym.backends.nemo_gym.episode import GymEpisode
-from shardgym.backends.nemo_gym.patches import OFFER_PATH
+from shardgym.backends.nemo_gym.patches import OFFER_PATH, SESSION_PATH
 from shardgym.backends.nemo_gym.resources import ResourcesServer
 
 ROW = {"responses_create_params": {"input": []}}
@@ -33,8 +33,11 @@ class Served:
     async def post(self, server, url, body, number, cookies):
         if url == OFFER_PATH:
             return self.offer
-        self.paths.append(url)
         cookies["session"] = "session=1"
+        if url == SESSION_PATH:
+            return {}
+        self.paths.append(url)
+        self.body = body
         return self.answer()
 
     def episode(self, cohort=1, reset=True):
@@ -101,3 +104,13 @@ def test_a_process_that_a_session_holds_is_ended_once():
     for _ in range(2):
         asyncio.run(episode.close())
     assert served.paths == ["/seed_session", "/end_session"]
+
+
+@pytest.mark.parametrize(
+    ("seeded", "body"), [({"env_id": "7", "obs": []}, {"env_id": "7"}), ({"obs": []}, {})]
+)
+def test_a_server_with_its_own_close_is_told_which_env_to_close(seeded, body):
+    served = Served(paths=["/close"])
+    served.answer = lambda: seeded
+    asyncio.run(served.episode().close())
+    assert (served.paths, served.body) == (["/seed_session", "/close"], body)

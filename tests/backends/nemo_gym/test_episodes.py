@@ -20,6 +20,7 @@ COUNTER, TURNS = "example_session_state_mgmt", "example_multi_turn_gymnasium"
 TASK_SERVER = "example_single_tool_call_single_agent_turn"
 SERVERS = {
     "table": """
+import asyncio
 from resources_servers.gymnasium import GymnasiumServer
 
 class Server(GymnasiumServer):
@@ -27,6 +28,7 @@ class Server(GymnasiumServer):
 
     async def reset(self, metadata, session_id=None):
         self.session_state[session_id] = 1
+        await asyncio.sleep(metadata.get("sleep", 0))
         return "Your turn.", {"open": len(self.session_state)}
 
     async def step(self, action, metadata, session_id=None):
@@ -179,6 +181,9 @@ def test_the_state_of_an_episode_that_is_left_early_is_freed(gym):
     with gym.episode(own("table")) as episode:
         assert [episode.reset().value[1] for _ in range(2)] == [{"open": 1}] * 2
         assert open_tables() == 2
+    eventually(lambda: open_tables() == 1)
+    with gym.episode({**own("table"), "sleep": 60}, timeout=1) as episode:
+        assert episode.reset().failure.kind == "timeout"
     eventually(lambda: open_tables() == 1)
 
 

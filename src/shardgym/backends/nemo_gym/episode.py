@@ -11,7 +11,7 @@ from shardgym.backends.base import EpisodeEnv, RowFailedError, unsupported
 from shardgym.backends.nemo_gym import protocol
 from shardgym.backends.nemo_gym.completions import response_of
 from shardgym.backends.nemo_gym.inventory import Route
-from shardgym.backends.nemo_gym.patches import RELEASE_PATH
+from shardgym.backends.nemo_gym.patches import RELEASE_PATH, SESSION_PATH
 from shardgym.backends.nemo_gym.resources import Offer, ResourcesServer
 from shardgym.outcome import Failure
 
@@ -63,6 +63,8 @@ class GymEpisode(EpisodeEnv):
         self._fields = self._make_fields()
         # With the old cookies, a server may keep the old state.
         session = self._session = _Session(offer, server.process)
+        if self._closings(session):  # A reset that is cut off brings no cookie to close its session by.
+            await self._post(session, SESSION_PATH, None)
         if offer.is_gymnasium:
             answer = await self._post(session, "/reset", self._fields)
             session.info = answer["info"]
@@ -139,18 +141,24 @@ class GymEpisode(EpisodeEnv):
         session, self._session = self._session, None
         if session is None or session.process is not self._server.process:
             return
-        requests: list[tuple[str, Any]] = []
-        if session.offer.is_gymnasium:
-            requests.append(("/close" if "/close" in session.offer.paths else RELEASE_PATH, {}))
-        else:
-            if "/end_session" in session.offer.paths:
-                requests.append(("/end_session", {}))
-            if session.offer.closes:
-                requests.append(("/close_session", _identity(session) if protocol.is_task(self._row) else {}))
-        for path, body in requests if session.cookies or protocol.is_task(self._row) else ():
+        for path, body in self._closings(session) if session.cookies or protocol.is_task(self._row) else ():
             # A server that keeps no state, or has freed it, may refuse. Gym's agents ask no more than this.
             with contextlib.suppress(RowFailedError):
                 await self._server.post(path, body, session.cookies)
+
+    def _closings(self, session: _Session) -> list[tuple[str, Any]]:
+        """The requests that free a session's state."""
+        offer, seeded = session.offer, session.info or {}
+        if offer.is_gymnasium:
+            return [("/close" if "/close" in offer.paths else RELEASE_PATH, {})]
+        requests: list[tuple[str, Any]] = []
+        if "/close" in offer.paths:  # Aviary and ToolSandbox go by this id, and OSWorld by the cookie.
+            requests.append(("/close", {"env_id": seeded["env_id"]} if "env_id" in seeded else {}))
+        if "/end_session" in offer.paths:
+            requests.append(("/end_session", {}))
+        if offer.closes:
+            requests.append(("/close_session", _identity(session) if protocol.is_task(self._row) else {}))
+        return requests
 
     def _response(self, completion: Any) -> dict[str, Any]:
         return response_of(completion, protocol.create_params(self._fields), self._route.parses_reasoning)

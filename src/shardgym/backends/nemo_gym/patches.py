@@ -18,9 +18,10 @@ from typing import Any
 
 #: It holds the arguments of `carry_rows`, as JSON.
 CARRY_VARIABLE = "SHARDGYM_CARRY_ROWS"
-#: It is set for a resources server, which then gets these two routes.
+#: It is set for a resources server, which then gets these routes.
 RESOURCES_VARIABLE = "SHARDGYM_RESOURCES_SERVER"
 OFFER_PATH = "/shardgym/offer"
+SESSION_PATH = "/shardgym/session"
 RELEASE_PATH = "/shardgym/release"
 _STATISTICS = ("pandas", "scipy", "wandb")
 
@@ -156,13 +157,20 @@ def add_session_routes() -> None:
         async def offer(request: Any) -> Any:
             return JSONResponse(_offer_of(server, endpoints))
 
+        async def session(request: Any) -> Any:
+            return JSONResponse({})  # Gym's middleware adds the cookie.
+
         async def release(request: Any) -> Any:
             from nemo_gym.server_utils import SESSION_ID_KEY
 
             await server.close_session(request.session[SESSION_ID_KEY])
             return JSONResponse({})
 
-        ours = {OFFER_PATH: offer, **({RELEASE_PATH: release} if _is_gymnasium(server) else {})}
+        ours = {
+            OFFER_PATH: offer,
+            SESSION_PATH: session,
+            **({RELEASE_PATH: release} if _is_gymnasium(server) else {}),
+        }
         app.router.routes[:0] = [Route(path, each, methods=["POST"]) for path, each in ours.items()]
         return build(app)
 
