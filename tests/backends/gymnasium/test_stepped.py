@@ -33,6 +33,7 @@ def test_without_a_seed_no_two_resets_are_alike(gym):
 def test_bad_rows_and_actions_say_what_is_wrong(gym):
     for row, problem in ({"seed": -1}, "row.seed"), ({"options": 3}, "row.options"), (7, "must be a mapping"):
         assert problem in gym.episode(row).reset().failure.message
+    assert "Did you mean 'seed'?" in gym.episode({"Seed": 1}).reset().failure.message
     with gym.episode({"seed": 0}) as episode:
         episode.reset()
         assert "invalid" in episode.step(5).failure.message and episode.step(1).ok

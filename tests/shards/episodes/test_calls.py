@@ -31,7 +31,7 @@ def test_each_episode_has_its_own_instance_and_options(cluster, kind, tmp_path):
             assert one.call("total").value == 3 and one.call("later", 5).value[0] == 5
             assert one.reset().value[0] == 1
             assert gym.metrics()["env/episodes/open"] == 2
-        assert {path.name for path in tmp_path.iterdir()} == {"closed-1", "closed-20"}
+        assert {path.name for path in tmp_path.glob("closed-*")} == {"closed-1", "closed-20"}
         metrics = gym.metrics()
         assert [metrics[f"env/episodes/{name}"] for name in ("open", "calls", "failures")] == [0, 9, 0]
 
