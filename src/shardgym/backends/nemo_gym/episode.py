@@ -36,6 +36,8 @@ class _Session:
 class GymEpisode(EpisodeEnv):
     """`fields()` gives the row as the server reads it."""
 
+    has_tools = True
+
     def __init__(
         self,
         server: ResourcesServer,

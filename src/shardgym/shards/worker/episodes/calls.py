@@ -5,7 +5,7 @@ import math
 import pickle
 from typing import Any
 
-from shardgym.backends.base import Backend, EpisodeEnv
+from shardgym.backends.base import Backend, EpisodeEnv, RowFailedError
 from shardgym.backends.masking import as_score, mask_of
 from shardgym.outcome import Failure
 from shardgym.shards.episodes.wire import CALL, CLOSE, OPEN, RESET, STEP, VERIFY
@@ -113,9 +113,8 @@ class Call:
             episode.was_reset = False
             return env.reset()
         if not episode.was_reset:  # It would score a state that is not the row's.
-            raise RuntimeError(
-                f"This episode has not been reset. Call reset() before {verb}(), and check it."
-            )
+            message = f"This episode has not been reset. Call reset() before {verb}(), and check it."
+            raise RowFailedError(Failure("error", message, "ResetNeeded"))
         return env.step(arguments) if verb == STEP else env.verify(arguments)
 
     def conclude(self, result: Any) -> Ending:
