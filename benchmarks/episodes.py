@@ -1,6 +1,6 @@
 """Episodes beside OpenEnv's own server and client, and beside a Ray actor for each episode.
 
-Both sides have one process for the same sync env class, and a task for each episode in this one. Each observation is
+Both sides have one process for the same env class, and a task for each episode in this one. Each observation is
 checked. Memory is what the serving processes gain (PSS) from 10,000 episodes that have been reset and stepped.
 """
 
@@ -23,7 +23,7 @@ import ray
 import shardgym as sg
 from benchmarks import envs
 from benchmarks.harness import Comparison, interleave, show
-from benchmarks.openenv_server import Walk
+from benchmarks.openenv_server import AsyncWalk, Walk
 from tests.support import eventually
 
 # By the number of episodes at once.
@@ -41,7 +41,7 @@ Side = tuple[Opener, int]
 
 
 @contextlib.contextmanager
-def ours() -> Iterator[Side]:
+def ours(kind: type = Walk) -> Iterator[Side]:
     @contextlib.asynccontextmanager
     async def opened() -> AsyncIterator[Step]:
         async def step() -> int:
@@ -51,13 +51,13 @@ def ours() -> Iterator[Side]:
             await episode.areset()
             yield step
 
-    shard = {"name": "env", "backend": "openenv", "entrypoint": f"{Walk.__module__}:Walk"}
+    shard = {"name": "env", "backend": "openenv", "entrypoint": f"{kind.__module__}:{kind.__name__}"}
     with sg.build_sharded_gym_actors({"shards": [shard]}) as gym:
         yield opened, gym.status()[0].pid
 
 
 @contextlib.contextmanager
-def theirs() -> Iterator[Side]:
+def theirs(kind: type = Walk) -> Iterator[Side]:
     from openenv.core import GenericEnvClient
 
     @contextlib.asynccontextmanager
@@ -72,7 +72,7 @@ def theirs() -> Iterator[Side]:
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [sys.executable, "-m", Walk.__module__, str(port)]
+    command = [sys.executable, "-m", kind.__module__, kind.__name__, str(port)]
     with subprocess.Popen(command, cwd=Path(__file__).parents[1]) as server:
         try:
             eventually(psutil.Process(server.pid).net_connections, 60)
@@ -103,8 +103,8 @@ def steps_per_second(opener: Opener, count: int) -> float:
     return asyncio.run(measure())
 
 
-def stepping(rounds: int) -> Iterator[Comparison]:
-    with ours() as (our_opener, _), theirs() as (their_opener, _):
+def stepping(kind: type, label: str, rounds: int) -> Iterator[Comparison]:
+    with ours(kind) as (our_opener, _), theirs(kind) as (their_opener, _):
         for count, target in TARGETS.items():
             contenders = {
                 "ours": functools.partial(steps_per_second, our_opener, count),
@@ -112,7 +112,7 @@ def stepping(rounds: int) -> Iterator[Comparison]:
             }
             interleave(contenders, 1)
             got = interleave(contenders, rounds)
-            name = f"No-op steps, {count} episode{'s' * (count > 1)}"
+            name = f"No-op steps, {label} env, {count} episode{'s' * (count > 1)}"
             yield Comparison(name, BESIDE, "steps/s", got["ours"], got["theirs"], target)
 
 
@@ -187,7 +187,7 @@ def main(argv: list[str]) -> list[Comparison]:
     parser.add_argument("--only", choices=["steps", "memory", "short"])
     args = parser.parse_args(argv)
     parts = {
-        "steps": lambda: list(stepping(args.rounds)),
+        "steps": lambda: [*stepping(Walk, "sync", args.rounds), *stepping(AsyncWalk, "async", args.rounds)],
         "memory": lambda: [memory()],
         "short": lambda: [short_episodes(args.rounds)],
     }

@@ -1,4 +1,4 @@
-"""One OpenEnv class that does nothing, and OpenEnv's own server for it on the port that the argument names."""
+"""OpenEnv classes that do nothing, and OpenEnv's own server for one of them: `CLASS PORT`."""
 
 import os
 import sys
@@ -34,6 +34,16 @@ class Walk(Environment):
         return State()
 
 
+class AsyncWalk(Walk):
+    async def reset_async(
+        self, seed: int | None = None, episode_id: str | None = None, **kwargs: Any
+    ) -> Place:
+        return self.reset()
+
+    async def step_async(self, action: Move, timeout_s: float | None = None, **kwargs: Any) -> Place:
+        return self.step(action)
+
+
 if __name__ == "__main__":
-    app = create_fastapi_app(Walk, Move, Place, max_concurrent_envs=10_000)
-    uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[1]), log_level="critical", ws_ping_interval=None)
+    app = create_fastapi_app(globals()[sys.argv[1]], Move, Place, max_concurrent_envs=10_000)
+    uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[2]), log_level="critical", ws_ping_interval=None)
