@@ -3,7 +3,7 @@ UV := .tools/uv/bin/uv
 BIN := .venv-test/bin
 INPUTS := pyproject.toml constraints.txt
 
-.PHONY: smoke test test-oldest lint example bench constraints clean
+.PHONY: smoke test test-slurm test-oldest lint example bench constraints clean
 
 smoke: .venv/.ready
 	.venv/bin/python -m shardgym.smoke
@@ -14,8 +14,13 @@ ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
 else
 	$(BIN)/python -m pytest --numprocesses 2 -m "not ray and not slurm"
-	$(BIN)/python -m pytest -m "ray or slurm"
+	$(BIN)/python -m pytest -m "ray and not slurm"
 endif
+
+# Jobs on a private Slurm, which need root.
+test-slurm: .venv-test/.ready
+	scripts/install-slurm
+	$(BIN)/python -m pytest -m slurm
 
 # The oldest Python and Ray that pyproject.toml admits.
 test-oldest: .venv-oldest/.ready .venv-test/.ready
