@@ -3,7 +3,7 @@ UV := .tools/uv/bin/uv
 BIN := .venv-test/bin
 INPUTS := pyproject.toml constraints.txt
 
-.PHONY: smoke test test-slurm test-oldest lint example bench constraints clean
+.PHONY: smoke test test-clusters test-oldest lint example bench constraints clean
 
 smoke: .venv/.ready
 	.venv/bin/python -m shardgym.smoke
@@ -14,12 +14,13 @@ ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
 else
 	$(BIN)/python -m pytest --numprocesses 2 -m "not ray and not slurm"
-	$(BIN)/python -m pytest -m "ray and not slurm"
+	$(BIN)/python -m pytest -m "ray and not slurm" --ignore tests/cluster/embedded
 endif
 
-# Jobs on a private Slurm, which need root.
-test-slurm: .venv-test/.ready
+# Starting and ending whole clusters: the embedded Ray, and jobs on a private Slurm.
+test-clusters: .venv-test/.ready
 	scripts/install-slurm
+	$(BIN)/python -m pytest -m ray tests/cluster/embedded
 	$(BIN)/python -m pytest -m slurm
 
 # The oldest Python and Ray that pyproject.toml admits.

@@ -165,7 +165,7 @@ def test_captures_and_the_collectors_settings_apply(ray_cluster, write, tmp_path
         *served, refused = by_index(gym.run_rollouts(rows, timeout=60))
     assert refused.failure.kind == "unroutable" and "allowed_agents" in refused.failure.message
     assert policy.temperatures == {0.25}
-    assert [out.value["header"] for out in served] == ["1", "2"]
+    assert {out.value["header"] for out in served} == {"1", "2"}  # Numbered as they reach the replica.
     for result in (out.value for out in served):
         assert (result["reward"], result["agent_ref"]["name"]) == (1.0, "harness")
         assert len(result["ng_model_call_capture"]["calls"]) == result["_ng_token_capture"]["n_calls"] == 1
