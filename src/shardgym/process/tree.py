@@ -50,6 +50,11 @@ def send_signal(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
+def _kill_tree(pid: int) -> None:
+    for victim in (pid, *descendants(pid)):
+        send_signal(victim, signal.SIGKILL)
+
+
 def kill_started_by(thread: int, seconds: float) -> None:
     """Kill the children that a thread of ours has started in the last `seconds`, and their descendants."""
     since = int((time.clock_gettime(time.CLOCK_BOOTTIME) - seconds) * os.sysconf("SC_CLK_TCK"))
@@ -57,8 +62,7 @@ def kill_started_by(thread: int, seconds: float) -> None:
         for pid in map(int, file.read().split()):
             with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:
                 if int(stat.read().rpartition(b")")[2].split()[19]) >= since:
-                    for victim in (pid, *descendants(pid)):
-                        send_signal(victim, signal.SIGKILL)
+                    _kill_tree(pid)
 
 
 def kill_children(spare: Collection[int] = ()) -> None:
@@ -66,8 +70,7 @@ def kill_children(spare: Collection[int] = ()) -> None:
     pause_seconds = 0.0002
     while doomed := [pid for pid in children(os.getpid()) if pid not in spare]:
         for pid in doomed:
-            for victim in (pid, *descendants(pid)):
-                send_signal(victim, signal.SIGKILL)
+            _kill_tree(pid)
         time.sleep(pause_seconds)
         pause_seconds = min(pause_seconds * 1.5, 0.1)
         for pid in doomed:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from shardgym.backends.base import RowFailedError
-from shardgym.backends.nemo_gym.prompt_end import THOUGHT, echo_end, is_generated, prompt_end
+from shardgym.backends.nemo_gym.prompt_end import THOUGHT, as_list, echo_end, is_generated, prompt_end
 from shardgym.outcome import Failure
 
 _FORMS = "Give text, a list of chat messages, or a Responses object."
@@ -105,7 +105,7 @@ def _items(messages: list[Mapping[str, Any]], parses_reasoning: bool) -> Iterato
         elif message.get("type") and message.get("id") and _has_parts(message):
             yield from _thoughts_apart(message) if parses_reasoning else [message]
         elif message["role"] == "assistant":
-            calls = [_call(each) for each in _listed(message.get("tool_calls"))]
+            calls = [_call(each) for each in as_list(message.get("tool_calls"))]
             unanswered = [call["call_id"] for call in calls]
             yield from _said(message, parses_reasoning, bool(calls))
             yield from calls
@@ -141,10 +141,6 @@ def _reasoning(thoughts: list[str]) -> dict[str, Any]:
     return {"type": "reasoning", "id": _new_id("rs"), "summary": summary}
 
 
-def _listed(value: Any) -> Sequence[Any]:
-    return value if isinstance(value, list | tuple) else [value] * (value is not None)
-
-
 def _said(message: Mapping[str, Any], parses_reasoning: bool, has_calls: bool) -> Iterator[dict[str, Any]]:
     apart = message.get("reasoning_content") or message.get("reasoning")
     refusal = _text(message.get("refusal"))
@@ -172,7 +168,7 @@ def _said(message: Mapping[str, Any], parses_reasoning: bool, has_calls: bool) -
 
 
 def _text(content: Any) -> str:
-    texts = [part.get("text") if isinstance(part, Mapping) else part for part in _listed(content)]
+    texts = [part.get("text") if isinstance(part, Mapping) else part for part in as_list(content)]
     if not all(isinstance(text, str) for text in texts):
         raise _malformed(
             f"A message has the content {content!r:.100}.", "Give text, or a list of text parts."

@@ -46,7 +46,7 @@ def echo_end(output: Sequence[Message], prompt: Any) -> int | None:
 
 
 def _asked(prompt: Any) -> list[_Step]:
-    listed = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else _listed(prompt)
+    listed = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else as_list(prompt)
     return _steps([each for each in listed if isinstance(each, Mapping)])
 
 
@@ -62,11 +62,11 @@ def _steps_of(message: Message) -> Iterator[_Step]:
     elif kind == "function_call_output" or role == "tool":
         yield "tool", ""
     elif role in ("user", "assistant"):
-        parts = (_field(part, "text", part) for part in _listed(message.get("content")))
+        parts = (_field(part, "text", part) for part in as_list(message.get("content")))
         text = "".join(THOUGHT.sub("", "".join(part for part in parts if isinstance(part, str))).split())
         if text or role == "user":
             yield role, text
-        for call in _listed(message.get("tool_calls")):
+        for call in as_list(message.get("tool_calls")):
             yield "call", str(_field(_field(call, "function", call), "name", None))
 
 
@@ -84,5 +84,5 @@ def _field(holder: Any, name: str, default: Any) -> Any:
     return holder.get(name, default) if isinstance(holder, Mapping) else getattr(holder, name, default)
 
 
-def _listed(value: Any) -> Sequence[Any]:
+def as_list(value: Any) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else [value] * (value is not None)

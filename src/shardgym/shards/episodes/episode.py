@@ -2,7 +2,6 @@
 
 import asyncio
 import pickle
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
@@ -69,7 +68,7 @@ class Episode:
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Outcome:
         """A tool, or any other public method of the env."""
-        return self._run(*_named(name, args, kwargs))
+        return self._run(CALL, (_checked(name), args, kwargs))
 
     def verify(self, completion: Any) -> Outcome:
         """Score a completion by the episode's state, where the env has a verifier."""
@@ -87,7 +86,7 @@ class Episode:
         return await self._arun(STEP, action)
 
     async def acall(self, name: str, /, *args: Any, **kwargs: Any) -> Outcome:
-        return await self._arun(*_named(name, args, kwargs))
+        return await self._arun(CALL, (_checked(name), args, kwargs))
 
     async def averify(self, completion: Any) -> Outcome:
         return await self._arun(VERIFY, completion)
@@ -195,10 +194,10 @@ class Episode:
         self._holder.wake()
 
 
-def _named(name: object, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[str, Any]:
+def _checked(name: object) -> str:
     if not isinstance(name, str):
         raise ShardConfigError(f"name must be that of a tool or method, as text, not {shown(name)}.")
-    return CALL, (name, args, kwargs)
+    return name
 
 
 def _outcome(index: int, ask: Ask) -> Outcome:
