@@ -3,7 +3,7 @@ UV := .tools/uv/bin/uv
 BIN := .venv-test/bin
 INPUTS := pyproject.toml constraints.txt
 
-.PHONY: smoke test test-clusters test-oldest lint example bench constraints clean
+.PHONY: smoke test test-trainers test-clusters test-oldest lint example train bench constraints clean
 
 smoke: .venv/.ready
 	.venv/bin/python -m shardgym.smoke
@@ -16,6 +16,10 @@ else
 	$(BIN)/python -m pytest --numprocesses 2 -m "not ray and not slurm"
 	$(BIN)/python -m pytest -m "ray and not slurm" --ignore tests/cluster/embedded
 endif
+
+# Real TRL and verl. NeMo Gym needs a newer Python than verl allows, so its servers run from .venv-test.
+test-trainers: .venv-trainers/.ready .venv-test/.ready
+	.venv-trainers/bin/python -m pytest $(or $(ARGS),tests/trainers)
 
 # Starting and ending whole clusters: the embedded Ray, and jobs on a private Slurm.
 test-clusters: .venv-test/.ready
@@ -38,15 +42,19 @@ lint: .venv-test/.ready
 example: .venv-test/.ready
 	$(BIN)/python examples/nemo_gym/run.py $(ARGS)
 
+train: .venv-trainers/.ready .venv-test/.ready
+	.venv-trainers/bin/python examples/trl/train.py --server-venv .venv-test $(ARGS)
+
 bench: .venv-test/.ready
 	$(BIN)/python -m benchmarks $(ARGS)
 
-constraints: .venv-test/.ready .venv-oldest/.ready
+constraints: .venv-test/.ready .venv-oldest/.ready .venv-trainers/.ready
+	$(UV) pip freeze --python .venv-trainers --exclude-editable | sed 's/+cpu$$//' >constraints-trainers.txt
 	$(UV) pip freeze --python .venv-oldest --exclude-editable >constraints-oldest.txt
 	$(UV) pip freeze --python $(BIN)/python --exclude-editable >constraints.txt
 
 clean:
-	rm -rf .venv .venv-test .venv-oldest .tools
+	rm -rf .venv .venv-test .venv-oldest .venv-trainers .tools
 
 $(UV):
 	$(PYTHON) -m venv .tools/uv
@@ -61,6 +69,15 @@ $(UV):
 	python=$$(scripts/find-python $(UV) '>=3.11,<3.12') && $(UV) venv --quiet --clear --python "$$python" .venv-oldest
 	$(UV) pip install --quiet --python .venv-oldest --compile-bytecode --constraint constraints-oldest.txt \
 		--editable . hypothesis pytest pytest-timeout
+	touch $@
+
+# pip installs torch, as it honours a site's own source of CPU builds, and uv does not.
+.venv-trainers/.ready: pyproject.toml constraints-trainers.txt scripts/find-python | $(UV)
+	python=$$(scripts/find-python $(UV) '>=3.11,<3.12') && $(UV) venv --quiet --clear --python "$$python" .venv-trainers
+	.tools/uv/bin/python -m pip --python .venv-trainers install --quiet --no-deps --no-compile \
+		--constraint constraints-trainers.txt torch
+	$(UV) pip install --quiet --python .venv-trainers --compile-bytecode --constraint constraints-trainers.txt \
+		--editable '.[math,trl]' --group trainers
 	touch $@
 
 .venv-test/.ready: $(INPUTS) scripts/make-test-venv scripts/find-python | $(UV)

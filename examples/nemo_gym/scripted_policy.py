@@ -1,7 +1,7 @@
 """An OpenAI-compatible policy server that needs no model. Its tokens are the bytes of its text.
 
 It knows the answers to the rows that it is given. A prompt can also direct it: `[[wrong]]`, `[[hang]]`,
-`[[status:500]]` or `[[say:TEXT]]`.
+`[[status:500]]`, `[[say:TEXT]]`, or `[[retokenize]]`, which changes the tokens of earlier turns.
 """
 
 import asyncio
@@ -38,6 +38,16 @@ def directed(row: Row, directive: str) -> Row:
 def _prompt(messages: list[Row]) -> str:
     parts = [message["content"] for message in messages if message.get("role") in ("system", "user")]
     return "\n".join(p if isinstance(p, str) else "".join(piece["text"] for piece in p) for p in parts)
+
+
+def _prompt_ids(messages: list[Row], anew: bool) -> list[int]:
+    """The start of the prompt. After a turn of the policy: that turn's tokens, and the text of what followed it."""
+    turns = [index for index, message in enumerate(messages) if message.get("generation_token_ids")]
+    if anew or not turns:
+        return list(_prompt(messages).encode()[:64])
+    last, *later = messages[turns[-1] :]
+    added = "".join(str(message["content"]) for message in later)
+    return [*last["prompt_token_ids"], *last["generation_token_ids"], *added.encode()]
 
 
 def _call(name: str, number: int, **arguments: Any) -> Row:
@@ -108,7 +118,7 @@ class ScriptedPolicy:
         message = {"role": "assistant", "content": None, **self.reply(row, body["messages"], directives)}
         if body.get("logprobs"):
             tokens = list((message["content"] or json.dumps(message["tool_calls"])).encode())
-            message["prompt_token_ids"] = list(prompt.encode()[:64])
+            message["prompt_token_ids"] = _prompt_ids(body["messages"], "retokenize" in directives)
             message["generation_token_ids"] = tokens
             message["generation_log_probs"] = [-0.5] * len(tokens)
         choice = {"index": 0, "message": message, "finish_reason": "stop"}

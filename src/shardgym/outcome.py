@@ -70,6 +70,21 @@ def plain_failure(failure: object) -> Failure:
     )
 
 
+def is_reward(value: Any) -> bool:
+    """Whether this is one finite number, of whatever numeric type."""
+    try:
+        # `isfinite` refuses text, which `float` would read.
+        return getattr(value, "ndim", 0) == 0 and math.isfinite(value)
+    except (TypeError, ValueError, OverflowError):
+        return False
+
+
+def reward_of(result: Any) -> float | None:
+    """A result's `reward`, or the result if that is a number. None if it has no finite number there."""
+    reward: Any = result.get("reward") if isinstance(result, Mapping) else getattr(result, "reward", result)
+    return float(reward) if is_reward(reward) else None
+
+
 def reward_mask(result: Any) -> Failure | None:
     """The `masked` failure for a mapping whose `reward` is None, NaN or infinite, of whatever numeric type."""
     # The commonest results are told by their type, as asking `Mapping` is slow.

@@ -1,14 +1,13 @@
 """Results that say of themselves that they are no reward."""
 
 import inspect
-import math
 from collections.abc import Awaitable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from shardgym.backends.base import RowFailedError
 from shardgym.backends.models import read_refusal
-from shardgym.outcome import Failure, reward_mask, text_of
+from shardgym.outcome import Failure, is_reward, reward_mask, text_of
 
 
 def mask_of(result: Any) -> Failure | None:
@@ -31,23 +30,16 @@ def as_score(result: Any) -> Any:
     if inspect.isawaitable(result):
         return _awaited_score(result)
     if isinstance(result, Mapping):
-        if _is_number(result.get("reward")) or mask_of(result):
+        if is_reward(result.get("reward")) or mask_of(result):
             return result
     elif mask := reward_mask({"reward": (reward := getattr(result, "reward", result))}):
         raise RowFailedError(replace(mask, result=result))
-    elif _is_number(reward):
+    elif is_reward(reward):
         return result
     message = (
         f"verify returned {result!r:.200}. Return a number, or a dict with one as its `reward`, or raise."
     )
     raise RowFailedError(Failure("error", message, "InvalidReward", result=result))
-
-
-def _is_number(reward: Any) -> bool:
-    try:
-        return getattr(reward, "ndim", 0) == 0 and math.isfinite(reward)
-    except (TypeError, ValueError, OverflowError):
-        return False
 
 
 async def _awaited_score(result: Awaitable[Any]) -> Any:
