@@ -1,0 +1,101 @@
+"""Rows as a TRL data set, and back."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from shardgym.config.fields import shown
+from shardgym.errors import ConfigProblem, ShardConfigError
+from shardgym.integrations.trl.prompts import prompt_of
+from shardgym.rows import read_rows
+
+# The whole row as JSON text, since Arrow would give each row the keys of all others. It is a column, and also a key
+# of a prompt's first message, as TRL gives a rollout function the prompts alone.
+ROW = "shardgym_row"
+# TRL passes these beside the columns, or reads them itself.
+_TRL_NAMES = frozenset(
+    {"prompts", "completions", "completion_ids", "environments", "trainer_state", "log_extra", "log_metric"}
+    | {"image", "images"}
+)
+_ARROW_TYPES = {str: "large_string", bool: "bool", int: "int64", float: "float64"}
+
+Rows = Iterable[Mapping[str, Any]] | str | os.PathLike[str]
+
+
+def dataset(rows: Rows) -> Any:
+    """A `datasets.Dataset` with a `prompt` for each row, and a column for each key. `rows` may be a file's path.
+
+    Raises `ShardConfigError` that names the row which cannot be converted.
+    """
+    import datasets
+
+    samples = [_sample(where, row) for where, row in named_rows(rows)]
+    if not samples:
+        raise ShardConfigError("There are no rows to train on.")
+    if len({type(sample["prompt"]) for sample in samples}) > 1:
+        raise ShardConfigError(
+            "Some prompts are text and some are chat messages. TRL needs one form for all."
+        )
+    columns, features = {}, {}
+    for key in dict.fromkeys(key for sample in samples for key in sample):
+        values = [sample.get(key) for sample in samples]
+        arrow_type = _arrow_type([value for value in values if value is not None])
+        features[key] = datasets.Value(arrow_type) if arrow_type else datasets.Json()
+        # A Json column would read the text "4" as a number, unless it is given as JSON.
+        columns[key] = values if arrow_type else list(map(json.dumps, values))
+    return datasets.Dataset.from_dict(columns, datasets.Features(features))
+
+
+def named_rows(rows: Rows) -> Iterator[tuple[str, Any]]:
+    """Each row, after the words for it in an error."""
+    if isinstance(rows, str | os.PathLike):
+        return ((f"{rows}, line {line}", row) for line, row in read_rows(rows))
+    if isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable):
+        raise ShardConfigError(f"rows must be a list of rows or the path of a file, not {shown(rows)}.")
+    return ((f"row {index}", row) for index, row in enumerate(rows))
+
+
+def _sample(where: str, given: Any) -> dict[str, Any]:
+    try:
+        if not isinstance(given, Mapping):
+            raise TypeError(f"it is {shown(given)}, and a row is a mapping.")
+        text = json.dumps(dict(given))
+        row = json.loads(text)
+        prompt = prompt_of(row)
+    except (TypeError, ValueError) as error:
+        raise ShardConfigError([ConfigProblem(where, f"cannot go into a data set: {error}")]) from None
+    if not isinstance(prompt, str):
+        prompt = [{**prompt[0], ROW: text}, *prompt[1:]]
+    return {key: row[key] for key in row if key not in _TRL_NAMES} | {"prompt": prompt, ROW: text}
+
+
+def _arrow_type(values: list[Any]) -> str | None:
+    """For values that Arrow gives back as they are."""
+    kinds = set(map(type, values))
+    if kinds == {int} and max(map(abs, values)) >= 2**63:
+        return None
+    return _ARROW_TYPES.get(kinds.pop()) if len(kinds) == 1 else None
+
+
+def row_of(sample: Mapping[str, Any]) -> Any:
+    """The row that a sample was made from. A sample of any other data set is its own row."""
+    return json.loads(sample[ROW]) if ROW in sample else dict(sample)
+
+
+def row_in(prompt: Any) -> Any:
+    """Raises `ShardConfigError` for a prompt that does not carry its row."""
+    for message in () if isinstance(prompt, str) else prompt:
+        if message.get(ROW):
+            return json.loads(message[ROW])
+    raise ShardConfigError(
+        "TRL gives a rollout its prompt alone, and this one does not carry its row. Make the data set with "
+        "shardgym.integrations.trl.dataset(rows), from NeMo Gym rows or rows whose `prompt` is chat messages."
+    )
+
+
+def without_row(prompt: Any) -> Any:
+    """The prompt as the model saw it: a judge must not be shown the answer key."""
+    if isinstance(prompt, str):
+        return prompt
+    return [{key: value for key, value in message.items() if key != ROW} for message in prompt]
