@@ -18,6 +18,10 @@ from tests.support import ROOT, eventually, family, live_groups
 
 pytestmark = [pytest.mark.nemo, pytest.mark.usefixtures("ray_cluster")]
 
+FAKE_UV = """#!/bin/bash
+[ "$1" != cache ] || dirname "$0"
+[ "$1" != venv ] || { mkdir -p "${@: -1}/bin" && touch "${@: -1}"/{built,bin/activate,bin/python}; }
+"""
 LOCAL_SERVER = """
 import os, sys, time
 from pathlib import Path
@@ -163,6 +167,25 @@ def test_two_shards_build_one_venv_together_and_a_half_built_one_is_rebuilt(loca
             commands = [Path(f"/proc/{pid}/cmdline").read_text() for pid in family(status.worker_pid)]
             assert f"{venv}/bin/python\0app.py\0" in commands
         assert sum(os.path.exists(f"{s.log_dir}/{s.shard}.venv.log") for s in gym.status()) == 1
+
+
+def test_a_dry_run_builds_the_venvs_from_the_gym_venv_and_starts_no_server(local_shard, tmp_path):
+    # A stand-in for uv: Gym's own command finds it beside the interpreter of `gym_venv`.
+    (tools := tmp_path / "gym/bin").mkdir(parents=True)
+    (tools / "python").write_text(f'#!/bin/sh\nexec {sys.executable} "$@"\n')
+    (tools / "uv").write_text(FAKE_UV)
+    for tool in tools.iterdir():
+        tool.chmod(0o755)
+    keys = {"gym_venv": str(tools.parent), "uv_venv_dir": str(tmp_path / "venvs"), "dry_run": True}
+    cfg = gym_config(gym_shard("quiz", "mcqa"), server_venv="per_server", **keys)
+    with sg.build_sharded_gym_actors(cfg, base_urls=["http://127.0.0.1:9/v1"], model_name="m") as gym:
+        assert (tmp_path / "venvs/resources_servers/mcqa/.venv/built").exists()
+        rows = example_rows("mcqa")[:1]
+        for outcome in (*gym.run_rollouts(rows), *gym.verify(rows, ["A"])):
+            assert "dry_run builds the servers' venvs" in outcome.failure.message
+        assert not listeners(family(gym.status()[0].worker_pid))
+    absent = gym_config(local_shard("two"), server_venv=None, gym_venv="/absent")
+    assert "gym_venv: there is no /absent/bin/python" in str(failed_start(absent))
 
 
 def test_a_server_that_forking_does_not_suit_is_launched_as_gym_does(policy, caplog):

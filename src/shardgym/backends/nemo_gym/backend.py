@@ -68,6 +68,9 @@ class NemoGymBackend(Backend):
         await stack.resolve()
         inventory = self._inventory = stack.inventory
         context.announce(catalog_of(inventory))
+        if context.config.get("dry_run"):  # Under it, each of Gym's servers exits once it is built.
+            await stack.interpreters()
+            return catalog_of(inventory)
         context.add_models(inventory.models, inventory.endpoint_wait_seconds)
         if inventory.idle and context.replica == 0:
             context.note(f"no config path defines a server for these overlays: {', '.join(inventory.idle)}")
@@ -129,7 +132,14 @@ class NemoGymBackend(Backend):
             await self._stack.revive(self._lost)
             self._watch(self._stack, self._session)
 
+    def _require_servers(self) -> None:
+        if self._session is None:
+            raise unsupported(
+                "dry_run builds the servers' venvs, and starts no server. Remove it to run rows."
+            )
+
     async def run(self, row: Any, route: str) -> Any:
+        self._require_servers()
         if route in self._inventory.without_policy:
             raise unsupported(
                 f"Shard {self.context.shard.name!r} was started with no policy, for verify and episodes alone. "
@@ -152,6 +162,7 @@ class NemoGymBackend(Backend):
         return GymEpisode(server, facts, row, fields)
 
     def _verifier(self, row: Mapping[str, Any], route: str) -> ResourcesServer:
+        self._require_servers()
         names = [
             name for name in self._inventory.collector.routes[route].verifiers if name in self._resources
         ]

@@ -12,7 +12,7 @@ from typing import Any
 from shardgym.backends.base import MODEL, StartError
 from shardgym.backends.nemo_gym.in_gym import missing_gym
 from shardgym.backends.nemo_gym.inventory import Inventory
-from shardgym.backends.nemo_gym.venvs import PER_SERVER, main_interpreter
+from shardgym.backends.nemo_gym.venvs import main_interpreter, main_venv
 from shardgym.config.plan import ShardSpec
 from shardgym.process.child import module_command, spawn
 
@@ -77,15 +77,14 @@ def resolve_shards(shards: Sequence[ShardSpec], *, with_files: bool = False) -> 
     """Blocks for a bounded time, and only reads. What goes wrong is in the result."""
     batches: dict[tuple[str, str], list[ShardSpec]] = {}
     for shard in shards:
-        venv = "current" if shard.server_venv == PER_SERVER else shard.server_venv
-        batches.setdefault((venv, repr(_surroundings(shard))), []).append(shard)
+        batches.setdefault((main_venv(shard), repr(_surroundings(shard))), []).append(shard)
     resolved = {}
     for (venv, _), batch in batches.items():
         if venv == "current" and (reason := missing_gym()):
             resolved.update({shard.name: Resolved(unavailable=reason) for shard in batch})
             continue
         try:
-            resolved.update(_in_child(venv, batch, with_files))
+            resolved.update(_in_child(batch, with_files))
         except (StartError, OSError) as error:
             resolved.update({shard.name: Resolved(error=str(error)) for shard in batch})
     return {shard.name: resolved[shard.name] for shard in shards}
@@ -102,8 +101,8 @@ def _surroundings(shard: ShardSpec) -> tuple[dict[str, str], str | None]:
     )
 
 
-def _in_child(venv: str, shards: Sequence[ShardSpec], with_files: bool) -> dict[str, Resolved]:
-    interpreter = main_interpreter(venv)
+def _in_child(shards: Sequence[ShardSpec], with_files: bool) -> dict[str, Resolved]:
+    interpreter = main_interpreter(shards[0])
     variables, cwd = _surroundings(shards[0])
     env = {**os.environ, "NO_COLOR": "1", "COLUMNS": "400", **variables}
     env.pop("NEMO_GYM_CONFIG_DICT", None)

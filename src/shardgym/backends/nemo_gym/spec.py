@@ -12,11 +12,12 @@ def _survey(shards: Sequence[ShardSpec], is_unseen: Callable[[str], bool]) -> di
     """The `details` of each shard are its `Resolved`."""
     from shardgym.backends.nemo_gym.backend import catalog_of
     from shardgym.backends.nemo_gym.offline import Resolved, resolve_shards
+    from shardgym.backends.nemo_gym.venvs import main_venv
 
     unseen = {
         shard.name: Resolved(unavailable=f"{path} is a path in the container, and not on this machine.")
         for shard in shards
-        for path in reversed((shard.server_venv, *shard.config_paths))
+        for path in reversed((main_venv(shard), *shard.config_paths))
         if is_unseen(path)
     }
     surveys = {}
@@ -38,6 +39,7 @@ SPEC = BackendSpec(
     inherited_keys={
         "endpoint_timeout": lambda block, key: block.number(key, 15.0),
         "server_venv": lambda block, key: block.text(key, "per_server"),
+        "gym_venv": lambda block, key: block.text(key, "current"),
         "server_launch": lambda block, key: block.choice(key, ("auto", "stock", "fork"), "auto"),
     },
     actor_cpus=8,

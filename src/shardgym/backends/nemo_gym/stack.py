@@ -46,7 +46,7 @@ class Stack:
         self.children: dict[str, Child] = {}
         self.urls: dict[str, str] = {}
         self._context = context
-        self._main = main_interpreter(context.shard.server_venv)
+        self._main = main_interpreter(context.shard)
         self._parents: dict[Interpreter, ForkServer] = {}
         self._book = PortBook(context.ports)
         self._hazard: str | None = None
@@ -117,7 +117,7 @@ class Stack:
 
     async def launch(self) -> None:
         """Start every server, and return once each answers on a port that it owns."""
-        self._pythons = await self._interpreters()
+        self._pythons = await self.interpreters()
         self._parent_of = {
             name: self._parent(self._pythons[name]) for name in self._choose_forked(self._pythons)
         }
@@ -141,7 +141,8 @@ class Stack:
                 self._context.note(f"{clash}; trying other ports")
                 await asyncio.gather(*(child.stopped() for child in self.children.values()))
 
-    async def _interpreters(self) -> dict[str, Interpreter]:
+    async def interpreters(self) -> dict[str, Interpreter]:
+        """Each server's, with its venv built."""
         servers = self.inventory.launched.values()
         if self._context.shard.server_venv != PER_SERVER:
             return {server.name: self._main for server in servers}

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from shardgym.backends.base import BackendContext, StartCrashError, StartError
 from shardgym.backends.nemo_gym.inventory import Inventory, Server
+from shardgym.config.plan import ShardSpec
 from shardgym.process.child import spawn
 
 PER_SERVER = "per_server"
@@ -33,15 +34,23 @@ class Interpreter:
         )
 
 
-def main_interpreter(server_venv: str) -> Interpreter:
-    """Where the config is resolved and the head server runs. Raises `StartError` for a bad path."""
-    if server_venv in (PER_SERVER, "current"):
+def main_venv(shard: ShardSpec) -> str:
+    """Where the config is resolved and the head server runs: a path, or `current`."""
+    return str(shard.setting("gym_venv")) if shard.server_venv == PER_SERVER else shard.server_venv
+
+
+def main_interpreter(shard: ShardSpec) -> Interpreter:
+    """That of `main_venv`. Raises `StartError` for a bad path."""
+    if (venv := main_venv(shard)) == "current":
         return Interpreter(sys.executable)
-    python = Path(server_venv).expanduser().absolute() / "bin" / "python"
+    python = Path(venv).expanduser().absolute() / "bin" / "python"
     if not python.exists():
+        key, other = (
+            ("gym_venv", "") if shard.server_venv == PER_SERVER else ("server_venv", ", or 'per_server'")
+        )
         raise StartError(
-            f"server_venv: there is no {python} on this node. Give the folder of a venv that has NeMo Gym, "
-            "or 'current', or 'per_server'."
+            f"{key}: there is no {python} on this node. Give the folder of a venv that has NeMo Gym, "
+            f"or 'current'{other}."
         )
     return Interpreter(str(python))
 
@@ -67,7 +76,7 @@ async def prepare_venv(
             await asyncio.sleep(0.2)
         if not await _is_ready(venv, inventory, context):
             # Gym asks uv for this very Python version. uv looks on PATH, where it passes over venvs.
-            python = Path(sys.executable)
+            python = Path(main_interpreter(context.shard).python)
             path = os.pathsep.join(
                 [str(python.parent), str(python.resolve().parent), env.get("PATH", os.defpath)]
             )
