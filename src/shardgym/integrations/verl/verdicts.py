@@ -1,0 +1,102 @@
+"""The masking rule in verl's terms: a reward is returned, a masked sample raises, and a lost cause ends the run."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any
+
+from shardgym.config import arguments
+from shardgym.errors import OutcomeError, ShardGymError
+from shardgym.integrations.masking import MaskingRule, Score, failure_counts
+from shardgym.integrations.verl import notes
+from shardgym.integrations.verl.modes import Mode
+from shardgym.outcome import Failure
+
+KEYS = ("on_failure", "give_up_after")
+_GIVE_UP_SECONDS = 600.0
+_GIVE_UP_FAILURES = 256
+_KEYS_WAIT_SECONDS = 30.0
+
+# Gives some facts to the job's other actors, and returns all that they have given.
+Exchange = Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
+
+
+class MaskedSampleError(OutcomeError):
+    """Raised so that verl leaves a failed sample out of its batch."""
+
+
+@contextlib.asynccontextmanager
+async def ending_the_run_on_errors(mode: Mode) -> AsyncIterator[None]:
+    """verl would drop the sample, and in the modes that refill their batch it would do so for ever."""
+    try:
+        yield
+    except ShardGymError as error:
+        if mode.has_queue and not isinstance(error, MaskedSampleError):
+            await notes.end_the_run(error)
+        raise error.with_traceback(None) from None  # One error of a start is raised for every sample.
+
+
+class Verdicts:
+    """Those of one reward function or agent loop, in one process. Raises `ShardConfigError`."""
+
+    def __init__(self, mode: Mode, settings: Mapping[str, Any]) -> None:
+        self.mode = mode
+        self.rule = MaskingRule(settings.get("on_failure"))
+        self.scored_kinds = tuple(settings.get("on_failure") or ())
+        self._give_up_seconds = arguments.positive(
+            "give_up_after", settings.get("give_up_after", _GIVE_UP_SECONDS)
+        )
+        self._failures_in_a_row = 0
+        self._failing_since = 0.0
+        self._extra_keys: dict[str, tuple[str, ...]] = {}
+
+    async def give(
+        self, score: Score, extras: Mapping[str, Any] | None, source: str, exchange: Exchange
+    ) -> dict[str, Any]:
+        """The `score` and the extra keys of a sample from this data source.
+
+        Raises `MaskedSampleError`, or `ShardGymError` once nothing but failures have come for too long.
+        """
+        if score.failure is None:
+            self._failures_in_a_row = 0
+            extras = {"acc": score.reward} if extras is None else extras  # As verl does for a bare number.
+            if self.scored_kinds and source not in self._extra_keys:
+                self._extra_keys[source] = tuple(extras)
+                await exchange({source: tuple(extras)})
+        else:
+            await self._note(score.failure)
+            if score.reward is None:
+                raise MaskedSampleError(f"This sample is left out of the batch. {score.failure}")
+            extras = await self._stand_ins(score.reward, source, exchange)
+        # A masked sample is in no batch, so the other kinds would always count 0.
+        counts = failure_counts([score.failure])
+        flags = {key: counts[key] for key in (f"failures/{kind}" for kind in self.scored_kinds)}
+        return {**extras, **flags, "score": score.reward}
+
+    async def _note(self, failure: Failure) -> None:
+        now = time.monotonic()
+        if not self._failures_in_a_row:
+            self._failing_since = now
+        self._failures_in_a_row += 1
+        seconds = now - self._failing_since
+        if self._failures_in_a_row >= _GIVE_UP_FAILURES and seconds >= self._give_up_seconds:
+            raise ShardGymError(
+                f"All of the last {self._failures_in_a_row} samples have failed, over {seconds:.0f} s. "
+                f"Remove the cause, or raise give_up_after. The last one: {failure}"
+            )
+        if self.mode.has_our_sampler:
+            await notes.count(failure)
+
+    async def _stand_ins(self, reward: float, source: str, exchange: Exchange) -> dict[str, Any]:
+        """The keys that the scorer would have given. verl's metrics pass over None."""
+        deadline = time.monotonic() + _KEYS_WAIT_SECONDS
+        while source not in self._extra_keys:
+            self._extra_keys |= await exchange({})
+            if self._extra_keys or not self.mode.scores_whole_batches or time.monotonic() > deadline:
+                break
+            await asyncio.sleep(0.2)
+        keys = self._extra_keys.get(source, next(iter(self._extra_keys.values()), ()))
+        needed = [key for key in self.mode.reward_keys if key in keys or not self.mode.scores_whole_batches]
+        extras: dict[str, Any] = {key: 0.0 if key == "acc" else None for key in keys}
+        return extras | {key: 0.0 if key == "acc" else reward for key in needed if key != "reward"}
