@@ -1,16 +1,17 @@
-"""What TRL passes to a reward function."""
+"""What TRL passes to a reward function, and what goes back to its metrics."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardgym.errors import OutcomeError
 from shardgym.integrations.masking import Score, failure_counts
 from shardgym.integrations.trl.samples import without_row
-from shardgym.outcome import Failure
 
 # The column in which a rollout function hands on each sample's `Played`.
 PLAYED = "shardgym_played"
 _NO_COLUMNS = frozenset({"prompts", "completions", "completion_ids", "environments", PLAYED})
+_MOST_WASTED_BATCHES = 5
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,26 @@ class Batch:
         """None if the caller is no trainer."""
         return getattr(self.arguments.get("log_metric"), "__self__", None)
 
-    def log_failures(self, failures: Sequence[Failure | None]) -> None:
-        """As shares of the batch, since TRL takes the mean over processes and steps."""
-        if (log_metric := self.arguments.get("log_metric")) is not None and self.size:
-            for name, count in failure_counts(failures).items():
-                log_metric(f"shardgym/{name}", count / self.size)
+
+class FailureLog:
+    """Passes failures to TRL's metrics, and ends a run that would never learn anything."""
+
+    def __init__(self) -> None:
+        self._wasted_batches: int | None = 0  # None once a sample has been scored.
+
+    def note(self, batch: Batch, scores: Sequence[Score | None]) -> None:
+        """Raises `OutcomeError`. It logs shares of the batch, as TRL takes the mean over processes and steps."""
+        if (log_metric := batch.arguments.get("log_metric")) is None or not scores:
+            return
+        for name, count in failure_counts(score.failure for score in scores if score).items():
+            log_metric(f"shardgym/{name}", count / batch.size)
+        masked = [score for score in scores if score and score.reward is None]
+        if self._wasted_batches is None or len(masked) < len(scores):
+            self._wasted_batches = None
+            return
+        self._wasted_batches += 1
+        if self._wasted_batches >= _MOST_WASTED_BATCHES:
+            raise OutcomeError(
+                f"Every sample of the first {self._wasted_batches} batches failed, so nothing is learnt. "
+                f"The last: {masked[-1].failure}"
+            )

@@ -58,7 +58,9 @@ class Environment:
         play = _play_of(self)
         if play.score is None:
             batch = _batch_being_scored(self)
-            batch.log_failures([played.score.failure if played else None for played in finish(batch)])
+            self._terms.failure_log.note(
+                batch, [played.score if played else None for played in finish(batch)]
+            )
         return None if play.is_withheld or play.score is None else play.score.reward
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from shardgym import Episode, ShardSet
 from shardgym.errors import ShardConfigError
 from shardgym.integrations.masking import MaskingRule, Score
+from shardgym.integrations.trl.batch import FailureLog
 from shardgym.integrations.trl.prompts import params_of
 from shardgym.integrations.trl.tools import Tool
 from shardgym.outcome import NOT_SUPPORTED, Failure, Outcome
@@ -25,6 +26,7 @@ class Terms:
     route: str | None
     lists_tools: bool
     stepped: set[str | None] = field(default_factory=set)
+    failure_log: FailureLog = field(default_factory=FailureLog)
     has_warned: bool = False
 
 

@@ -13,7 +13,7 @@ from shardgym.errors import ShardConfigError
 from shardgym.integrations.masking import MaskingRule, Score
 from shardgym.integrations.trl import episodes
 from shardgym.integrations.trl.background import running
-from shardgym.integrations.trl.batch import PLAYED, Batch, Played
+from shardgym.integrations.trl.batch import PLAYED, Batch, FailureLog, Played
 from shardgym.integrations.trl.prompts import params_of
 from shardgym.integrations.trl.samples import ROW, row_of
 
@@ -56,6 +56,10 @@ def _name(scorer: Any) -> str:
     return str(getattr(scorer, "__name__", type(scorer).__name__))
 
 
+def _gravity(score: Score) -> tuple[bool, bool]:
+    return score.reward is None, score.failure is not None
+
+
 class _Scoring:
     """Scores a batch with every scorer at the first function's call, and keeps that for the others."""
 
@@ -78,6 +82,7 @@ class _Scoring:
         self._options = options
         self._completions: object = None
         self._unread: dict[int, list[float | None]] = {}
+        self._failure_log = FailureLog()
         self._warned = False
 
     def rewards(self, position: int, given: Mapping[str, Any]) -> list[float | None]:
@@ -91,9 +96,12 @@ class _Scoring:
         played = batch.arguments.get(PLAYED) or episodes.finish(batch)
         columns = self._columns(batch, played)
         own: _Column = [each.score if each else None for each in played]
-        by_sample = [[score for score in scores if score] for scores in zip(own, *columns, strict=True)]
-        masked = [any(score.reward is None for score in scores) for scores in by_sample]
-        batch.log_failures([next(filter(None, (s.failure for s in scores)), None) for scores in by_sample])
+        worst = [
+            max(filter(None, scores), key=_gravity, default=None)
+            for scores in zip(own, *columns, strict=True)
+        ]
+        self._failure_log.note(batch, worst)
+        masked = [score is not None and score.reward is None for score in worst]
         for environment, each, is_masked in zip(batch.environments, played, masked, strict=True):
             if each and environment and (is_masked or each.gym in self._scorers):
                 episodes.withhold_reward(environment)

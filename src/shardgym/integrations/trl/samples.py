@@ -60,9 +60,13 @@ def _sample(where: str, given: Any) -> dict[str, Any]:
     try:
         if not isinstance(given, Mapping):
             raise TypeError(f"it is {shown(given)}, and a row is a mapping.")
-        text = json.dumps(dict(given))
-        row = json.loads(text)
+        text = json.dumps(dict(given), ensure_ascii=False)
+        row = json.loads(text.encode())
         prompt = prompt_of(row)
+    except UnicodeEncodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end]
+        problem = f"has half of a character, at the end of {near!r}, which no tokenizer takes. Remove it."
+        raise ShardConfigError([ConfigProblem(where, problem)]) from None
     except (TypeError, ValueError) as error:
         raise ShardConfigError([ConfigProblem(where, f"cannot go into a data set: {error}")]) from None
     if not isinstance(prompt, str):
