@@ -27,8 +27,8 @@ def sums() -> list[dict]:
             "expected_answer": str(a + b),
             "extraction_mode": "full_response",
         }
-        for a in range(10)
-        for b in range(10 - a)
+        for a in range(5)
+        for b in range(5)
     ]
 
 
@@ -76,7 +76,7 @@ def main() -> int:
     parser.add_argument(
         "--server-venv", default="current", help="a venv that has NeMo Gym, if this one lacks it"
     )
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=48)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--chart", type=Path, help="an .svg or .png file for the reward curve")
     args = parser.parse_args()

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -81,8 +82,12 @@ def run_program(name, folder, expected, **env):
 
 
 def test_no_snippet_is_left_out():
-    named = set(re.findall(r'"(\w+-[a-z]+-\d)"', (ROOT / "tests/docs/test_snippets.py").read_text()))
-    assert named == {name for name, s in SNIPPETS.items() if s.language != "text" and not s.file_name}
+    """The trainers' pages are run beside their adapters' tests."""
+    files = [Path(__file__), *ROOT.glob("tests/trainers/*.py"), *ROOT.glob("tests/integrations/*.py")]
+    pattern = rf'"((?:{"|".join(page.stem for page in PAGES)})-[a-z]+-\d)"'
+    named = {name for file in files for name in re.findall(pattern, file.read_text())}
+    shown = {name for name, snippet in SNIPPETS.items() if snippet.language != "text"}
+    assert {name for name in shown if not SNIPPETS[name].file_name} <= named <= shown
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

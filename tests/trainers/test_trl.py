@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import statistics
 
 import pytest
@@ -10,6 +11,7 @@ from transformers.utils import get_json_schema
 
 import shardgym as sg
 from shardgym.integrations import trl
+from tests.docs.snippets import SNIPPETS
 from tests.gym_support import ScriptedPolicy, directed, gym_shard
 from tests.support import ROOT, all_gone, eventually, family, footprint, live_groups
 from tests.trainers.support import gym_from_test_venv
@@ -254,3 +256,48 @@ def test_an_episodes_verifier_sees_the_final_answer_and_its_failure_masks_the_sa
     assert trainer.logged("reward") == [pytest.approx(statistics.mean(rewards))]
     assert trainer.logged("shardgym/failures/error") == [0.25]
     assert "b?" in tokenizer.decode(trainer.batches[0]["prompt_ids"][1])
+
+
+@pytest.fixture
+def saved_model(tmp_path):
+    tokenizer = tokenizer_for([""])
+    for each in (tokenizer, random_model(tokenizer)):
+        each.save_pretrained(tmp_path / "model")
+    return str(tmp_path / "model")
+
+
+def test_the_three_ways_of_the_docs(gym, saved_model, tmp_path):
+    names = {
+        "gym": gym,
+        "rows": quiz_rows(),
+        "model": saved_model,
+        "args": config(tmp_path),
+        "format_reward": style,
+    }
+    exec(SNIPPETS["trl-python-1"].text, names)
+    assert names["trainer"].reward_func_names == ["episode"]
+
+
+@pytest.mark.parametrize("name", ["README-python-2", "trl-python-2"])
+def test_a_program_of_the_docs_trains(name, gym, saved_model, tmp_path, write, monkeypatch, capsys):
+    write(
+        "shards.yaml",
+        "shards: [{name: Sleeper, backend: python, entrypoint: 'tests.trainers.trl_envs:Sleeper'}]",
+    )
+    write("train.jsonl", "\n".join(map(json.dumps, rows := [SLEEPY[1]] * 4)))
+    monkeypatch.chdir(tmp_path)
+    exec(
+        SNIPPETS[name].text,
+        {"rows": rows, "model": saved_model, "args": config(tmp_path), "GRPOTrainer": Watched},
+    )
+    assert "'rewards/gym/mean': '1'" in capsys.readouterr().out
+
+
+def test_the_example_outlives_the_replica_that_it_kills(gym, saved_model, tmp_path, monkeypatch, capsys):
+    chart = tmp_path / "curve.svg"
+    arguments = ["--model", saved_model, "--server-venv", ROOT / ".venv-test", "--steps", 4, "--chart", chart]
+    monkeypatch.setattr("sys.argv", ["train.py", *map(str, arguments)])
+    assert runpy.run_path(str(ROOT / "examples/trl/train.py"))["main"]() == 0
+    printed = capsys.readouterr().out
+    assert "step   4" in printed and "Restarts: 1. Masked samples: 0." in printed
+    assert "a replica is killed" in chart.read_text()
