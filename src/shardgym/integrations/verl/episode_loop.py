@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from verl.experimental.agent_loop import AgentLoopBase
 
-import shardgym
+from shardgym import ShardSet
 from shardgym.config import arguments
 from shardgym.config.fields import shown
 from shardgym.errors import ShardConfigError, ShardGymError
@@ -75,9 +75,7 @@ class EpisodeLoop(AgentLoopBase):  # type: ignore[misc]
         return transcript.output(verdict, int(sample.get("global_steps", 0)))
 
 
-async def _play(
-    gym: "shardgym.ShardSet", entry: _Entry, transcript: Transcript, sample: Mapping[str, Any]
-) -> Outcome:
+async def _play(gym: ShardSet, entry: _Entry, transcript: Transcript, sample: Mapping[str, Any]) -> Outcome:
     try:
         row = row_in(sample.get("extra_info"))
     except ValueError as error:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-import shardgym
+from shardgym import Episode
 from shardgym.outcome import NOT_SUPPORTED, Failure, Outcome, reward_of
 
 Message = dict[str, Any]
@@ -24,7 +24,7 @@ class Policy(Protocol):
 
 
 async def play(
-    episode: "shardgym.Episode", policy: Policy, tools: Sequence[Mapping[str, Any]], how: str = "auto"
+    episode: Episode, policy: Policy, tools: Sequence[Mapping[str, Any]], how: str = "auto"
 ) -> Outcome:
     """An outcome of the reward: the sum of the steps' rewards, or with tools the verifier's result."""
     if not (reset := await episode.areset()).ok:
@@ -57,7 +57,7 @@ async def play(
 
 
 async def _call_tools(
-    episode: "shardgym.Episode", said: Message, tools: Sequence[Mapping[str, Any]]
+    episode: Episode, said: Message, tools: Sequence[Mapping[str, Any]]
 ) -> list[Message] | Failure:
     """The policy is told of its own mistakes. Any other failure is the sample's."""
     schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}

@@ -7,7 +7,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-import shardgym
+from shardgym import ShardSet, build_sharded_gym_actors, load_config
 from shardgym.config import arguments
 from shardgym.config.fields import did_you_mean, shown
 from shardgym.errors import ShardConfigError
@@ -43,8 +43,8 @@ class Recipe:
         return cls(Shared.of({"recipe": path, "overrides": overrides}, start), options)
 
 
-def _start(path: str, overrides: list[str]) -> "shardgym.ShardSet":
-    return shardgym.build_sharded_gym_actors(shardgym.load_config(path, overrides))
+def _start(path: str, overrides: list[str]) -> ShardSet:
+    return build_sharded_gym_actors(load_config(path, overrides))
 
 
 def plain(value: Any) -> Any:

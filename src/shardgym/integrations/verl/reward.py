@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from omegaconf import DictConfig, OmegaConf
 
-import shardgym
+from shardgym import ShardSet, WorkerPool
 from shardgym.config.fields import did_you_mean, shown
 from shardgym.errors import ShardConfigError, ShardGymError
 from shardgym.integrations.verl import recipes, scorer, verdicts
@@ -124,7 +124,7 @@ class _ByRecipe:
         self._retries = given.get("retries", 0)
 
     async def score(self, sample: dict[str, Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        async def verify(gym: "shardgym.ShardSet") -> Outcome:
+        async def verify(gym: ShardSet) -> Outcome:
             try:
                 row = row_in(sample["extra_info"])
             except ValueError as error:
@@ -145,12 +145,10 @@ def _detached(values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _start_pool(
-    name: str, keys: list[str], constants: dict[str, Any], options: dict[str, Any]
-) -> "shardgym.WorkerPool":
+def _start_pool(name: str, keys: list[str], constants: dict[str, Any], options: dict[str, Any]) -> WorkerPool:
     warmup = functools.partial(scorer.warm_up, name, [*keys, *constants], _SCORER_KEYS)
     try:
-        return shardgym.WorkerPool(scorer.Scorer, init_args=(name, constants), warmup=warmup, **options)
+        return WorkerPool(scorer.Scorer, init_args=(name, constants), warmup=warmup, **options)
     except ShardGymError as error:
         raise type(error)(
             f"The pool of reward.custom_reward_function.reward_kwargs ({name}) did not start. {error}"
