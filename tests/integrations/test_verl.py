@@ -9,10 +9,11 @@ from omegaconf import OmegaConf
 
 import shardgym as sg
 from shardgym.integrations.masking import Score
+from shardgym.integrations.prompts import tools_of
 from shardgym.integrations.verl import MaskedSampleError, compute_score, records, scorer
 from shardgym.integrations.verl.modes import Mode
 from shardgym.integrations.verl.playing import play
-from shardgym.integrations.verl.rows import row_in, tools_of
+from shardgym.integrations.verl.samples import row_in
 from shardgym.integrations.verl.verdicts import Verdicts
 from shardgym.outcome import FAILURE_KINDS
 from tests.support import python
@@ -170,7 +171,7 @@ def test_a_record_has_the_rows_prompt_as_chat_and_the_row_whole():
     [
         ({"seed": 1}, "no prompt"),
         ({"prompt": [{"role": "user", "content": [{"type": "input_image"}]}]}, "'input_image'"),
-        ({"prompt": [{"type": "function_call"}]}, "only messages of text"),
+        ({"prompt": [{"role": "assistant", "tool_calls": [{}]}]}, "only messages of text"),
         ({"prompt": "Go.", "seen": {1}}, "not JSON serializable"),
     ],
 )
@@ -214,6 +215,11 @@ class Stepper:
             outputs = [{"call_id": call["id"], "output": "turned"} for call in action["tool_calls"]]
             return None, 1, False, False, {"tool_outputs": outputs}
         return [{"role": "system", "content": "Go on."}], json.loads(action), action == "2", False, {}
+
+
+class Graded(Stepper):
+    def verify(self, row, completion):
+        return 10 * len(completion)
 
 
 class Script:
@@ -268,6 +274,10 @@ def test_steps_add_up_and_each_form_of_observation_becomes_messages(played):
     outcome, heard = played("Stepper", ("turn", {"to": 1}), "0.5", "2")
     assert outcome.value == 3.5
     assert heard == [("user", '{"left": 2}'), ("tool", "turned"), ("system", "Go on.")]
+
+
+def test_an_env_that_steps_and_has_a_verifier_is_scored_by_that(played):
+    assert played("Graded", "1", "2")[0].value == 30
 
 
 @pytest.mark.parametrize(("reward", "kind"), [("NaN", "masked"), ("[1, 2]", "error")])

@@ -2,5 +2,10 @@
 
 import os
 
-# The model hub's client would otherwise report on its use, and W&B would upload.
-os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", WANDB_MODE="disabled", TOKENIZERS_PARALLELISM="false")
+# TRL and `datasets` would otherwise report on their use, and W&B would upload.
+os.environ.update(
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    WANDB_MODE="disabled",
+    TOKENIZERS_PARALLELISM="false",
+)

@@ -250,7 +250,7 @@ def test_no_step_earns_nothing_until_steps_are_known_to_earn(gym):
 def test_call_reaches_only_the_rows_tools_and_the_verifier_sees_their_names(gym):
     environment = trl.environment_factory(gym, route="Vault")()
     [sample] = trl.dataset([{"responses_create_params": {"input": "Open it.", "tools": [{"name": "peek"}]}}])
-    assert json.dumps([{"name": "peek"}]) in environment.reset(**sample)
+    assert json.dumps([{"name": "peek", "description": ""}]) in environment.reset(**sample)
     peeked, denied = use(
         environment.call(name="peek", arguments={"key": "a"}), environment.call(name="answer")
     )
@@ -272,3 +272,13 @@ def test_a_new_reset_closes_the_episode_before_it(gym):
     for _ in range(5):
         environment.reset(left=1)
     assert gym.metrics()["Walk/episodes/open"] == 1
+
+
+def test_a_run_whose_samples_have_all_begun_to_fail_is_ended(gym):
+    functions = trl.reward_funcs(gym, route="Echo", give_up_after=1e-9)
+    good, bad, logs = {"prompt": "p", "divisor": 1}, {"prompt": "p", "divisor": 0}, {}
+    for batch in ([good], [bad] * 255, [bad, good, bad], [bad] * 255):
+        rewards(functions, batch, log_metric=logs.__setitem__)
+    assert logs["shardgym/failures/error"] == 1
+    with pytest.raises(sg.ShardGymError, match="last 256 samples.*division by zero"):
+        rewards(functions, [bad], log_metric=logs.__setitem__)

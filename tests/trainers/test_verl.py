@@ -61,9 +61,6 @@ def running_job(tmp_path_factory):
     before = set(family(os.getpid()))
     with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch, sg.local_cluster([{"CPU": 16}]):
         patch.setattr(datasets.config, "HF_DATASETS_CACHE", folder / "cache")
-        patch.setattr(
-            datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False
-        )  # It would report each file's loading.
         job = Job(model, folder)
         yield job
         started = [pid for holder in holders() for pid in processes_of(holder)]

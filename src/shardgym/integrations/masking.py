@@ -2,15 +2,20 @@
 
 import logging
 import math
+import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from shardgym.config import arguments
 from shardgym.config.fields import did_you_mean, is_number, shown
-from shardgym.errors import ShardConfigError
+from shardgym.errors import ShardConfigError, ShardGymError
 from shardgym.outcome import FAILURE_KINDS, Failure, Outcome, reward_mask, reward_of
 
 logger = logging.getLogger(__name__)
+
+_GIVE_UP_SECONDS = 600.0
+_GIVE_UP_FAILURES = 256
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,28 @@ def _checked(kind: str, reward: float) -> float:
             f"on_failure.{kind} must be a finite number, not {shown(reward)}. Leave it out to mask that kind."
         )
     return float(reward)
+
+
+class FailureStreak:
+    """Masking must not hide that a run has stopped learning. Raises `ShardConfigError`."""
+
+    def __init__(self, give_up_after: float | None = None) -> None:
+        seconds = _GIVE_UP_SECONDS if give_up_after is None else give_up_after
+        self._give_up_seconds = arguments.positive("give_up_after", seconds)
+        self._count = 0
+        self._since = 0.0
+
+    def note(self, failure: Failure | None) -> None:
+        """For each sample. Raises `ShardGymError` once nothing but failures have come for too long."""
+        now = time.monotonic()
+        if not self._count:
+            self._since = now
+        self._count = 0 if failure is None else self._count + 1
+        if self._count >= _GIVE_UP_FAILURES and now - self._since >= self._give_up_seconds:
+            raise ShardGymError(
+                f"All of the last {self._count} samples have failed, over {now - self._since:.0f} s. "
+                f"Remove the cause, or raise give_up_after. The last one: {failure}"
+            )
 
 
 def with_peers_mean(rewards: Sequence[float | None]) -> list[float]:

@@ -7,16 +7,20 @@ from shardgym import ShardSet
 from shardgym.config.fields import shown
 from shardgym.errors import ShardConfigError
 from shardgym.integrations.masking import MaskingRule, Score
+from shardgym.integrations.prompts import params_of
 from shardgym.integrations.tokens import TokenError, Tokens, tokens_of
 from shardgym.integrations.trl.batch import PLAYED, Played
-from shardgym.integrations.trl.prompts import params_of
 from shardgym.integrations.trl.rewards import reward_funcs
 from shardgym.integrations.trl.samples import row_in
 from shardgym.outcome import Failure, Outcome
 
 
 def rollouts(
-    gym: ShardSet, *scorers: Any, on_failure: Mapping[str, float] | None = None, **options: Any
+    gym: ShardSet,
+    *scorers: Any,
+    on_failure: Mapping[str, float] | None = None,
+    give_up_after: float | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
     """`rollout_func` and `reward_funcs` for a `GRPOTrainer`, whose data set must come from `dataset`.
 
@@ -46,7 +50,10 @@ def rollouts(
             PLAYED: [Played(gym, score) for _, score in samples],
         }
 
-    return {"rollout_func": rollout_func, "reward_funcs": reward_funcs(gym, *scorers, on_failure=on_failure)}
+    return {
+        "rollout_func": rollout_func,
+        "reward_funcs": reward_funcs(gym, *scorers, on_failure=on_failure, give_up_after=give_up_after),
+    }
 
 
 def _with_sampling(row: dict[str, Any], trainer: Any) -> dict[str, Any]:

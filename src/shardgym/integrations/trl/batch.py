@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardgym.errors import OutcomeError
-from shardgym.integrations.masking import Score, failure_counts
+from shardgym.integrations.masking import FailureStreak, Score, failure_counts
 from shardgym.integrations.trl.samples import without_row
 
 # The column in which a rollout function hands on each sample's `Played`.
@@ -48,17 +48,21 @@ class Batch:
 
 
 class FailureLog:
-    """Passes failures to TRL's metrics, and ends a run that would never learn anything."""
+    """Passes failures to TRL's metrics, and ends a run that learns nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, give_up_after: float | None) -> None:
+        self._streak = FailureStreak(give_up_after)
         self._wasted_batches: int | None = 0  # None once a sample has been scored.
 
     def note(self, batch: Batch, scores: Sequence[Score | None]) -> None:
-        """Raises `OutcomeError`. It logs shares of the batch, as TRL takes the mean over processes and steps."""
+        """Raises `ShardGymError`. It logs shares, as TRL takes the mean over processes and steps."""
         if (log_metric := batch.arguments.get("log_metric")) is None or not scores:
             return
         for name, count in failure_counts(score.failure for score in scores if score).items():
             log_metric(f"shardgym/{name}", count / batch.size)
+        failures = [score.failure if score else None for score in scores]
+        for failure in failures if all(failures) else [None]:
+            self._streak.note(failure)
         masked = [score for score in scores if score and score.reward is None]
         if self._wasted_batches is None or len(masked) < len(scores):
             self._wasted_batches = None

@@ -12,10 +12,10 @@ from shardgym.config.fields import shown
 from shardgym.errors import ShardConfigError
 from shardgym.integrations.masking import MaskingRule
 from shardgym.integrations.trl.background import running
-from shardgym.integrations.trl.batch import Batch, Played
+from shardgym.integrations.trl.batch import Batch, FailureLog, Played
 from shardgym.integrations.trl.play import Play, Terms
 from shardgym.integrations.trl.samples import row_of
-from shardgym.integrations.trl.tools import Tool, tools_of
+from shardgym.integrations.trl.tools import Tool, offered_tools
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +25,7 @@ def environment_factory(
     tools: Any = None,
     *,
     on_failure: Mapping[str, float] | None = None,
+    give_up_after: float | None = None,
     timeout: float | None = None,
     route: str | None = None,
 ) -> type["Environment"]:
@@ -37,9 +38,13 @@ def environment_factory(
     if not isinstance(gym, ShardSet):
         raise ShardConfigError(f"environment_factory takes a ShardSet, not {shown(gym)}.")
     gym.verify([], [], timeout=timeout, route=route)  # Refuses a bad option now, and not at the first step.
-    terms = Terms(gym, MaskingRule(on_failure), timeout, route, lists_tools=tools is None)
+    terms = Terms(
+        gym, MaskingRule(on_failure), FailureLog(give_up_after), timeout, route, lists_tools=tools is None
+    )
     # TRL logs the reward under the class's name.
-    return type("episode", (Environment,), {"_terms": terms} | {t.name: _method(t) for t in tools_of(tools)})
+    return type(
+        "episode", (Environment,), {"_terms": terms} | {t.name: _method(t) for t in offered_tools(tools)}
+    )
 
 
 class Environment:

@@ -1,17 +1,24 @@
 """One rollout on an episode, from its reset to its score."""
 
 import asyncio
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
 from shardgym import Episode, ShardSet
 from shardgym.errors import ShardConfigError
 from shardgym.integrations.masking import MaskingRule, Score
+from shardgym.integrations.prompts import tools_of
 from shardgym.integrations.trl.batch import FailureLog
-from shardgym.integrations.trl.prompts import params_of
 from shardgym.integrations.trl.tools import Tool
-from shardgym.outcome import NOT_SUPPORTED, Failure, Outcome
+from shardgym.integrations.turns import (
+    as_text,
+    episode_reward,
+    is_the_policys_mistake,
+    is_unsupported,
+    tool_message,
+    wrong_call,
+)
+from shardgym.outcome import Failure, Outcome
 
 _OVER = "The episode is over. Call no more tools."
 
@@ -22,18 +29,18 @@ class Terms:
 
     gym: ShardSet
     rule: MaskingRule
+    failure_log: FailureLog
     timeout: float | None
     route: str | None
     lists_tools: bool
     stepped: set[str | None] = field(default_factory=set)
-    failure_log: FailureLog = field(default_factory=FailureLog)
     has_warned: bool = False
 
 
 class Play:
     def __init__(self, terms: Terms, row: Any) -> None:
         self._terms = terms
-        self._row = row
+        self._tools = tools_of(row) if terms.lists_tools else []
         self.episode: Episode = terms.gym.episode(row, timeout=terms.timeout, route=terms.route)
         self._turn = asyncio.Lock()  # TRL starts all the calls of one message at once.
         self._failure: Failure | None = None
@@ -54,48 +61,42 @@ class Play:
                 )
             return None
         observation, _ = outcome.value
-        parts = [] if observation is None else [_as_text(observation)]
-        if self._terms.lists_tools and (listed := (params_of(self._row) or {}).get("tools")):
-            parts.append(f"\n\nThe tools for `call`: {_as_text(listed)}")
+        parts = [] if observation is None else [as_text(observation)]
+        if self._tools:
+            parts.append(f"\n\nThe tools for `call`: {as_text([tool['function'] for tool in self._tools])}")
         return "".join(parts) or None
 
     async def use(self, tool: Tool, arguments: dict[str, Any]) -> str:
         """What the model is told. Raises for a call that it got wrong, and TRL tells it that."""
         tool.signature.bind(**arguments)
+        name, given = tool.name, arguments
+        if tool.way == "named":
+            name, given = arguments["name"], arguments.get("arguments") or {}
+            if (mistake := wrong_call(name, given, self._tools)) is not None:
+                raise ValueError(mistake)
         async with self._turn:
             if self._failure is not None or self._is_over:
                 raise RuntimeError(_OVER)
-            outcome = await self._send(tool, arguments)
+            if tool.way == "step":
+                outcome = await self.episode.astep(next(iter(given.values()), None))
+            else:
+                outcome = await self.episode.acall(name, **given)
             if (failure := outcome.failure) is not None:
-                if _is_the_models_mistake(failure):
+                if is_unsupported(outcome) or is_the_policys_mistake(failure, name, given, self._tools):
                     raise ValueError(failure.message)
                 self._failure = failure
                 raise RuntimeError(_OVER)
-            told = self._stepped(outcome) if tool.way == "step" else _as_text(outcome.value)
-            call = {"type": "function", "function": {"name": tool.name, "arguments": arguments}}
-            self.calls += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": told}]
+            told = self._stepped(outcome) if tool.way == "step" else as_text(outcome.value)
+            call = {"type": "function", "function": {"name": name, "arguments": given}}
+            self.calls += [{"role": "assistant", "tool_calls": [call]}, tool_message(None, name, told)]
             return told
-
-    async def _send(self, tool: Tool, arguments: dict[str, Any]) -> Outcome:
-        if tool.way == "step":
-            return await self.episode.astep(next(iter(arguments.values()), None))
-        if tool.way == "call":
-            return await self.episode.acall(tool.name, **arguments)
-        name, inner = arguments["name"], arguments.get("arguments") or {}
-        # An env's other methods may give its answer away, so the model may call only what its row lists.
-        listed = [each.get("name") for each in (params_of(self._row) or {}).get("tools") or ()]
-        if name not in listed:
-            raise ValueError(
-                f"There is no tool {name!r}. This task lists: {', '.join(map(str, listed)) or 'none'}."
-            )
-        return await self.episode.acall(name, **inner)
 
     def _stepped(self, outcome: Outcome) -> str:
         observation, reward, terminated, truncated, _ = outcome.value
         self._terms.stepped.add(outcome.route)
         self._rewards.append(reward)
         self._is_over = bool(terminated or truncated)
-        return _as_text(observation) + f"\n\n{_OVER}" * self._is_over
+        return as_text(observation) + f"\n\n{_OVER}" * self._is_over
 
     async def finish(self, completion: Any) -> None:
         """TRL has no hook for closing, so the episode ends here."""
@@ -111,18 +112,9 @@ class Play:
         outcome = await self.episode.averify(
             _unwrapped(completion) if self._terms.lists_tools else completion
         )
-        has_no_verifier = outcome.failure is not None and outcome.failure.type_name == NOT_SUPPORTED
         # To take no step earns 0, but only where steps are known to be what earns.
-        if not has_no_verifier or outcome.route not in self._terms.stepped:
-            return rule.score(outcome)
-        scores = list(map(rule.of_result, self._rewards))
-        return next((s for s in scores if s.failure), Score(sum(score.reward or 0.0 for score in scores)))
-
-
-def _is_the_models_mistake(failure: Failure) -> bool:
-    """A tool that refuses a call has answered it. Any other failure is the environment's, and masks the sample."""
-    refused = failure.http_status in (400, 404, 422) or failure.type_name in ("UnknownTool", "ToolError")
-    return failure.kind == "error" and (refused or failure.type_name == NOT_SUPPORTED)
+        takes_steps = outcome.route in self._terms.stepped
+        return rule.score(episode_reward(outcome, self._rewards if takes_steps else None))
 
 
 def _unwrapped(completion: Any) -> Any:
@@ -142,11 +134,3 @@ def _unwrapped(completion: Any) -> Any:
         else message
         for message in completion
     ]
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=_plain)
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -11,10 +11,10 @@ from shardgym.config import arguments
 from shardgym.config.fields import shown
 from shardgym.errors import ShardConfigError
 from shardgym.integrations.masking import MaskingRule, Score
+from shardgym.integrations.prompts import NO_PROMPT, params_of
 from shardgym.integrations.trl import episodes
 from shardgym.integrations.trl.background import running
 from shardgym.integrations.trl.batch import PLAYED, Batch, FailureLog, Played
-from shardgym.integrations.trl.prompts import params_of
 from shardgym.integrations.trl.samples import ROW, row_of
 
 logger = logging.getLogger(__name__)
@@ -25,16 +25,20 @@ _Column = list[Score | None]
 
 
 def reward_funcs(
-    *scorers: Any, on_failure: Mapping[str, float] | None = None, **options: Any
+    *scorers: Any,
+    on_failure: Mapping[str, float] | None = None,
+    give_up_after: float | None = None,
+    **options: Any,
 ) -> list[RewardFunc]:
     """One TRL reward function for each scorer. A sample that fails in one is None in all.
 
     A scorer is a `ShardSet`, which verifies the row; a `WorkerPool`, whose item is a dict of `prompt`, `completion`
     and the data set's columns; or a TRL reward function. `on_failure` has rewards for kinds that are not to be
-    masked. `options` are those of `ShardSet.verify`, with one retry by default, and pools take their `timeout`.
+    masked, and `give_up_after` is the seconds of nothing but failures that end the run.
+    `options` are those of `ShardSet.verify`, with one retry by default, and pools take their `timeout`.
     Raises `ShardConfigError`.
     """
-    scoring = _Scoring(scorers, MaskingRule(on_failure), {"retries": 1, **options})
+    scoring = _Scoring(scorers, MaskingRule(on_failure), FailureLog(give_up_after), {"retries": 1, **options})
     names = list(map(_name, scorers))
     functions: list[RewardFunc] = []
     for position, name in enumerate(names):
@@ -63,7 +67,9 @@ def _gravity(score: Score) -> tuple[bool, bool]:
 class _Scoring:
     """Scores a batch with every scorer at the first function's call, and keeps that for the others."""
 
-    def __init__(self, scorers: Sequence[Any], rule: MaskingRule, options: dict[str, Any]) -> None:
+    def __init__(
+        self, scorers: Sequence[Any], rule: MaskingRule, failure_log: FailureLog, options: dict[str, Any]
+    ) -> None:
         if not scorers:
             raise ShardConfigError("reward_funcs needs a scorer: a ShardSet, a WorkerPool or a function.")
         for scorer in scorers:
@@ -82,7 +88,7 @@ class _Scoring:
         self._options = options
         self._completions: object = None
         self._unread: dict[int, list[float | None]] = {}
-        self._failure_log = FailureLog()
+        self._failure_log = failure_log
         self._warned = False
 
     def rewards(self, position: int, given: Mapping[str, Any]) -> list[float | None]:
@@ -177,7 +183,7 @@ class _Scoring:
         return column
 
     def _check_prompts(self, samples: Sequence[Mapping[str, Any]], rows: Sequence[Any]) -> None:
-        if any(sample.get("prompt") == [{"role": "user", "content": ""}] for sample in samples):
+        if any(sample.get("prompt") == NO_PROMPT for sample in samples):
             raise ShardConfigError(
                 "A row has no prompt, so the model was asked nothing. Give it a `prompt`, or NeMo Gym's "
                 "responses_create_params.input."

@@ -1,17 +1,15 @@
 """Rows as a TRL data set, and back."""
 
 import json
-import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from shardgym.config.fields import shown
-from shardgym.errors import ConfigProblem, ShardConfigError
-from shardgym.integrations.trl.prompts import prompt_of
-from shardgym.rows import read_rows
+from shardgym.errors import ShardConfigError
+from shardgym.integrations.prompts import prompt_of
+from shardgym.integrations.rows import Rows, Sample, samples_of
 
-# The whole row as JSON text, since Arrow would give each row the keys of all others. It is a column, and also a key
-# of a prompt's first message, as TRL gives a rollout function the prompts alone.
+# The whole row. It is a column, and also a key of a prompt's first message, as TRL gives a rollout function the
+# prompts alone.
 ROW = "shardgym_row"
 # TRL passes these beside the columns, or reads them itself.
 _TRL_NAMES = frozenset(
@@ -19,8 +17,6 @@ _TRL_NAMES = frozenset(
     | {"image", "images"}
 )
 _ARROW_TYPES = {str: "large_string", bool: "bool", int: "int64", float: "float64"}
-
-Rows = Iterable[Mapping[str, Any]] | str | os.PathLike[str]
 
 
 def dataset(rows: Rows) -> Any:
@@ -30,9 +26,7 @@ def dataset(rows: Rows) -> Any:
     """
     import datasets
 
-    samples = [_sample(where, row) for where, row in named_rows(rows)]
-    if not samples:
-        raise ShardConfigError("There are no rows to train on.")
+    samples = samples_of(rows, _sample)
     if len({type(sample["prompt"]) for sample in samples}) > 1:
         raise ShardConfigError(
             "Some prompts are text and some are chat messages. TRL needs one form for all."
@@ -47,28 +41,8 @@ def dataset(rows: Rows) -> Any:
     return datasets.Dataset.from_dict(columns, datasets.Features(features))
 
 
-def named_rows(rows: Rows) -> Iterator[tuple[str, Any]]:
-    """Each row, after the words for it in an error."""
-    if isinstance(rows, str | os.PathLike):
-        return ((f"{rows}, line {line}", row) for line, row in read_rows(rows))
-    if isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable):
-        raise ShardConfigError(f"rows must be a list of rows or the path of a file, not {shown(rows)}.")
-    return ((f"row {index}", row) for index, row in enumerate(rows))
-
-
-def _sample(where: str, given: Any) -> dict[str, Any]:
-    try:
-        if not isinstance(given, Mapping):
-            raise TypeError(f"it is {shown(given)}, and a row is a mapping.")
-        text = json.dumps(dict(given), ensure_ascii=False)
-        row = json.loads(text.encode())
-        prompt = prompt_of(row)
-    except UnicodeEncodeError as error:
-        near = error.object[max(error.start - 20, 0) : error.end]
-        problem = f"has half of a character, at the end of {near!r}, which no tokenizer takes. Remove it."
-        raise ShardConfigError([ConfigProblem(where, problem)]) from None
-    except (TypeError, ValueError) as error:
-        raise ShardConfigError([ConfigProblem(where, f"cannot go into a data set: {error}")]) from None
+def _sample(row: dict[str, Any], text: str) -> Sample:
+    prompt = prompt_of(row)
     if not isinstance(prompt, str):
         prompt = [{**prompt[0], ROW: text}, *prompt[1:]]
     return {key: row[key] for key in row if key not in _TRL_NAMES} | {"prompt": prompt, ROW: text}

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from shardgym.config.fields import shown
 from shardgym.errors import ShardConfigError
-from shardgym.integrations.trl.prompts import params_of
+from shardgym.integrations.prompts import chat_tool, params_of, tools_of
 
 _NO_TOOLS = frozenset({"reset", "verify", "close", "run", "get_reward"})
 _TYPES = {"string": str, "integer": int, "number": float, "boolean": bool, "array": list, "object": dict}
@@ -27,7 +27,7 @@ class Tool:
     way: Literal["call", "step", "named"] = "call"
 
 
-def tools_of(given: Any) -> list[Tool]:
+def offered_tools(given: Any) -> list[Tool]:
     """From a class, or a list of functions, JSON schemas or NeMo Gym rows. Raises `ShardConfigError`."""
     if given is None:
         return list(_FOR_ANY_ENV)
@@ -54,9 +54,12 @@ def _tools_in(given: Any) -> list[Tool]:
         return [_of_function(given)]
     if not isinstance(given, Mapping):
         raise ShardConfigError(f"A tool is a function, a JSON schema or a NeMo Gym row, not {shown(given)}.")
-    if (params := params_of(given)) is None:
-        return [_of_schema(given)]
-    return [_of_schema(schema) for schema in params.get("tools") or ()]
+    is_row = params_of(given) is not None or "tools" in given or "prompt" in given
+    try:
+        schemas = tools_of(given) if is_row else [chat_tool(given)]
+    except ValueError as error:
+        raise ShardConfigError(str(error)) from None
+    return [_of_schema(schema["function"]) for schema in schemas]
 
 
 def _of_function(function: Callable[..., Any]) -> Tool:
@@ -75,12 +78,8 @@ def _of_function(function: Callable[..., Any]) -> Tool:
     return Tool(function.__name__, doc, inspect.Signature(parameters), "step" if is_step else "call")
 
 
-def _of_schema(given: Mapping[str, Any]) -> Tool:
-    schema = given.get("function", given)
-    if not isinstance(name := schema.get("name"), str) or not name:
-        raise ShardConfigError(
-            f"A tool's schema needs a `name`, and this has only {', '.join(map(str, schema))}."
-        )
+def _of_schema(schema: Mapping[str, Any]) -> Tool:
+    name = schema["name"]
     shape = schema.get("parameters") or {}
     parameters, lines = [], []
     for argument, spec in (shape.get("properties") or {}).items():

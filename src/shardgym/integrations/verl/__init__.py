@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from shardgym.integrations.verl.episode_loop import EpisodeLoop
     from shardgym.integrations.verl.reward import compute_score
-    from shardgym.integrations.verl.rows import records
     from shardgym.integrations.verl.sampler import ReplayBuffer
+    from shardgym.integrations.verl.samples import records
     from shardgym.integrations.verl.verdicts import MaskedSampleError
 
 __all__ = ["EpisodeLoop", "MaskedSampleError", "ReplayBuffer", "compute_score", "records"]
@@ -20,7 +20,7 @@ _MODULES = {
     "MaskedSampleError": "verdicts",
     "ReplayBuffer": "sampler",
     "compute_score": "reward",
-    "records": "rows",
+    "records": "samples",
 }
 
 if not TYPE_CHECKING:

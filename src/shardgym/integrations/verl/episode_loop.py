@@ -11,11 +11,12 @@ from shardgym import ShardSet
 from shardgym.config import arguments
 from shardgym.config.fields import shown
 from shardgym.errors import ShardConfigError, ShardGymError
+from shardgym.integrations.prompts import tools_of
 from shardgym.integrations.verl import recipes, verdicts
 from shardgym.integrations.verl.modes import Mode
 from shardgym.integrations.verl.playing import PLAYS, play
 from shardgym.integrations.verl.recipes import Recipe, plain
-from shardgym.integrations.verl.rows import row_in, tools_of
+from shardgym.integrations.verl.samples import row_in
 from shardgym.integrations.verl.sharing import digest
 from shardgym.integrations.verl.transcript import Transcript
 from shardgym.integrations.verl.verdicts import Verdicts, ending_the_run_on_errors

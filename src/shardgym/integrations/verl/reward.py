@@ -13,7 +13,7 @@ from shardgym.errors import ShardConfigError, ShardGymError
 from shardgym.integrations.verl import recipes, scorer, verdicts
 from shardgym.integrations.verl.modes import Mode, callers_config
 from shardgym.integrations.verl.recipes import Recipe, plain
-from shardgym.integrations.verl.rows import row_in
+from shardgym.integrations.verl.samples import row_in
 from shardgym.integrations.verl.sharing import Shared, digest
 from shardgym.integrations.verl.verdicts import Verdicts, ending_the_run_on_errors
 from shardgym.outcome import Failure, Outcome

@@ -13,8 +13,7 @@ from verl.experimental.agent_loop.tool_parser import ToolParser
 from verl.tools.schemas import OpenAIFunctionToolSchema
 
 from shardgym.errors import ShardConfigError
-from shardgym.integrations.verl.playing import Message
-from shardgym.integrations.verl.rows import text_of
+from shardgym.integrations.prompts import Message, text_of
 from shardgym.outcome import Failure
 
 

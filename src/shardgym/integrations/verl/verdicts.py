@@ -6,16 +6,12 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
-from shardgym.config import arguments
 from shardgym.errors import OutcomeError, ShardGymError
-from shardgym.integrations.masking import MaskingRule, Score, failure_counts
+from shardgym.integrations.masking import FailureStreak, MaskingRule, Score, failure_counts
 from shardgym.integrations.verl import notes
 from shardgym.integrations.verl.modes import Mode
-from shardgym.outcome import Failure
 
 KEYS = ("on_failure", "give_up_after")
-_GIVE_UP_SECONDS = 600.0
-_GIVE_UP_FAILURES = 256
 _KEYS_WAIT_SECONDS = 30.0
 
 # Gives some facts to the job's other actors, and returns all that they have given.
@@ -44,11 +40,7 @@ class Verdicts:
         self.mode = mode
         self.rule = MaskingRule(settings.get("on_failure"))
         self.scored_kinds = tuple(settings.get("on_failure") or ())
-        self._give_up_seconds = arguments.positive(
-            "give_up_after", settings.get("give_up_after", _GIVE_UP_SECONDS)
-        )
-        self._failures_in_a_row = 0
-        self._failing_since = 0.0
+        self._streak = FailureStreak(settings.get("give_up_after"))
         self._extra_keys: dict[str, tuple[str, ...]] = {}
 
     async def give(
@@ -58,14 +50,15 @@ class Verdicts:
 
         Raises `MaskedSampleError`, or `ShardGymError` once nothing but failures have come for too long.
         """
+        self._streak.note(score.failure)
         if score.failure is None:
-            self._failures_in_a_row = 0
             extras = {"acc": score.reward} if extras is None else extras  # As verl does for a bare number.
             if self.scored_kinds and source not in self._extra_keys:
                 self._extra_keys[source] = tuple(extras)
                 await exchange({source: tuple(extras)})
         else:
-            await self._note(score.failure)
+            if self.mode.has_our_sampler:
+                await notes.count(score.failure)
             if score.reward is None:
                 raise MaskedSampleError(f"This sample is left out of the batch. {score.failure}")
             extras = await self._stand_ins(score.reward, source, exchange)
@@ -73,20 +66,6 @@ class Verdicts:
         counts = failure_counts([score.failure])
         flags = {key: counts[key] for key in (f"failures/{kind}" for kind in self.scored_kinds)}
         return {**extras, **flags, "score": score.reward}
-
-    async def _note(self, failure: Failure) -> None:
-        now = time.monotonic()
-        if not self._failures_in_a_row:
-            self._failing_since = now
-        self._failures_in_a_row += 1
-        seconds = now - self._failing_since
-        if self._failures_in_a_row >= _GIVE_UP_FAILURES and seconds >= self._give_up_seconds:
-            raise ShardGymError(
-                f"All of the last {self._failures_in_a_row} samples have failed, over {seconds:.0f} s. "
-                f"Remove the cause, or raise give_up_after. The last one: {failure}"
-            )
-        if self.mode.has_our_sampler:
-            await notes.count(failure)
 
     async def _stand_ins(self, reward: float, source: str, exchange: Exchange) -> dict[str, Any]:
         """The keys that the scorer would have given. verl's metrics pass over None."""

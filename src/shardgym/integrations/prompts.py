@@ -1,10 +1,11 @@
-"""A row's prompt, in the form that TRL takes."""
+"""A row's prompt and tools, in the form that chat templates take."""
 
 import json
 from collections.abc import Mapping
 from typing import Any
 
 Message = dict[str, Any]
+NO_PROMPT: list[Message] = [{"role": "user", "content": ""}]
 _TEXT_PARTS = ("input_text", "output_text", "text")
 
 
@@ -13,6 +14,20 @@ def params_of(row: Mapping[str, Any]) -> Any:
     holder = row["task_input"] if isinstance(row.get("task_input"), Mapping) else row
     params = holder.get("responses_create_params")
     return params if isinstance(params, Mapping) else None
+
+
+def tools_of(row: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Those of its NeMo Gym request, or its own `tools`. Raises `ValueError` for one that is no function."""
+    return list(map(chat_tool, (params_of(row) or {}).get("tools") or row.get("tools") or ()))
+
+
+def chat_tool(tool: Any) -> dict[str, Any]:
+    """From a JSON schema in chat or Responses form. Raises `ValueError`."""
+    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise ValueError(f"The tool {tool!r:.100} is no function with a name. Take it out.")
+    kept = {key: function[key] for key in ("name", "description", "parameters") if function.get(key)}
+    return {"type": "function", "function": {"name": "", "description": "", **kept}}
 
 
 def prompt_of(row: Mapping[str, Any]) -> str | list[Message]:
@@ -26,7 +41,7 @@ def prompt_of(row: Mapping[str, Any]) -> str | list[Message]:
     messages = [{"role": "system", "content": params["instructions"]}] if params.get("instructions") else []
     for item in items if isinstance(items, list) else [{"role": "user", "content": items}]:
         _add(messages, item)
-    return messages or [{"role": "user", "content": ""}]
+    return messages or NO_PROMPT
 
 
 def _is_message(message: Any) -> bool:
@@ -44,9 +59,9 @@ def _add(messages: list[Message], item: Any) -> None:
             call = {"type": "function", "id": item.get("call_id"), "function": function}
             messages[-1].setdefault("tool_calls", []).append(call)
         case {"type": "function_call_output", "output": output}:
-            messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": _text(output)})
+            messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": text_of(output)})
         case {"role": role, "content": content}:
-            messages.append({"role": "system" if role == "developer" else role, "content": _text(content)})
+            messages.append({"role": "system" if role == "developer" else role, "content": text_of(content)})
         case _:
             raise ValueError(f"its input has an item that is no message or tool call: {item!r:.100}")
 
@@ -58,13 +73,16 @@ def _arguments(arguments: Any) -> Any:
         return arguments
 
 
-def _text(content: Any) -> str:
+def text_of(content: Any) -> str:
+    """Raises `ValueError` for images and the like."""
     match content:
+        case None:
+            return ""
         case str():
             return content
         case list():
-            return "".join(map(_text, content))
+            return "".join(map(text_of, content))
         case {"type": kind, "text": str(text)} if kind in _TEXT_PARTS:
             return text
     named = content.get("type") if isinstance(content, Mapping) else content
-    raise ValueError(f"its input has {named!r:.60}, and only text is converted. Leave such rows out.")
+    raise ValueError(f"its prompt has {named!r:.60}, and only text is converted. Leave such rows out.")

@@ -1,0 +1,41 @@
+"""Rows for a trainer's data set. There each is JSON text, since Arrow would give it the keys of all the others."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from shardgym.config.fields import shown
+from shardgym.errors import ConfigProblem, ShardConfigError
+from shardgym.rows import read_rows
+
+Rows = Iterable[Mapping[str, Any]] | str | os.PathLike[str]
+Sample = dict[str, Any]
+
+
+def samples_of(rows: Rows, convert: Callable[[dict[str, Any], str], Sample]) -> list[Sample]:
+    """`convert(row, its JSON)` for each. Raises `ShardConfigError`, with the row for which that raised `ValueError`."""
+    samples = []
+    for where, row in _named(rows):
+        try:
+            if not isinstance(row, Mapping):
+                raise ValueError(f"it is {shown(row)}, and a row is a mapping.")
+            text = json.dumps(dict(row), ensure_ascii=False)
+            samples.append(convert(json.loads(text.encode()), text))
+        except UnicodeEncodeError as error:
+            near = error.object[max(error.start - 20, 0) : error.end]
+            problem = f"has half of a character, at the end of {near!r}, which no tokenizer takes. Remove it."
+            raise ShardConfigError([ConfigProblem(where, problem)]) from None
+        except (TypeError, ValueError) as error:
+            raise ShardConfigError([ConfigProblem(where, f"cannot go into a data set: {error}")]) from None
+    if not samples:
+        raise ShardConfigError("There are no rows to train on.")
+    return samples
+
+
+def _named(rows: Rows) -> Iterator[tuple[str, Any]]:
+    if isinstance(rows, str | os.PathLike):
+        return ((f"{rows}, line {line}", row) for line, row in read_rows(rows))
+    if isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable):
+        raise ShardConfigError(f"rows must be a list of rows or the path of a file, not {shown(rows)}.")
+    return ((f"row {index}", row) for index, row in enumerate(rows))
