@@ -33,6 +33,11 @@ def test_turns_alternate_and_the_result_has_text_in_place_of_tokens():
     assert (kept_tool, rollout.result["extra"], rollout.failure, given) == (tool, 3, None, before)
 
 
+def test_a_result_keeps_only_the_numbers_that_its_row_came_with():
+    result = convert({"_ng_rollout_index": 1}, result_of(_ng_task_index=2**52, _ng_rollout_index=1)).result
+    assert ("_ng_task_index" in result, result["_ng_rollout_index"]) == (False, 1)
+
+
 def reasoning(text):
     return turn("Q", text, type="reasoning", content=None, summary=[{"text": text}])
 

@@ -111,6 +111,10 @@ def test_failed_rows_are_not_compared_with_each_other_nor_with_those_of_another_
     assert (baseline_groups(results), rewards(results)) == ([[0], [1], [2], [3]], [0.0, 0.0, 1.0, 1.0])
 
 
+def test_the_mean_of_equal_rewards_is_that_very_number(start):
+    assert rewards(start().step([result_of(reward=0.1)] * 3 + ["raise"])) == [0.1] * 4
+
+
 def test_good_rows_come_at_once_and_a_failed_one_when_its_group_is_through(start):
     order = [index for index, _, _ in start().items(rows_of(["raise", "hang", RIGHT]))]
     assert order == [2, 0, 1]

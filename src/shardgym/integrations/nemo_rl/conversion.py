@@ -16,6 +16,8 @@ Message = dict[str, Any]
 TOOL_CALL_PATTERNS = ("<tool_call>", "</tool_call>", "<function_call>", "</function_call>")
 THINKING_TAGS = ("<think>", "</think>")
 _TOKEN_KEYS = ("prompt_token_ids", "generation_token_ids", "generation_log_probs", "routed_experts")
+# The shards give these to a row that lacks them. The trainer would make a histogram of each, and fail on ours.
+_NUMBERS = ("_ng_task_index", "_ng_rollout_index")
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,9 @@ class Converter:
 
     def __call__(self, row: Any, result: Any) -> Rollout:
         kept = dict(result) if isinstance(result, Mapping) else {}
+        for key in _NUMBERS:
+            if key not in row:
+                kept.pop(key, None)
         response = kept.get("response")
         output = response.get("output") if isinstance(response, Mapping) else None
         items = []

@@ -68,7 +68,7 @@ class Samples:
     def failed(self, group: Mapping[int, Sample]) -> dict[int, dict[str, Any]]:
         """The results of those of a whole group's samples that are not good."""
         samples = list(group.values())
-        rewards = with_peers_mean([sample.score.reward for sample in samples])
+        rewards = _filled([sample.score.reward for sample in samples])
         components = _components(samples)
         prompts = (sample.rollout.messages[0]["token_ids"] for sample in samples if sample.rollout.messages)
         prompt = next(prompts, None)
@@ -95,6 +95,12 @@ class Samples:
                 shape = (len(message["token_ids"]), *self._experts_shape)
                 message["routed_experts"] = np.full(shape, experts.UNKNOWN, self._convert.experts_dtype)
         return messages
+
+
+def _filled(rewards: Sequence[float | None]) -> list[float]:
+    """The mean of equal rewards may be off in its last bit, and the trainer's histogram fails on so small a range."""
+    known = [reward for reward in rewards if reward is not None] or [0.0]
+    return [min(max(reward, min(known)), max(known)) for reward in with_peers_mean(rewards)]
 
 
 def _is_only_flagged(failure: Failure, rollout: Rollout) -> bool:
