@@ -8,7 +8,7 @@ import math
 import pytest
 
 import shardgym as sg
-from shardgym.integrations.masking import MaskingRule
+from shardgym.integrations.masking import FailureStreak, MaskingRule
 from shardgym.integrations.nemo_rl.conversion import Converter
 from shardgym.integrations.nemo_rl.samples import Samples
 from shardgym.integrations.nemo_rl.streaming import Streams, groups_of
@@ -67,13 +67,13 @@ class Trainer:
 
 @pytest.fixture
 def start(cluster):
-    def start(on_failure=None, masks_flagged=True, experts_dtype=None, **keys):
+    def start(on_failure=None, masks_flagged=True, experts_dtype=None, give_up_after=None, **keys):
         cluster.host("quiz", run=run)
         convert = Converter(ByteTokenizer(), experts_dtype=experts_dtype)
         cfg = {"shards": [{"name": "quiz", "config_paths": ["quiz.yaml"]}], **keys}
         gym = stack.enter_context(sg.build_sharded_gym_actors(cfg, cluster=cluster, postprocess=convert))
         samples = Samples(convert, MaskingRule(on_failure), masks_flagged)
-        return Trainer(gym, Streams(gym, samples, {"timeout": 5}))
+        return Trainer(gym, Streams(gym, samples, FailureStreak(give_up_after), {"timeout": 5}))
 
     with contextlib.ExitStack() as stack:
         yield start
@@ -212,6 +212,14 @@ def test_a_job_in_which_no_row_has_ever_worked_is_ended(start):
     never.step(no_tokens)
     with pytest.raises(RuntimeError, match="All 256 rows so far have failed.*vllm_model_for_training"):
         never.step([RIGHT])
+
+
+def test_a_job_whose_rows_have_stopped_working_is_ended(start):
+    trainer = start(give_up_after=1e-9)
+    for step in ([RIGHT], ["raise"] * 255, [RIGHT], ["raise"] * 256):
+        trainer.step(step)
+    with pytest.raises(RuntimeError, match="last 256 samples have failed.*give_up_after.*no sandbox"):
+        trainer.step([RIGHT])
 
 
 def with_part(kind):

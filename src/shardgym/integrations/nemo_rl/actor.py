@@ -13,6 +13,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shardgym import ShardSet
+from shardgym.integrations.masking import FailureStreak
 from shardgym.integrations.nemo_rl.samples import Samples
 from shardgym.integrations.nemo_rl.streaming import Item, Row, Streams
 
@@ -31,8 +32,10 @@ class NemoGymShards:
 
         self._tensor = torch.tensor
 
-    async def attach(self, gym: ShardSet, samples: Samples, options: Mapping[str, Any]) -> None:
-        self._serving = gym, Streams(gym, samples, options)
+    async def attach(
+        self, gym: ShardSet, samples: Samples, streak: FailureStreak, options: Mapping[str, Any]
+    ) -> None:
+        self._serving = gym, Streams(gym, samples, streak, options)
 
     def _parts(self) -> tuple[ShardSet, Streams]:
         if self._serving is None:

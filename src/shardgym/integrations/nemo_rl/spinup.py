@@ -9,7 +9,7 @@ import ray
 from shardgym import ShardConfigError, ShardSetupError, build_sharded_gym_actors
 from shardgym.config.fields import Section
 from shardgym.errors import ConfigProblem
-from shardgym.integrations.masking import MaskingRule
+from shardgym.integrations.masking import FailureStreak, MaskingRule
 from shardgym.integrations.nemo_rl import experts, media, recipe
 from shardgym.integrations.nemo_rl.actor import end_with, new_actor
 from shardgym.integrations.nemo_rl.conversion import THINKING_TAGS, TOOL_CALL_PATTERNS, Converter
@@ -26,17 +26,19 @@ def spinup_nemo_gym_actor(
     routed_experts_dtype: str = "int16",
     use_fastokens: bool = False,
     on_failure: Mapping[str, float] | None = None,
+    give_up_after: float | None = None,
     retries: int = 0,
     timeout: float | None = None,
     deadline: float | None = None,
 ) -> Any:
     """Start the shards of `env_configs["nemo_gym"]`, and return a Ray actor that stands in for NeMo RL's.
 
-    A failed row is masked, unless `on_failure` has a reward for its kind. `retries`, `timeout` and `deadline`
-    are as for `ShardSet.run_rollouts`. `use_fastokens` has no effect, as nothing is encoded here.
+    A failed row is masked, unless `on_failure` has a reward for its kind, and `give_up_after` is the seconds
+    of nothing but failures that end the run. `retries`, `timeout` and `deadline` are as for
+    `ShardSet.run_rollouts`. `use_fastokens` has no effect, as nothing is encoded here.
     Raises `ShardConfigError` before anything starts, or `ShardSetupError` after all has been torn down.
     """
-    block, rule = recipe.block_of(env_configs), MaskingRule(on_failure)
+    block, rule, streak = recipe.block_of(env_configs), MaskingRule(on_failure), FailureStreak(give_up_after)
     problems: list[ConfigProblem] = []
     given = {"retries": retries, "timeout": timeout, "deadline": deadline}
     arguments = Section({**given, "routed_experts_dtype": routed_experts_dtype}, "", problems)
@@ -66,7 +68,7 @@ def spinup_nemo_gym_actor(
         gym = build_sharded_gym_actors(plan, base_urls=base_urls, model_name=model_name, postprocess=convert)
         undo.callback(gym.shutdown)
         try:
-            ray.get([loaded, actor.attach.remote(gym, samples, options)], timeout=plan.spinup_timeout)
+            ray.get([loaded, actor.attach.remote(gym, samples, streak, options)], timeout=plan.spinup_timeout)
         except ray.exceptions.RayError as error:
             raise ShardSetupError(f"The actor that the trainer calls did not start: {error}") from None
         end_with(actor, gym)

@@ -12,7 +12,8 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from shardgym.integrations.masking import failure_counts
+from shardgym.errors import ShardGymError
+from shardgym.integrations.masking import FailureStreak, failure_counts
 from shardgym.integrations.nemo_rl import media
 from shardgym.integrations.nemo_rl.samples import Sample, Samples
 
@@ -42,9 +43,13 @@ def groups_of(rows: Sequence[Row]) -> list[range]:
 class Streams:
     """`options` are for `arun_rollouts`."""
 
-    def __init__(self, gym: "ShardSet", samples: Samples, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, gym: "ShardSet", samples: Samples, streak: FailureStreak, options: Mapping[str, Any]
+    ) -> None:
         self._gym = gym
         self._samples = samples
+        self._streak = streak
+        self._why_given_up: str | None = None
         self._options = options
         self._running = 0
         self._has_served = False
@@ -62,6 +67,8 @@ class Streams:
                 raise RuntimeError(
                     f"Shard {shard!r} has no replica left. {last.name} {last.state}: {last.detail}"
                 )
+        if self._why_given_up:
+            raise RuntimeError(self._why_given_up)
         if not self._has_served and not self._running and self._failures >= _MOST_FAILURES_WITHOUT_A_RESULT:
             raise RuntimeError(
                 f"All {self._failures} rows so far have failed. The last: {self._last_failure}"
@@ -104,6 +111,11 @@ class Streams:
         if not sample.is_good:
             self._failures += 1
             self._last_failure = sample.score.failure
+        try:
+            self._streak.note(sample.score.failure)
+            self._why_given_up = None
+        except ShardGymError as error:
+            self._why_given_up = str(error)
         return sample.score.failure
 
 
