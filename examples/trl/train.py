@@ -109,6 +109,9 @@ def main() -> int:
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train()
+        # A short run may end before the replica is back.
+        while any(replica.state == "restarting" for replica in gym.status()):
+            time.sleep(0.2)
         restarts = sum(replica.restarts for replica in gym.status())
 
     part = max(args.steps // 5, 1)

@@ -30,7 +30,8 @@ from tests.trainers.support import gym_from_test_venv
 from tests.trainers.test_nemo_rl import example
 
 RECIPE = (
-    Path(nemo_rl.__file__).parents[1] / "examples/nemo_gym/grpo_workplace_assistant_nemotron_nano_v2_9b.yaml"
+    Path(nemo_rl.__file__).resolve().parents[1]
+    / "examples/nemo_gym/grpo_workplace_assistant_nemotron_nano_v2_9b.yaml"
 )
 SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": None, "max_new_tokens": 512}
 GENERATION = {**SAMPLING, "stop_strings": None, "stop_token_ids": None, "model_name": "scripted"}
@@ -69,7 +70,7 @@ def start(policy, monkeypatch):
 
 def sharded():
     shards = gym_shard("quiz", "mcqa"), gym_shard("tools", "example_multi_step")
-    return {"nemo_gym": gym_from_test_venv(*shards, rollout_timeout=8)}
+    return {"nemo_gym": gym_from_test_venv(*shards, rollout_timeout=8, placement_strategy="PACK")}
 
 
 def arguments(envs, *groups):
@@ -107,7 +108,7 @@ def test_its_own_recipe_runs_as_it_is(start):
 def test_each_loop_takes_failed_rows_and_a_killed_shard(start, policy):
     envs = start(sharded())
     faults = [directed(TOOLS, fault) for fault in ("hang", "status:400", "retokenize")]
-    result = rollouts.run_nemo_gym_rollout_sync(**arguments(envs, [TOOLS] * 3 + faults, [QUIZ] * 6))
+    result = rollouts.run_nemo_gym_rollout_sync(**arguments(envs, [TOOLS] * 3 + faults + [QUIZ] * 6))
     assert result.final_batch["mask_sample"].tolist() == [False] * 3 + [True] * 3 + [False] * 6
     assert result.rollout_metrics["total_reward/mean"] == 1.0
     assert result.rollout_metrics["shardgym/failures"] == 0.25
