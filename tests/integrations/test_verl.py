@@ -14,6 +14,7 @@ from shardgym.integrations.verl import MaskedSampleError, compute_score, records
 from shardgym.integrations.verl.modes import Mode
 from shardgym.integrations.verl.playing import play
 from shardgym.integrations.verl.samples import row_in
+from shardgym.integrations.verl.sharing import digest
 from shardgym.integrations.verl.verdicts import Verdicts
 from shardgym.outcome import FAILURE_KINDS
 from tests.support import python
@@ -48,11 +49,6 @@ class Manager:
     [
         ([], {"on_failure": {"timeout": 0}}, "Set trainer.use_v1=true. Or .* lacks error, crashed"),
         (["reward.reward_model.enable=true"], {}, "true and reward.reward_model.enable_resource_pool=true"),
-        (
-            ["reward.reward_manager.name=rate_limited"],
-            {"on_failure": dict.fromkeys(FAILURE_KINDS, 0)},
-            "reward 0.*reward_manager.name=naive",
-        ),
     ],
 )
 def test_a_mode_that_cannot_mask_is_refused_at_the_first_call(settings, kwargs, words):
@@ -84,6 +80,10 @@ def test_a_reward_model_may_have_its_own_gpus_but_may_not_overwrite_an_episodes_
 def test_a_bad_key_is_named(kwargs, words):
     with pytest.raises(sg.ShardConfigError, match=words):
         asyncio.run(compute_score("source", "text", "truth", {}, **kwargs))
+
+
+def test_settings_with_keys_of_several_types_are_told_apart():
+    assert digest({"weights": {1: 0.5, "default": 1}}) != digest({"weights": {2: 0.5, "default": 1}})
 
 
 def strict(data_source, solution_str, ground_truth, extra_info):
@@ -199,7 +199,7 @@ class Safe:
         self.code = 7
         return None, {}
 
-    def turn(self, to):
+    def turn(self, to, **ignored):
         return {"open": 7 / to == 1}
 
     def verify(self, row, completion):
@@ -261,12 +261,13 @@ def test_the_policy_is_told_of_its_mistakes_and_reaches_only_the_rows_tools(play
     mistakes = [("code", {}), ("turn", "[7]"), ("turn", {"by": 7})]
     outcome, heard = played("Safe", *mistakes, ("turn", {"to": 7}), "Open.")
     assert outcome.value == 1
-    for (role, text), words in zip(heard, ["no tool 'code'", "JSON object", "'by'", "true"], strict=True):
+    for (role, text), words in zip(heard, ["no tool 'code'", "JSON object", "'to'", "true"], strict=True):
         assert role == "tool" and words in text
 
 
-def test_a_tool_that_breaks_is_a_failure_and_no_text_for_the_policy(played):
-    outcome, heard = played("Safe", ("turn", {"to": 0}), "Open.")
+@pytest.mark.parametrize("arguments", [{"to": 0}, {"to": 0, "slowly": True}])
+def test_a_tool_that_breaks_is_a_failure_and_no_text_for_the_policy(played, arguments):
+    outcome, heard = played("Safe", ("turn", arguments), "Open.")
     assert (outcome.failure.type_name, heard) == ("ZeroDivisionError", [])
 
 

@@ -14,6 +14,7 @@ from huggingface_hub import snapshot_download
 from verl import DataProto
 
 import shardgym as sg
+from shardgym.integrations import masking
 from shardgym.integrations.verl import records
 from tests.docs.snippets import SNIPPETS
 from tests.support import all_gone, eventually, family, live_groups
@@ -26,7 +27,7 @@ POOL = [
     *overrides_in("verl-bash-1"),
     f"{KWARGS}.scorer='tests.trainers.verl_envs:compute_score'",
     f"{KWARGS}.workers=2",
-    f"{KWARGS}.timeout=1.5",
+    f"{KWARGS}.timeout=3",
 ]
 EPISODES = overrides_in("verl-bash-3")
 OUR_SAMPLER = overrides_in("verl-bash-4")
@@ -159,6 +160,20 @@ def test_our_sampler_draws_another_prompt_where_verls_would(job, setting, first_
     assert metrics["training/failures/crashed"] == first_group.count("crash")
 
 
+def test_our_sampler_ends_a_run_in_which_no_group_is_whole(job, monkeypatch):
+    monkeypatch.setattr(masking, "_GIVE_UP_FAILURES", 3)
+    settings = [
+        "trainer.v1.trainer_mode=colocate_async",
+        "+trainer.v1.sampler.sampler_kwargs.give_up_after=0.001",
+    ]
+    broken = ["yes", "no", "no", "raise"]
+    scripts = {"Q": broken * 2 + ["yes"] * GROUP + broken * 20}
+    job.configure([*POOL, *OUR_SAMPLER, *settings], scripts, questions("Q"))
+    assert job.step()[1]["training/failures/error"] == 2
+    with pytest.raises(sg.ShardGymError, match="last 3 groups have failed.*give_up_after.*no answer"):
+        job.step()
+
+
 def test_the_legacy_trainer_is_told_at_the_first_call_what_to_change(job):
     def batch_of(*texts):
         ids = job.tokenizer(list(texts), padding=True, padding_side="right", return_tensors="pt")
@@ -178,6 +193,10 @@ def test_the_legacy_trainer_is_told_at_the_first_call_what_to_change(job):
     assert scored.batch["rm_scores"].sum(dim=1).tolist() == [-1, -1, 1, 0]
     assert scored.non_tensor_batch["failures/crashed"].tolist() == [1, 1, 0, 0]
     assert "host" in scored.non_tensor_batch
+
+    job.configure([*POOL, "trainer.use_v1=false", "reward.reward_manager.name=rate_limited"], {"Q": []})
+    with pytest.raises(ray.exceptions.RayError, match="Set reward.reward_manager.name=naive"):
+        job.rewards.compute_rm_score(batch_of("yes", "no"))
 
 
 @pytest.fixture
@@ -286,10 +305,9 @@ def test_an_episode_ends_at_verls_limits_and_on_failure_scores_chosen_kinds(job,
     samples, _ = job.step()
 
     [cut] = [text for text in samples if text.startswith("15 x")]
-    assert column(samples, "reward") == {"12": 3, cut: 6, no_room: 7, "3nonsense": -1, "": -1}
+    assert column(samples, "reward") == {"12": 3, cut: 6, no_room: 7, "3nonsense": -1}
     assert len(samples[cut]["responses"]) == 60
     assert samples[no_room]["responses"] == spelled(job.tokenizer, no_room)
-    assert samples[""]["response_mask"] == [0]
 
 
 def test_episodes_go_on_after_the_holder_of_their_shards_is_killed(job, tally):

@@ -10,6 +10,8 @@ def misbehave(text):
         time.sleep(3600)
     if text.startswith("crash"):
         os._exit(1)
+    if text.startswith("raise"):
+        raise ValueError("no answer")
 
 
 def compute_score(data_source, solution_str, ground_truth, extra_info):

@@ -27,6 +27,12 @@ def overrides_in(snippet):
     return command[3:]
 
 
+def composed(*overrides):
+    folder = Path(verl.__file__).parent / "trainer" / "config"
+    with hydra.initialize_config_dir(str(folder), version_base=None):
+        return hydra.compose("ppo_trainer", list(overrides))
+
+
 def spelled(tokenizer, text):
     """A token for each character, which tokenizing the text again would not give."""
     ids = [token for letter in text for token in tokenizer.encode(letter, add_special_tokens=False)]
@@ -106,9 +112,7 @@ class Job:
         self.trainer = self.tokenizer = None
 
     def compose(self, *overrides):
-        folder = Path(verl.__file__).parent / "trainer" / "config"
-        with hydra.initialize_config_dir(str(folder), version_base=None):
-            return hydra.compose("ppo_trainer", [*self._base, *overrides])
+        return composed(*self._base, *overrides)
 
     def configure(self, overrides, scripts, records=None, prompts=None):
         """With no `records`, the data set is the file that is there."""

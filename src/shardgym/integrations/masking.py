@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from shardgym.config import arguments
 from shardgym.config.fields import did_you_mean, is_number, shown
 from shardgym.errors import ShardConfigError, ShardGymError
-from shardgym.outcome import FAILURE_KINDS, Failure, Outcome, reward_mask, reward_of
+from shardgym.outcome import FAILURE_KINDS, NOT_SUPPORTED, Failure, Outcome, reward_mask, reward_of
 
 logger = logging.getLogger(__name__)
 
@@ -51,8 +51,10 @@ class MaskingRule:
         failure = reward_mask(result if isinstance(result, Mapping) else {"reward": result})
         return self.of_failure(failure or Failure("error", message, "InvalidReward"))
 
-    def of_failure(self, failure: Failure) -> Score:
-        reward = self._rewards.get(failure.kind)
+    def of_failure(self, failure: Failure, *, has_answered: bool = True) -> Score:
+        """`on_failure` is for what an answer may have caused: not what came before it, or an env cannot do at all."""
+        is_scored = has_answered and failure.type_name != NOT_SUPPORTED
+        reward = self._rewards.get(failure.kind) if is_scored else None
         if (sort := (failure.kind, failure.type_name)) not in self._logged:
             self._logged.add(sort)
             fate = "is masked" if reward is None else f"gets the reward {reward}"
@@ -76,21 +78,22 @@ def _checked(kind: str, reward: float) -> float:
 class FailureStreak:
     """Masking must not hide that a run has stopped learning. Raises `ShardConfigError`."""
 
-    def __init__(self, give_up_after: float | None = None) -> None:
+    def __init__(self, give_up_after: float | None = None, counted: str = "samples") -> None:
+        self._counted = counted
         seconds = _GIVE_UP_SECONDS if give_up_after is None else give_up_after
         self._give_up_seconds = arguments.positive("give_up_after", seconds)
         self._count = 0
         self._since = 0.0
 
     def note(self, failure: Failure | None) -> None:
-        """For each sample. Raises `ShardGymError` once nothing but failures have come for too long."""
+        """For each that is counted. Raises `ShardGymError` once nothing but failures have come for too long."""
         now = time.monotonic()
         if not self._count:
             self._since = now
         self._count = 0 if failure is None else self._count + 1
         if self._count >= _GIVE_UP_FAILURES and now - self._since >= self._give_up_seconds:
             raise ShardGymError(
-                f"All of the last {self._count} samples have failed, over {now - self._since:.0f} s. "
+                f"All of the last {self._count} {self._counted} have failed, over {now - self._since:.0f} s. "
                 f"Remove the cause, or raise give_up_after. The last one: {failure}"
             )
 

@@ -39,7 +39,7 @@ def is_the_policys_mistake(
     schema, given = schemas.get(name, {}), arguments.keys()
     fits = set(schema.get("required") or ()) <= given <= schema.get("properties", arguments).keys()
     refused = failure.http_status in _REFUSALS or failure.type_name in ("UnknownTool", "ToolError")
-    return failure.kind == "error" and (refused or not fits)
+    return failure.kind == "error" and (refused or (failure.type_name == "TypeError" and not fits))
 
 
 def is_unsupported(outcome: Outcome) -> bool:

@@ -71,7 +71,11 @@ class EpisodeLoop(AgentLoopBase):  # type: ignore[misc]
             outcome = await shards.run(
                 lambda gym: _play(gym, entry, transcript, sample), may_repeat=lambda: not transcript.turns
             )
-            score = entry.verdicts.rule.score(outcome)
+            rule = entry.verdicts.rule
+            if outcome.failure is None or mode.scores_whole_batches:
+                score = rule.score(outcome)
+            else:
+                score = rule.of_failure(outcome.failure, has_answered=transcript.turns > 0)
             verdict = await entry.verdicts.give(score, None, str(sample.get("data_source")), shards.exchange)
         return transcript.output(verdict, int(sample.get("global_steps", 0)))
 

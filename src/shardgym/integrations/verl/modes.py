@@ -1,14 +1,21 @@
 """What verl's config says about the fate of a sample that raises."""
 
+import asyncio
+import contextlib
 import inspect
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
 from shardgym.errors import ShardConfigError
 from shardgym.outcome import FAILURE_KINDS
+
+# The reward manager that gives the reward 0 for any exception.
+SCORES_ERRORS = "rate_limited"
 
 
 @dataclass(frozen=True)
@@ -18,6 +25,7 @@ class Mode:
     is_legacy: bool = False
     has_queue: bool = False
     has_our_sampler: bool = False
+    drops_whole_groups: bool = False
     colocates_reward_model: bool = False
     reward_manager: str | None = None
     reward_actors: int = 8
@@ -38,6 +46,7 @@ class Mode:
             is_legacy=not is_v1,
             has_queue=is_v1,
             has_our_sampler=is_v1 and sampler.endswith(str(__package__)),
+            drops_whole_groups=is_v1 and read("trainer.v1.trainer_mode") not in (None, "sync"),
             colocates_reward_model=bool(
                 read("reward.reward_model.enable") and not read("reward.reward_model.enable_resource_pool")
             ),
@@ -53,7 +62,7 @@ class Mode:
 
     def check_for_rewards(self, scored_kinds: Iterable[str]) -> None:
         """Raises `ShardConfigError` if a failure would end the run, or pass as a reward."""
-        if self.reward_manager == "rate_limited":
+        if self.reward_manager == SCORES_ERRORS:
             raise ShardConfigError(
                 "verl's rate_limited reward manager gives the reward 0 to a sample that fails, so none can be "
                 "masked. Set reward.reward_manager.name=naive, and bound the load with reward_kwargs.workers."
@@ -86,11 +95,23 @@ class Mode:
 
 def callers_config() -> DictConfig | None:
     """verl passes its config to neither a reward function nor a sampler, but the object that calls them has it."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame in _possible_callers():
         if frame.f_code.co_varnames[:1] == ("self",):
             config = getattr(frame.f_locals.get("self"), "__dict__", {}).get("config")
             if isinstance(config, DictConfig) and "trainer" in config and "reward" in config:
                 return config
-        frame = frame.f_back
     return None
+
+
+def _possible_callers() -> Iterator[FrameType]:
+    """A user's function may call ours in a task of its own, as `asyncio.gather` does. verl then waits in another."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+    with contextlib.suppress(RuntimeError):  # No loop is running.
+        for task in asyncio.all_tasks() if "verl" in sys.modules else ():
+            waiting: Any = task.get_coro()
+            while inspect.iscoroutine(waiting) and waiting.cr_frame is not None:
+                yield waiting.cr_frame
+                waiting = waiting.cr_await

@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 PARTITION = "shardgym"
 _CALL_SECONDS = 30.0
 _SHOWN_SECONDS = 6.0  # Three of verl's polls.
+_MESSAGE_CHARACTERS = 300
 _showing = threading.Lock()
 
 
@@ -40,12 +41,13 @@ async def end_the_run(error: Exception) -> None:
 
 async def count(failure: Failure) -> None:
     """Only for our sampler, as nobody else would clear the note."""
-    await _call("async_kv_put", key=uuid.uuid4().hex, tag={"kind": failure.kind})
+    tag = {"kind": failure.kind, "message": failure.message[:_MESSAGE_CHARACTERS]}
+    await _call("async_kv_put", key=uuid.uuid4().hex, tag=tag)
 
 
 def failures_in(tags: Mapping[str, Mapping[str, Any]]) -> dict[str, Failure]:
     """By key. A note that is still being written has no kind yet."""
-    return {key: Failure(tag["kind"], "") for key, tag in tags.items() if "kind" in tag}
+    return {key: Failure(tag["kind"], tag["message"]) for key, tag in tags.items() if "kind" in tag}
 
 
 async def _call(function: str, **arguments: Any) -> bool:

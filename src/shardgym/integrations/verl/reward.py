@@ -38,7 +38,7 @@ async def compute_score(
 ) -> dict[str, Any]:
     """Score one sample, as `reward_kwargs` say. The result has `score`, and the scorer's other keys.
 
-    Raises `MaskedSampleError` for a failure that `on_failure` does not score. Any other `ShardGymError`, as for a
+    Raises `MaskedSampleError` for a failure that `on_failure` does not score. Any other error, as for a
     bad key or a pool that cannot start, also ends verl's run.
     """
     caller = _Caller.of(callers_config())

@@ -8,9 +8,10 @@ from omegaconf import DictConfig, OmegaConf
 from verl.trainer.ppo.v1 import replay_buffer
 
 from shardgym.errors import ShardConfigError, ShardGymError
-from shardgym.integrations.masking import failure_counts
+from shardgym.integrations.masking import FailureStreak, failure_counts
 from shardgym.integrations.verl import notes
 from shardgym.integrations.verl.modes import callers_config
+from shardgym.outcome import Failure
 
 
 def ReplayBuffer(trainer_mode: str, **kwargs: Any) -> Any:
@@ -79,4 +80,22 @@ class _Sync(replay_buffer.ReplayBuffer):  # type: ignore[misc]
 
 
 class _Async(_Sync, replay_buffer.ReplayBufferAsync):  # type: ignore[misc]
-    """`super().sample` is then the asynchronous buffer's."""
+    """`super().sample` is then the asynchronous buffer's, which replaces each group that has a masked sample."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._streak = FailureStreak((self.sampler_kwargs or {}).get("give_up_after"), "groups")
+        self._whole: set[str] = set()
+
+    def _evict_terminal_groups(self, global_steps: int, partition_id: str, eviction_reasons: Any) -> Any:
+        """The actors cannot tell that no group is whole, as their other samples pass."""
+        whole, (_, _, failed, _) = self.finished_keys[partition_id], eviction_reasons
+        if not whole <= self._whole:
+            self._streak.note(None)
+        self._whole = set(whole)
+        if failed:
+            noted = notes.failures_in(self.partitions[notes.PARTITION]).values()
+            last = next(reversed(noted), Failure("error", "verl's log has the cause."))
+            for _ in failed:
+                self._streak.note(last)
+        return super()._evict_terminal_groups(global_steps, partition_id, eviction_reasons)

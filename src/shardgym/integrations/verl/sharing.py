@@ -182,6 +182,6 @@ def _in_thread(work: Callable[[], T]) -> "Future[T]":
 
 
 def digest(settings: object) -> str:
-    """The same in every process. An object that is not plain data counts by its class."""
-    text = json.dumps(settings, sort_keys=True, default=lambda value: type(value).__name__)
+    """The same in every process, as all have one config. An object that is not plain data counts by its class."""
+    text = json.dumps(settings, default=lambda value: type(value).__name__)
     return hashlib.sha256(text.encode()).hexdigest()[:16]

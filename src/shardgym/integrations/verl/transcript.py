@@ -61,8 +61,17 @@ class Transcript:
                 self._sampling_params["stop_token_ids"] = sorted({*given, *stops})
 
     async def begin(self, messages: list[Message]) -> None:
-        self._messages = self._prompt + messages
-        self._ids = await self._loop.ct_build_initial_tokens(self._messages, tools=self._tools)
+        """Raises `ValueError` for a prompt that is too long. verl's own method would cut off its beginning."""
+        repeats_the_prompt = messages[: len(self._prompt)] == self._prompt
+        self._messages = messages if repeats_the_prompt else self._prompt + messages
+        build = self._loop.continuous_token_builder.build_initial_tokens
+        ids = await asyncio.to_thread(build, self._messages, tools=self._tools)
+        if len(ids) > self._limits.prompt_length:
+            raise ValueError(
+                f"With its tools and first observation, the prompt has {len(ids)} tokens. "
+                f"Raise data.max_prompt_length, which is {self._limits.prompt_length}."
+            )
+        self._ids = ids
 
     async def speak(self) -> Message | Failure:
         room = self._limits.response_length - len(self._mask)
@@ -176,9 +185,17 @@ def _as_object(arguments: str) -> Any:
     return arguments
 
 
+def _type_of(parameter: Mapping[str, Any]) -> Any:
+    """Some parsers read a value by its type, and as JSON for `object`."""
+    kinds = [each.get("type", "object") for each in parameter.get("anyOf", ()) if each.get("type") != "null"]
+    return kinds[0] if len(kinds) == 1 else "object"
+
+
 def _for_parser(tool: Mapping[str, Any]) -> Any:
     """verl's schema wants a type for each parameter, which one with `anyOf` or `$ref` lacks."""
     schema = tool["function"].get("parameters", {})
-    properties = {name: {"type": "object", **each} for name, each in schema.get("properties", {}).items()}
+    properties = {
+        name: {"type": _type_of(each), **each} for name, each in schema.get("properties", {}).items()
+    }
     parameters = {"type": "object", "properties": properties, "required": schema.get("required", [])}
     return OpenAIFunctionToolSchema(type="function", function={**tool["function"], "parameters": parameters})

@@ -2,14 +2,17 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
-from shardgym.errors import OutcomeError, ShardGymError
+from shardgym.errors import OutcomeError
 from shardgym.integrations.masking import FailureStreak, MaskingRule, Score, failure_counts
 from shardgym.integrations.verl import notes
-from shardgym.integrations.verl.modes import Mode
+from shardgym.integrations.verl.modes import SCORES_ERRORS, Mode
+
+logger = logging.getLogger(__name__)
 
 KEYS = ("on_failure", "give_up_after")
 _KEYS_WAIT_SECONDS = 30.0
@@ -22,14 +25,20 @@ class MaskedSampleError(OutcomeError):
     """Raised so that verl leaves a failed sample out of its batch."""
 
 
+class RunEnded(BaseException):
+    """Passes a reward manager that turns each `Exception` into the reward 0."""
+
+
 @contextlib.asynccontextmanager
 async def ending_the_run_on_errors(mode: Mode) -> AsyncIterator[None]:
     """verl would drop the sample, and in the modes that refill their batch it would do so for ever."""
     try:
         yield
-    except ShardGymError as error:
+    except Exception as error:
         if mode.has_queue and not isinstance(error, MaskedSampleError):
             await notes.end_the_run(error)
+        elif mode.is_legacy and mode.reward_manager == SCORES_ERRORS:
+            raise RunEnded(str(error)) from None
         raise error.with_traceback(None) from None  # One error of a start is raised for every sample.
 
 
@@ -42,6 +51,12 @@ class Verdicts:
         self.scored_kinds = tuple(settings.get("on_failure") or ())
         self._streak = FailureStreak(settings.get("give_up_after"))
         self._extra_keys: dict[str, tuple[str, ...]] = {}
+        if mode.drops_whole_groups and not mode.has_our_sampler:
+            logger.warning(
+                "In this mode a masked sample takes its group with it, and verl's own sampler draws prompts for ever "
+                "if no group is whole. Set trainer.v1.sampler.custom_sampler.path=pkg://%s and .name=ReplayBuffer.",
+                __package__,
+            )
 
     async def give(
         self, score: Score, extras: Mapping[str, Any] | None, source: str, exchange: Exchange
