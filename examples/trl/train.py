@@ -11,6 +11,7 @@ from pathlib import Path
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # TRL would report each run.
 
+from datasets import Dataset
 from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
@@ -19,7 +20,7 @@ from shardgym.integrations import trl
 
 
 def sums() -> list[dict]:
-    """Rows for Gym's `string_match`. `prompt` is the same question as plain text, which is quicker to train on."""
+    """Rows for Gym's `string_match`. `prompt` is plain text, quicker to train on than `trl.dataset`'s chat."""
     return [
         {
             "prompt": f"{a}+{b}=",
@@ -105,7 +106,11 @@ def main() -> int:
         )
         show = Show(gym, kill_after=args.steps // 2)
         trainer = GRPOTrainer(
-            args.model, trl.reward_funcs(gym), settings, train_dataset=trl.dataset(sums()), callbacks=[show]
+            args.model,
+            trl.reward_funcs(gym),
+            settings,
+            train_dataset=Dataset.from_list(sums()),
+            callbacks=[show],
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train()

@@ -146,18 +146,36 @@ def test_on_failure_scores_the_timeout(gym, model, tokenizer, tmp_path):
     assert trainer.batches[0]["advantages"].tolist() == pytest.approx(expected, abs=1e-5)
 
 
+def get_reward(completions, **others):
+    """Named as the function that TRL adds for environments."""
+    return [0.5] * len(completions)
+
+
 def test_a_reward_function_beside_ours_is_refused(gym, model, tokenizer, tmp_path):
     with pytest.raises(sg.ShardConfigError, match="Pass all through one call"):
-        one_group(SLEEPY)(model, tokenizer, tmp_path, reward_funcs=[*trl.reward_funcs(gym), style])
+        one_group(SLEEPY)(model, tokenizer, tmp_path, reward_funcs=[*trl.reward_funcs(gym), get_reward])
 
 
-def test_rollouts_with_tools_keep_their_tokens_and_a_retokenized_one_is_masked(gym, tmp_path):
+def test_a_reward_function_beside_episodes_is_refused(gym, tmp_path):
+    tokenizer, factory = tokenizer_for([""]), trl.environment_factory(gym)
+    with pytest.raises(sg.ShardConfigError, match="Pass all through one call"):
+        one_group([{"hint": "a?", "task_source": "Guess"}] * 2)(
+            random_model(tokenizer),
+            tokenizer,
+            tmp_path,
+            reward_funcs=[get_reward],
+            environment_factory=factory,
+        )
+
+
+def test_rollouts_with_tools_keep_their_tokens_and_a_retokenized_one_is_masked(gym, tmp_path, caplog):
     row = gym_rows("example_multi_step")[0]
     rows = [row, directed(row, "wrong"), directed(row, "retokenize"), directed(row, "status:400"), row]
     tokenizer = tokenizer_for([""])
+    scored = []
     with ScriptedPolicy([row]) as policy:
         gym.set_policy([policy.url])
-        arguments = trl.rollouts(gym, lambda completions, **others: [0.5] * len(completions))
+        arguments = trl.rollouts(gym, lambda completions, **others: scored.extend(completions) or [0.5] * 5)
         trainer = one_group(rows)(random_model(tokenizer), tokenizer, tmp_path, 999, **arguments)
     [batch] = trainer.batches
     right, wrong, _ = advantages_of([1, 0, 1])
@@ -167,6 +185,9 @@ def test_rollouts_with_tools_keep_their_tokens_and_a_retokenized_one_is_masked(g
     read = bytes(batch["completion_ids"][0][batch["tool_mask"][0] == 0].tolist()).decode()
     assert written.count("extract_synonym_values-0") == 1 and written.endswith("Done.")
     assert '"synonym_value"' in read and '"synonym_value"' not in written
+    assert [message["role"] for message in scored[0]] == ["assistant", "tool"] * 2 + ["assistant"]
+    assert scored[0][-1]["content"] == tokenizer.decode(list(b"Done."))
+    assert caplog.text.count("Set use_vllm=True") == 1
     assert not trained[2:4].any() and trainer.logged("shardgym/failures/error") == [pytest.approx(0.4)]
 
 

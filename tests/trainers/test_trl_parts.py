@@ -51,7 +51,7 @@ class Vault:
         return None, {}
 
     def peek(self, key):
-        return f"behind {key}"
+        return {(0, 1): "behind", "key": key}
 
     def answer(self):
         return "the secret"
@@ -131,6 +131,13 @@ def test_a_gym_prompt_becomes_chat_messages():
     ]
 
 
+def test_a_gym_rows_input_is_its_prompt_whatever_else_it_has():
+    [sample] = trl.dataset(
+        [{"responses_create_params": {"input": "Go."}, "prompt": "Hi.", "image": "ubuntu"}]
+    )
+    assert [message["content"] for message in sample["prompt"]] == ["Go."] and "image" not in sample
+
+
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
@@ -140,6 +147,8 @@ def test_a_gym_prompt_becomes_chat_messages():
         ([{"prompt": "p", "when": {1}}], "row 0: .*set is not JSON"),
         ([{"prompt": "half an emoji \ud83d"}], "row 0: .*half of a character"),
         ([{"prompt": 3}], "must be text"),
+        ([{"prompt": ASKED, "image": "cat.png"}], "row 0: .*it has 'image'"),
+        ([{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}], "row 0: .*'image'"),
         ([{"prompt": "p"}, {"prompt": ASKED}], "one form"),
         (
             [
@@ -196,6 +205,7 @@ def test_a_pools_item_is_the_prompt_the_completion_and_the_columns():
         (lambda gym: trl.rollouts(gym)["rollout_func"]([ASKED], None), "does not carry its row"),
         (lambda gym: rewards(trl.reward_funcs(gym), trl.dataset([{"seed": 1}])), "asked nothing"),
         (lambda gym: rewards(trl.reward_funcs(lambda **_: []), [{"prompt": "p"}]), "gave 0 rewards for 1"),
+        (lambda gym: trl.environment_factory(gym)().reset(prompt="Go."), "only from chat messages"),
         (lambda gym: trl.environment_factory(gym, Vault), "no docstring"),
         (lambda gym: trl.environment_factory(gym, []), "No tool was found"),
         (lambda gym: trl.environment_factory(gym, [{"name": "reset"}]), "named 'reset'"),
@@ -241,10 +251,19 @@ def test_steps_earn_their_sum_and_none_follows_the_last(tools, argument, gym):
     assert gym.metrics()["Walk/episodes/open"] == 0
 
 
-def test_no_step_earns_nothing_until_steps_are_known_to_earn(gym):
-    environment = trl.environment_factory(gym, route="Walk")()
+def test_no_step_earns_nothing_until_steps_are_known_to_earn(gym, caplog):
+    environment = trl.environment_factory(gym, route="Walk", on_failure={"error": -1})()
     environment.reset(left=3)
-    assert environment.get_reward() is None
+    assert environment.get_reward() is None and "has taken no step" in caplog.text
+
+
+def test_on_failure_scores_a_failed_step_and_no_failed_reset(gym):
+    factory = trl.environment_factory(gym, route="Walk", on_failure={"error": -1})
+    clumsy, unlucky = factory(), factory()
+    clumsy.reset(left=3)
+    use(clumsy.step(action="far"))
+    unlucky.reset()
+    assert (clumsy.get_reward(), unlucky.get_reward()) == (-1, None)
 
 
 def test_call_reaches_only_the_rows_tools_and_the_verifier_sees_their_names(gym):
@@ -254,7 +273,7 @@ def test_call_reaches_only_the_rows_tools_and_the_verifier_sees_their_names(gym)
     peeked, denied = use(
         environment.call(name="peek", arguments={"key": "a"}), environment.call(name="answer")
     )
-    assert peeked == "behind a" and "no tool 'answer'" in denied
+    assert peeked == "{(0, 1): 'behind', 'key': 'a'}" and "no tool 'answer'" in denied
     assert environment.get_reward() == 1.0
     assert Vault.seen[0]["tool_calls"][0]["function"] == {"name": "peek", "arguments": {"key": "a"}}
 

@@ -5,6 +5,8 @@ import os
 import sys
 from pathlib import Path
 
+import ray  # noqa: F401  Ray reads some settings now, before it is told which cluster to join.
+
 import shardgym as sg
 from shardgym.integrations import trl
 from tests.support import family

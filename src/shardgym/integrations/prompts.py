@@ -31,17 +31,32 @@ def chat_tool(tool: Any) -> dict[str, Any]:
 
 
 def prompt_of(row: Mapping[str, Any]) -> str | list[Message]:
-    """Its own `prompt`, else its NeMo Gym input, else an empty message for an episode to fill. Raises `ValueError`."""
-    if (own := row.get("prompt")) is not None:
-        if isinstance(own, str) or (own and isinstance(own, list) and all(map(_is_message, own))):
-            return own
-        raise ValueError("its `prompt` must be text, or a list of messages that each have a `role`.")
+    """Its NeMo Gym input, else its own `prompt`, else an empty message for an episode to fill. Raises `ValueError`.
+
+    Some of Gym's rows have a `prompt` too, which is for their verifier.
+    """
     params = params_of(row) or {}
     items = params.get("input") or ""
+    if not items and row.get("prompt") is not None:
+        return _own_prompt(row)
     messages = [{"role": "system", "content": params["instructions"]}] if params.get("instructions") else []
     for item in items if isinstance(items, list) else [{"role": "user", "content": items}]:
         _add(messages, item)
     return messages or NO_PROMPT
+
+
+def _own_prompt(row: Mapping[str, Any]) -> str | list[Message]:
+    if key := next((key for key in ("image", "images") if row.get(key)), None):
+        raise ValueError(
+            f"it has {key!r}, and only text is converted. If that is no picture, give the key another name."
+        )
+    if isinstance(own := row["prompt"], str):
+        return own
+    if not (own and isinstance(own, list) and all(map(_is_message, own))):
+        raise ValueError("its `prompt` must be text, or a list of messages that each have a `role`.")
+    for message in own:
+        text_of(message.get("content"))
+    return own
 
 
 def _is_message(message: Any) -> bool:

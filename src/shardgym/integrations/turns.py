@@ -12,7 +12,10 @@ _REFUSALS = (400, 404, 422)
 
 def as_text(value: Any) -> str:
     """An observation or a tool's result, for the policy to read."""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=_as_json)
+    try:
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=_as_json)
+    except (TypeError, ValueError):  # Keys that are tuples, or a cycle.
+        return str(value)
 
 
 def _as_json(value: Any) -> Any:
@@ -46,9 +49,9 @@ def is_unsupported(outcome: Outcome) -> bool:
     return outcome.failure is not None and outcome.failure.type_name == NOT_SUPPORTED
 
 
-def episode_reward(verified: Outcome, step_rewards: Sequence[Any] | None) -> Outcome:
-    """The verifier's outcome, or the sum of the steps' rewards if there is no verifier. None: it takes no steps."""
-    if step_rewards is None or not is_unsupported(verified):
+def episode_reward(verified: Outcome, step_rewards: Sequence[Any]) -> Outcome:
+    """The verifier's outcome, or the sum of the steps' rewards if there is no verifier."""
+    if not is_unsupported(verified):
         return verified
     for reward in step_rewards:
         if not is_reward(reward):

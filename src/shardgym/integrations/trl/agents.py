@@ -1,5 +1,8 @@
 """Rollouts whose turns NeMo Gym's agents run."""
 
+import functools
+import itertools
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,12 +10,14 @@ from shardgym import ShardSet
 from shardgym.config.fields import shown
 from shardgym.errors import ShardConfigError
 from shardgym.integrations.masking import MaskingRule, Score
-from shardgym.integrations.prompts import params_of
+from shardgym.integrations.prompts import Message, params_of
 from shardgym.integrations.tokens import TokenError, Tokens, tokens_of
 from shardgym.integrations.trl.batch import PLAYED, Played
 from shardgym.integrations.trl.rewards import reward_funcs
 from shardgym.integrations.trl.samples import row_in
 from shardgym.outcome import Failure, Outcome
+
+logger = logging.getLogger(__name__)
 
 
 def rollouts(
@@ -32,8 +37,14 @@ def rollouts(
     rule = MaskingRule(on_failure)
     gym.verify([], [], **options)  # Refuses a bad option now, and not at the first step.
 
+    warn_once = functools.cache(logger.warning)
+
     def rollout_func(prompts: Sequence[Any], trainer: Any) -> dict[str, Any]:
         rows = [_with_sampling(row_in(prompt), trainer) for prompt in prompts]
+        if not trainer.use_vllm:
+            warn_once(
+                "TRL sends the policy's server no new weights. Set use_vllm=True and vllm_mode='server'."
+            )
         repeats = trainer.num_generations if trainer.model.training else trainer.num_generations_eval
         # With several processes, each may have only a part of a prompt's group.
         terms = {"group_size": repeats if len(rows) % repeats == 0 else 1, **options}
@@ -47,7 +58,7 @@ def rollouts(
             "completion_ids": [tokens.completion_ids for tokens, _ in samples],
             "logprobs": [tokens.logprobs for tokens, _ in samples],
             "env_mask": [tokens.mask for tokens, _ in samples],
-            PLAYED: [Played(gym, score) for _, score in samples],
+            PLAYED: [Played(gym, score, _turns(tokens, tokenizer)) for tokens, score in samples],
         }
 
     return {
@@ -65,6 +76,20 @@ def _with_sampling(row: dict[str, Any], trainer: Any) -> dict[str, Any]:
         ]:
             params["max_output_tokens"] = min(limits)
     return row
+
+
+def _turns(tokens: Tokens, tokenizer: Any) -> list[Message] | None:
+    """None for a single turn, which TRL decodes as it should."""
+    if len(set(tokens.mask)) == 1:
+        return None
+    runs = itertools.groupby(zip(tokens.mask, tokens.completion_ids, strict=True), lambda pair: pair[0])
+    return [
+        {
+            "role": "assistant" if is_written else "tool",
+            "content": tokenizer.decode([token for _, token in run], skip_special_tokens=True),
+        }
+        for is_written, run in runs
+    ]
 
 
 def _sample(outcome: Outcome, rule: MaskingRule, blank: Tokens) -> tuple[Tokens, Score]:

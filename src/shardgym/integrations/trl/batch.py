@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardgym.errors import OutcomeError
+from shardgym.errors import OutcomeError, ShardConfigError
 from shardgym.integrations.masking import FailureStreak, Score, failure_counts
+from shardgym.integrations.prompts import Message
 from shardgym.integrations.trl.samples import without_row
 
 # The column in which a rollout function hands on each sample's `Played`.
@@ -16,10 +17,14 @@ _MOST_WASTED_BATCHES = 5
 
 @dataclass(frozen=True)
 class Played:
-    """The score that a sample got as it was generated, in a rollout or an episode on `gym`."""
+    """The score that a sample got as it was generated, in a rollout or an episode on `gym`.
+
+    A rollout of several turns has them as `messages`. TRL would give scorers all their tokens as the model's text.
+    """
 
     gym: Any = field(repr=False)
     score: Score
+    messages: list[Message] | None = None
 
 
 class Batch:
@@ -28,6 +33,9 @@ class Batch:
         self.size = len(self.completions)
         self.environments: Sequence[Any] = arguments.get("environments") or [None] * self.size
         self.arguments = dict(arguments)
+        if played := arguments.get(PLAYED):
+            pairs = zip(played, self.completions, strict=True)
+            self.completions = self.arguments["completions"] = [each.messages or own for each, own in pairs]
         if (prompts := arguments.get("prompts")) is not None:
             self.arguments["prompts"] = list(map(without_row, prompts))
 
@@ -41,10 +49,20 @@ class Batch:
         prompts = self.arguments.get("prompts")
         return columns if prompts is None else {"prompt": prompts[index], **columns}
 
-    @property
-    def trainer(self) -> Any:
-        """None if the caller is no trainer."""
-        return getattr(self.arguments.get("log_metric"), "__self__", None)
+    def require_no_functions_but(self, ours: int) -> None:
+        """TRL sums None as 0 beside any other source's reward, which would penalize a sample for our failure."""
+        trainer = getattr(self.arguments.get("log_metric"), "__self__", None)
+        # TRL adds one of its own, which calls the environments.
+        count = sum(
+            not getattr(function, "__qualname__", "").endswith(".__init__.<locals>.get_reward")
+            for function in getattr(trainer, "reward_funcs", ())
+        )
+        if count > ours:
+            raise ShardConfigError(
+                f"Of the trainer's {count} reward functions, {count - ours} would still score a failed sample, so it "
+                "would not be masked. Pass all through one call: reward_funcs(gym, format_reward), or "
+                "rollouts(gym, format_reward)."
+            )
 
 
 class FailureLog:

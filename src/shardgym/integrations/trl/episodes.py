@@ -54,6 +54,11 @@ class Environment:
     _play: Play | None = None
 
     def reset(self, /, **sample: Any) -> str | None:
+        if isinstance(sample.get("prompt"), str):
+            raise ShardConfigError(
+                "TRL plays episodes only from chat messages, and this prompt is text. "
+                'Write it as [{"role": "user", "content": ...}].'
+            )
         if self._play is not None:
             self._play.episode.close()
         self._play = Play(self._terms, row_of(sample))
@@ -63,6 +68,7 @@ class Environment:
         play = _play_of(self)
         if play.score is None:
             batch = _batch_being_scored(self)
+            batch.require_no_functions_but(0)  # Any of ours would have scored the episode already.
             self._terms.failure_log.note(
                 batch, [played.score if played else None for played in finish(batch)]
             )

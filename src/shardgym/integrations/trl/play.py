@@ -1,7 +1,7 @@
 """One rollout on an episode, from its reset to its score."""
 
 import asyncio
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardgym import Episode, ShardSet
@@ -21,6 +21,7 @@ from shardgym.integrations.turns import (
 from shardgym.outcome import Failure, Outcome
 
 _OVER = "The episode is over. Call no more tools."
+_NO_STEP = "The model has taken no step yet: check its chat template, and max_completion_length."
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Play:
         self._turn = asyncio.Lock()  # TRL starts all the calls of one message at once.
         self._failure: Failure | None = None
         self._rewards: list[Any] = []
-        self._is_over = False
+        self._has_begun = self._is_over = False
         self.calls: list[dict[str, Any]] = []
         self.score: Score | None = None
         self.is_withheld = False
@@ -60,6 +61,7 @@ class Play:
                     f"TRL keeps an episode open for each sample of a batch. {failure.message}"
                 )
             return None
+        self._has_begun = True
         observation, _ = outcome.value
         parts = [] if observation is None else [as_text(observation)]
         if self._tools:
@@ -108,13 +110,15 @@ class Play:
     async def _scored(self, completion: Any) -> Score:
         rule = self._terms.rule
         if self._failure is not None:
-            return rule.of_failure(self._failure)
+            return rule.of_failure(self._failure, has_answered=self._has_begun)
         outcome = await self.episode.averify(
             _unwrapped(completion) if self._terms.lists_tools else completion
         )
         # To take no step earns 0, but only where steps are known to be what earns.
         takes_steps = outcome.route in self._terms.stepped
-        return rule.score(episode_reward(outcome, self._rewards if takes_steps else None))
+        if outcome.failure is not None and is_unsupported(outcome) and not takes_steps:
+            return rule.of_failure(replace(outcome.failure, message=f"{outcome.failure.message} {_NO_STEP}"))
+        return rule.score(episode_reward(outcome, self._rewards))
 
 
 def _unwrapped(completion: Any) -> Any:

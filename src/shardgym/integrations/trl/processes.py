@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from shardgym import ShardSet, WorkerPool
+from shardgym.cluster.ray.private import driver_settings
 from shardgym.errors import ShardSetupError
 from shardgym.outcome import Failure
 
 Shared = TypeVar("Shared", ShardSet, WorkerPool)
 
-# What a process needs to join an embedded cluster, which Ray reads when it is imported.
+# What a process needs to join an embedded cluster.
 _RAY_SETTINGS = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
 
 
@@ -84,10 +85,11 @@ def _accept(invitation: _Invitation, undo: contextlib.ExitStack) -> Any:
             f"The Ray of the main process serves only its own machine, {invitation.host}. "
             "Start Ray on every machine, and set RAY_ADDRESS."
         )
-    os.environ.update(invitation.settings)
     import ray
 
     if not ray.is_initialized():
+        if is_embedded:
+            undo.enter_context(driver_settings(invitation.settings))
         loopback = {"_node_ip_address": "127.0.0.1"} if is_embedded else {}
         ray.init(invitation.address, logging_level=logging.WARNING, **loopback)
         undo.callback(ray.shutdown)

@@ -120,15 +120,7 @@ class _Scoring:
         ]
 
     def _require_no_others(self, batch: Batch) -> None:
-        """TRL sums None as 0 beside any other source's reward, which would penalize a sample for our failure."""
-        functions = getattr(batch.trainer, "reward_funcs", ())
-        count = sum(getattr(function, "__name__", "") != "get_reward" for function in functions)
-        if count > len(self._scorers):
-            raise ShardConfigError(
-                f"The trainer has {count} reward functions, and only {len(self._scorers)} from this call of "
-                "reward_funcs, so a failed sample would count as reward 0. Pass all through one call: "
-                "reward_funcs(gym, format_reward), or rollouts(gym, format_reward)."
-            )
+        batch.require_no_functions_but(len(self._scorers))
         for environment in batch.environments:
             if hasattr(environment, "get_reward") and not isinstance(environment, episodes.Environment):
                 raise ShardConfigError(

@@ -16,7 +16,7 @@ _REMEDY = f"Put json.dumps(row) into extra_info.{ROW_KEY}, as shardgym.integrati
 def records(rows: Rows, *, data_source: str = "shardgym", agent_name: str | None = None) -> list[Sample]:
     """A record of a verl data set for each row, ready for parquet. `agent_name` chooses verl's agent loop.
 
-    `rows` may be a file's path. The prompt is the row's own `prompt`, or else its NeMo Gym input.
+    `rows` may be a file's path. The prompt is the row's NeMo Gym input, or else its own `prompt`.
     Raises `ShardConfigError` for a row that is not JSON, or whose prompt is missing or more than text.
     """
     indices = itertools.count()
