@@ -21,6 +21,9 @@ MODULES = (
     "shardgym.backends.base",
     "shardgym.checks",
     "shardgym.demo",
+    "shardgym.integrations",
+    "shardgym.integrations.nemo_rl",
+    "shardgym.integrations.trl",
     "shardgym.rewards.math",
     "shardgym.testing",
 )
@@ -85,7 +88,7 @@ def names():
         for name in getattr(module, "__all__", own):
             yield from describe(f"{path}.{name}", getattr(module, name))
     for found in pkgutil.walk_packages(shardgym.__path__, "shardgym."):
-        if not found.name.startswith(("shardgym.__main__", "shardgym.backends.")):
+        if not found.name.startswith(("shardgym.__main__", "shardgym.backends.", "shardgym.integrations.")):
             module = importlib.import_module(found.name)
             for name in RESULTS:
                 if getattr(getattr(module, name, None), "__module__", "") == found.name:
