@@ -44,9 +44,9 @@ def assert_failed_for_the_fault(outcomes, count):
         "actor.row_deadlines.RowDeadlines.finish",
         "actor.row_deadlines.RowDeadlines._tick",
         "actor.mailboxes.Mailbox.await_news",
-        "worker.runner.Runner._take_turn",
-        "worker.runner.Runner._begin_task",
-        "worker.runner.Runner._settle",
+        "worker.running_rows.RunningRows._take_turn",
+        "worker.running_rows.RunningRows._begin_task",
+        "worker.running_rows.RunningRows._settle",
     ],
 )
 @pytest.mark.filterwarnings("ignore:coroutine")

@@ -1,5 +1,6 @@
 """What a backend has raised, as plain data. Whatever it holds, its row gets an outcome."""
 
+import asyncio
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -37,3 +38,8 @@ def start_failure(error: BaseException) -> Failed:
     )
     text = f"{failure.type_name}: {failure.message}\n{trace}"
     return Failed("timeout" if isinstance(error, TimeoutError) else "error", text)
+
+
+def is_own_cancellation(error: BaseException) -> bool:
+    task = asyncio.current_task()
+    return isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling() > 0

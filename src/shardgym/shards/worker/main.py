@@ -80,7 +80,7 @@ async def _serve(channel: socket.socket, shared: memoryview) -> None:
             runner.receive(message)
 
     runner = Runner(write, shared, create_backend)
-    signal.signal(INTERRUPT_SIGNAL, lambda *_: runner.interrupt())
+    signal.signal(INTERRUPT_SIGNAL, lambda *_: runner.rows.interrupt())
     signal.signal(signal.SIGTERM, on_sigterm)
     channel.setblocking(True)
     loop.add_reader(channel, runner.chores.guarded(receive))

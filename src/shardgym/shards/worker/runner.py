@@ -1,23 +1,17 @@
-"""The worker's side of a replica: it starts the backend, and runs the rows that the actor sends."""
+"""The worker's side of a replica: it starts, checks, revives and closes the backend, as the actor asks."""
 
 import asyncio
-import contextlib
-import inspect
 import os
 import pickle
-import types
-from collections import Counter
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from shardgym.backends.base import Backend, BackendContext, Catalog, Ticket, Verification
-from shardgym.backends.blocking import outside_loop
+from shardgym.backends.base import Backend, BackendContext, Catalog
 from shardgym.backends.listener import Listener
-from shardgym.backends.masking import as_score, mask_of
 from shardgym.backends.models import model_url, url_variable
 from shardgym.cluster.loop_thread import LoopThread
-from shardgym.outcome import Failure, reward_mask, text_of
+from shardgym.outcome import Failure, text_of
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.messages import (
     Announced,
@@ -26,11 +20,9 @@ from shardgym.shards.messages import (
     Checked,
     Failed,
     FromWorker,
-    GroupKey,
     Listen,
     Models,
     Note,
-    Overtook,
     Progress,
     Ready,
     Refusing,
@@ -41,24 +33,10 @@ from shardgym.shards.messages import (
     ToWorker,
 )
 from shardgym.shards.worker.episodes.service import EpisodeService
-from shardgym.shards.worker.failures import row_failure, start_failure
-from shardgym.shards.worker.frames import frame, frame_result
-from shardgym.shards.worker.row_loop import ROW, RowLoop
-from shardgym.shards.worker.shared_state import EXECUTING, HELD_UNTIL, INTERRUPT, STARTED
-from shardgym.shards.worker.waiting_rows import WaitingRows
-from shardgym.shipping import dumps
-
-# Rows that block run back to back for this long, before cancellations and checks get a turn.
-_TURN_SECONDS = 0.005
-_CANCEL_SECONDS = 0.5
-_PLAIN_RESULTS = (dict, float, int, str, list, type(None))
-# A ticket's `task` has the actor's number above this many bits, and a row's number below.
-_ROW_BITS = 32
-_DROPPED = Failure("cancelled", "The row was cancelled before it began.")
-
-
-class RowInterrupted(BaseException):
-    """Raised inside a row's blocking code when the row has timed out or is cancelled."""
+from shardgym.shards.worker.failures import is_own_cancellation, start_failure
+from shardgym.shards.worker.frames import frame
+from shardgym.shards.worker.running_rows import RunningRows
+from shardgym.shards.worker.shared_state import HELD_UNTIL
 
 
 class Runner:
@@ -73,41 +51,24 @@ class Runner:
     ) -> None:
         self.ready = False
         self.chores = Tasks(lambda failure: self._fail(failure.message))
+        self.rows = RunningRows(write, shared, self.chores)
         self._write = write
         self._shared = shared
         self._create = create
         self._loop = asyncio.get_running_loop()
         self._backend: Any = None
-        self._postprocess: Callable[[Any, Any], Any] | None = None
-        self._queue = WaitingRows()
-        self._skipped: set[int] = set()
-        self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._groups: Counter[object] = Counter()
-        self._places: dict[int, tuple[int, int]] = {}  # In its group, with that group's size.
-        self._actor_number = 0
         self._catalog = Catalog()
         self._halted = False
-        self._most_rows = 0
-        self._turn_due = False
         self._progress = Progress("", "")
-        self._abandoned = False
         self._listener: Listener | None = None
         self._episodes = EpisodeService(shared, self._send, self._fail, loop_thread)
-        if isinstance(self._loop, RowLoop):
-            self._loop.running_rows = self._tasks
 
     def receive(self, message: ToWorker) -> None:
         match message:
-            case Rows() if not self._abandoned and not self._halted:
-                self._queue.add(message)
-                self._plan_turn()
+            case Rows() if not self._halted:
+                self.rows.add(message)
             case CancelRows(numbers):
-                for number in numbers:
-                    if number in self._tasks:
-                        self._tasks[number].cancel()
-                    elif number > self._shared[STARTED]:
-                        self._skipped.add(number)
-                self._plan_turn()
+                self.rows.cancel(numbers)
             case Check():
                 self.chores.spawn(self._check())
             case Revive(last_number):
@@ -119,19 +80,10 @@ class Runner:
             case Start():
                 self.chores.spawn(self._start(message))
 
-    def interrupt(self) -> None:
-        """The handler of the interrupt signal. It strikes only the row that it is meant for."""
-        if self._shared[INTERRUPT] == self._shared[EXECUTING] != 0:
-            self._shared[INTERRUPT] = 0
-            raise RowInterrupted
-
     def abandon(self) -> None:
         """Drop all work, in silence: the worker's death is those rows' outcome, not the errors that this causes."""
-        self._abandoned = True
         self._write = lambda data: None
-        self._queue.clear()
-        for task in self._tasks.values():
-            task.cancel()
+        self.rows.abandon()
         self.chores.cancel()
         self._episodes.hang_up()
         if self._listener is not None:
@@ -139,8 +91,7 @@ class Runner:
 
     async def close(self) -> None:
         self.abandon()
-        if self._tasks:
-            await asyncio.wait(self._tasks.values(), timeout=_CANCEL_SECONDS)
+        await self.rows.wait_briefly()
         await self._episodes.end_all()
         if self._backend is not None:
             await self._backend.close()
@@ -158,30 +109,21 @@ class Runner:
             self._send(Failed("crashed", text_of(reason), revivable and self.ready, by_rows))
             self._halted = True
             self._episodes.hang_up()
-            self._queue.clear()
-            for task in self._tasks.values():
-                task.cancel()
+            self.rows.cancel_all()
 
     async def _revive(self, last_number: int) -> None:
         try:
-            if self._tasks:
-                await asyncio.wait(self._tasks.values(), timeout=_CANCEL_SECONDS)
-            self._queue = WaitingRows(last_number)
-            self._skipped.clear()
+            await self.rows.wait_briefly()
+            self.rows.begin_anew(last_number)
             self._halted = False
             await self._episodes.end_all()
             await self._backend.revive()
             self._episodes.resume()
             self._send(Ready(self._catalog, bool(self._backend.serial)))
         except BaseException as error:
-            if _is_own_cancellation(error):
+            if is_own_cancellation(error):
                 raise
             self._send(start_failure(error))
-
-    def _ticket(self) -> Ticket:
-        number = ROW.get()
-        place, size = self._places.get(number, (0, 1))
-        return Ticket(number, (self._actor_number << _ROW_BITS) + number - place, place, size)
 
     def _hold(self, seconds: float) -> None:
         self._shared[HELD_UNTIL] = int(min(self._loop.time() + seconds, 1e15) * 1000) if seconds else 0
@@ -195,12 +137,12 @@ class Runner:
         assignment = start.assignment
         try:
             shard, peers = pickle.loads(assignment.shipment)
-            self._most_rows, self._actor_number = shard.max_in_flight, start.actor_number
+            self.rows.most_rows, self.rows.actor_number = shard.max_in_flight, start.actor_number
             for model in assignment.models if start.gateway_url else ():
                 os.environ[url_variable(model.name)] = model_url(start.gateway_url, model.name)
             if assignment.postprocess is not None:
                 self._report_progress("loading postprocess", "")
-                self._postprocess = pickle.loads(assignment.postprocess)
+                self.rows.postprocess = pickle.loads(assignment.postprocess)
             self._listener = Listener(start.node_address, assignment.ports)
             self._episodes.secrets = (*assignment.secrets, *filter(None, start.gateway_url.split("/")[-1:]))
             context = BackendContext(
@@ -220,17 +162,17 @@ class Runner:
                 hold=self._hold,
                 gateway_url=start.gateway_url,
                 add_models=lambda models, seconds: self._send(Models(tuple(models), seconds)),
-                ticket=self._ticket,
+                ticket=self.rows.ticket,
                 refuse=lambda reason: self._send(Refusing(text_of(reason))),
                 lose=self._lose,
                 listen=self._listener.offer,
             )
-            self._backend = self._create(context)
+            self._backend = self.rows.backend = self._create(context)
             catalog = self._catalog = await self._backend.start()
             self.ready = True
             self._send(Ready(catalog, bool(self._backend.serial)))
         except BaseException as error:
-            if _is_own_cancellation(error):
+            if is_own_cancellation(error):
                 raise
             self._send(start_failure(error))
 
@@ -238,181 +180,9 @@ class Runner:
         try:
             await self._backend.check()
         except BaseException as error:
-            if _is_own_cancellation(error):
+            if is_own_cancellation(error):
                 raise
             failure = Failure.from_exception(error)
             self._fail(f"check() failed: {failure.type_name}: {failure.message}")
         else:
             self._send(Checked())
-
-    def _plan_turn(self) -> None:
-        if self._queue and not self._turn_due:
-            self._turn_due = True
-            self._loop.call_soon(self.chores.call, self._take_turn)
-
-    def _take_turn(self) -> None:
-        self._turn_due = False
-        queue, clock = self._queue, self._loop.time
-        until = clock() + _TURN_SECONDS
-        serial = self._backend.serial
-        with outside_loop() if serial else contextlib.nullcontext():
-            while (turn := queue.next_batch()) is not None:
-                batch, lowest_other = turn
-                first_number, rows = batch.first_number, batch.rows
-                for at in range(batch.at, batch.end):
-                    number, group = first_number + at, rows.groups[at]
-                    # The rest of a group is let in above the limit: its first rows may be waiting for it.
-                    if self._abandoned or (len(self._tasks) >= self._most_rows and group not in self._groups):
-                        return
-                    batch.at += 1
-                    if number in self._skipped:
-                        self._skipped.remove(number)
-                        self._write(frame_result(number, _DROPPED, None, 0.0))
-                        continue
-                    if overtakes := number > lowest_other:
-                        self._send(Overtook(number))
-                    route, payload = rows.routes[at], rows.payloads[at]
-                    if not serial:
-                        if group is not None:
-                            self._places[number] = rows.ids[at] - group[1], group[2]
-                        self._begin_task(number, group, self._run_async(number, overtakes, route, payload))
-                    elif self._run_blocking(number, overtakes, group, route, payload) > until:
-                        # A timer comes after the socket is read, where a cancellation or an urgent row may wait.
-                        self._turn_due = True
-                        self._loop.call_later(0, self.chores.call, self._take_turn)
-                        return
-            self._skipped.clear()
-
-    def _run_blocking(
-        self, number: int, overtakes: bool, group: GroupKey | None, route: str, payload: bytes
-    ) -> float:
-        """Run one row, and return the time."""
-        shared = self._shared
-        began = self._loop.time()
-        if not overtakes:
-            shared[STARTED] = number
-        ending: tuple[Failure | None, bytes | None]
-        try:
-            try:
-                shared[EXECUTING] = number
-                row = pickle.loads(payload)
-                if type(row) is Verification:
-                    row, result = row.row, self._verify(row, route)
-                else:
-                    result = self._backend.run(row, route)
-                if self._postprocess is None and type(result) in _PLAIN_RESULTS:
-                    ending = mask_of(result), dumps(result)
-                else:
-                    rest = self._finish(row, result)
-                    try:
-                        rest.send(None)
-                    except StopIteration as stop:
-                        ending = stop.value
-                    else:  # Something has to be awaited after all, so a task takes over.
-                        self._begin_task(number, group, self._settle(number, began, rest))
-                        return began
-            finally:
-                shared[EXECUTING] = 0
-        except BaseException as error:
-            ending = row_failure(error)
-        ended = self._loop.time()
-        self._write(frame_result(number, ending[0], ending[1], ended - began))
-        return ended
-
-    def _begin_task(self, number: int, group: GroupKey | None, coroutine: Coroutine[Any, Any, None]) -> None:
-        def forget(task: asyncio.Task[None]) -> None:
-            del self._tasks[number]
-            if group is not None:
-                self._places.pop(number, None)
-                self._groups[group] -= 1
-                if not self._groups[group]:
-                    del self._groups[group]
-            if task.cancelled():  # Before its first step, so it has said nothing.
-                self._write(frame_result(number, _DROPPED, None, 0.0))
-            elif task.exception() is not None:  # It holds whatever the row raises, so this is our own.
-                self.chores.call(task.result)
-            self._plan_turn()
-
-        self._tasks[number] = self._loop.create_task(coroutine)
-        self._tasks[number].add_done_callback(forget)
-        if group is not None:
-            self._groups[group] += 1
-
-    async def _run_async(self, number: int, overtakes: bool, route: str, payload: bytes) -> None:
-        if not overtakes:
-            self._shared[STARTED] = number
-        await self._settle(number, self._loop.time(), self._run(route, payload))
-
-    async def _run(self, route: str, payload: bytes) -> tuple[Failure | None, bytes | None]:
-        row = pickle.loads(payload)
-        if type(row) is Verification:
-            return await self._finish(row.row, self._verify(row, route))
-        result = self._backend.run(row, route)
-        if self._postprocess is None and type(result) is types.CoroutineType:
-            result = await result
-            return mask_of(result), dumps(result)
-        return await self._finish(row, result)
-
-    def _verify(self, asked: Verification, route: str) -> Any:
-        return as_score(self._backend.verify(asked.row, asked.completion, route))
-
-    async def _settle(self, number: int, began: float, work: Coroutine[Any, Any, Any]) -> None:
-        token = ROW.set(number)
-        try:
-            ending = await _traced(work, self._shared, number)
-        except BaseException as error:
-            if _is_own_cancellation(error) and self._has_threads(number):
-                ROW.reset(token)
-                self.chores.spawn(self._outwait_threads(number, row_failure(error)))
-                return
-            ending = row_failure(error)
-        self._write(frame_result(number, ending[0], ending[1], self._loop.time() - began))
-
-    def _has_threads(self, number: int) -> bool:
-        return isinstance(self._loop, RowLoop) and bool(self._loop.threads_of(number))
-
-    async def _outwait_threads(self, number: int, ending: tuple[Failure, bytes | None]) -> None:
-        """The row's slot is free, but the actor is to kill the worker if its threads never end."""
-        while self._has_threads(number):
-            await asyncio.sleep(0.1)
-        self._write(frame_result(number, *ending, 0.0))
-
-    async def _finish(self, row: Any, result: Any) -> tuple[Failure | None, bytes | None]:
-        if inspect.isawaitable(result):
-            result = await self._on_loop(result)
-        if mask := mask_of(result):
-            return mask, dumps(result)
-        if self._postprocess is not None:
-            result = self._postprocess(row, result)
-            if inspect.isawaitable(result):
-                result = await self._on_loop(result)
-        return reward_mask(result), dumps(result)
-
-    async def _on_loop(self, awaitable: Any) -> Any:
-        if self._backend.serial:
-            await asyncio.sleep(0)  # Lets `_run_blocking` hand the row to a task.
-        return await awaitable
-
-
-@types.coroutine
-def _traced(work: Coroutine[Any, Any, Any], shared: memoryview, number: int) -> Generator[Any, Any, Any]:
-    """Await a coroutine, and show in the shared state whenever one of its steps runs."""
-    step: Callable[[Any], Any] = work.send
-    value = None
-    while True:
-        try:
-            shared[EXECUTING] = number
-            awaited = step(value)
-        except StopIteration as stop:
-            return stop.value
-        finally:
-            shared[EXECUTING] = 0
-        try:
-            step, value = work.send, (yield awaited)
-        except BaseException as error:
-            step, value = work.throw, error  # type: ignore[assignment]
-
-
-def _is_own_cancellation(error: BaseException) -> bool:
-    task = asyncio.current_task()
-    return isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling() > 0
