@@ -1,7 +1,15 @@
+import json
+
 from tests.gym_support import gym_config
 from tests.support import ROOT, need
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def example(server):
+    """The first of the rows that NeMo Gym ships for a server, with no route."""
+    [path] = ROOT.glob(f".venv-test/lib/*/site-packages/resources_servers/{server}/data/example.jsonl")
+    return json.loads(path.read_text().splitlines()[0])
 
 
 def gym_from_test_venv(*shards, **keys):

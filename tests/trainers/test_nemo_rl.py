@@ -17,6 +17,7 @@ from shardgym.integrations.nemo_rl import spinup_nemo_gym_actor
 from tests.docs.snippets import SNIPPETS
 from tests.gym_support import POLICY_PATH, ScriptedPolicy, directed, gym_shard, server_path
 from tests.support import ROOT, all_gone, eventually, family, live_groups
+from tests.trainers import support
 from tests.trainers.nemo_rl_checkout import write_checkout
 from tests.trainers.nemo_rl_trainer import (
     PREFIX,
@@ -40,8 +41,7 @@ def gym_venv():
 
 
 def example(server):
-    file = next(gym_venv().glob(f"lib/*/site-packages/resources_servers/{server}/data/example.jsonl"))
-    return json.loads(file.read_text().splitlines()[0]) | {"agent_ref": {"name": f"{server}_simple_agent"}}
+    return support.example(server) | {"agent_ref": {"name": f"{server}_simple_agent"}}
 
 
 @pytest.fixture(scope="module")

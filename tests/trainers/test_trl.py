@@ -14,7 +14,7 @@ from shardgym.integrations import trl
 from tests.docs.snippets import SNIPPETS
 from tests.gym_support import ScriptedPolicy, directed, gym_shard
 from tests.support import ROOT, all_gone, eventually, family, footprint, live_groups
-from tests.trainers.support import gym_from_test_venv
+from tests.trainers.support import example, gym_from_test_venv
 from tests.trainers.trl_envs import sleepy_item
 from tests.trainers.trl_support import (
     LivePolicy,
@@ -32,11 +32,8 @@ ENVS = ("Sleeper", "Guess")
 NOWHERE = "http://127.0.0.1:1/v1"
 
 
-def gym_rows(server):
-    [path] = ROOT.glob(f".venv-test/lib/*/site-packages/resources_servers/{server}/data/example.jsonl")
-    return [
-        json.loads(line) | {"task_source": f"{server}_simple_agent"} for line in path.read_text().splitlines()
-    ]
+def gym_row(server):
+    return example(server) | {"task_source": f"{server}_simple_agent"}
 
 
 @pytest.fixture(scope="module")
@@ -169,7 +166,7 @@ def test_a_reward_function_beside_episodes_is_refused(gym, tmp_path):
 
 
 def test_rollouts_with_tools_keep_their_tokens_and_a_retokenized_one_is_masked(gym, tmp_path, caplog):
-    row = gym_rows("example_multi_step")[0]
+    row = gym_row("example_multi_step")
     rows = [row, directed(row, "wrong"), directed(row, "retokenize"), directed(row, "status:400"), row]
     tokenizer = tokenizer_for([""])
     scored = []
@@ -211,7 +208,7 @@ def test_a_run_that_scores_nothing_is_ended(gym, model, tokenizer, tmp_path):
 @pytest.fixture(scope="module")
 def counter():
     """A row that wants 3 added, and a model that has been taught to add 3 or 4."""
-    row = gym_rows("example_session_state_mgmt")[0]
+    row = gym_row("example_session_state_mgmt")
 
     def taught(factory):
         environment = factory()

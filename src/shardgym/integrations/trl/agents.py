@@ -36,7 +36,6 @@ def rollouts(
         raise ShardConfigError(f"rollouts takes a ShardSet, not {shown(gym)}.")
     rule = MaskingRule(on_failure)
     gym.verify([], [], **options)  # Refuses a bad option now, and not at the first step.
-
     warn_once = functools.cache(logger.warning)
 
     def rollout_func(prompts: Sequence[Any], trainer: Any) -> dict[str, Any]:
@@ -58,7 +57,10 @@ def rollouts(
             "completion_ids": [tokens.completion_ids for tokens, _ in samples],
             "logprobs": [tokens.logprobs for tokens, _ in samples],
             "env_mask": [tokens.mask for tokens, _ in samples],
-            PLAYED: [Played(gym, score, _turns(tokens, tokenizer)) for tokens, score in samples],
+            PLAYED: [
+                Played(gym, score, _turns(tokens, tokenizer) if scorers else None)
+                for tokens, score in samples
+            ],
         }
 
     return {
@@ -79,7 +81,7 @@ def _with_sampling(row: dict[str, Any], trainer: Any) -> dict[str, Any]:
 
 
 def _turns(tokens: Tokens, tokenizer: Any) -> list[Message] | None:
-    """None for a single turn, which TRL decodes as it should."""
+    """For further scorers to read. None for a single turn, which TRL decodes as it should."""
     if len(set(tokens.mask)) == 1:
         return None
     runs = itertools.groupby(zip(tokens.mask, tokens.completion_ids, strict=True), lambda pair: pair[0])

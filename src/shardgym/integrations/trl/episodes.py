@@ -1,5 +1,6 @@
 """Episodes whose turns TRL runs, as its environments."""
 
+import functools
 import inspect
 import logging
 import sys
@@ -39,7 +40,13 @@ def environment_factory(
         raise ShardConfigError(f"environment_factory takes a ShardSet, not {shown(gym)}.")
     gym.verify([], [], timeout=timeout, route=route)  # Refuses a bad option now, and not at the first step.
     terms = Terms(
-        gym, MaskingRule(on_failure), FailureLog(give_up_after), timeout, route, lists_tools=tools is None
+        gym,
+        MaskingRule(on_failure),
+        FailureLog(give_up_after),
+        timeout,
+        route,
+        lists_tools=tools is None,
+        warn_once=functools.cache(logger.warning),
     )
     # TRL logs the reward under the class's name.
     return type(
@@ -109,12 +116,10 @@ def _batch_being_scored(environment: Environment) -> Batch:
                     environment in environments
                 ):
                     return Batch({**given, "environments": environments})
-    if not environment._terms.has_warned:
-        environment._terms.has_warned = True
-        logger.warning(
-            "get_reward cannot see the completion, so verifiers get only its tool calls, and no final answer. "
-            "Pass reward_funcs=reward_funcs(gym) to the trainer."
-        )
+    environment._terms.warn_once(
+        "get_reward cannot see the completion, so verifiers get only its tool calls, and no final answer. "
+        "Pass reward_funcs=reward_funcs(gym) to the trainer."
+    )
     return Batch({"environments": [environment], "completions": [_play_of(environment).calls or ""]})
 
 

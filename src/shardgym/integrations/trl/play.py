@@ -1,6 +1,7 @@
 """One rollout on an episode, from its reset to its score."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -34,8 +35,8 @@ class Terms:
     timeout: float | None
     route: str | None
     lists_tools: bool
+    warn_once: Callable[[str], None]
     stepped: set[str | None] = field(default_factory=set)
-    has_warned: bool = False
 
 
 class Play:

@@ -88,9 +88,10 @@ def _accept(invitation: _Invitation, undo: contextlib.ExitStack) -> Any:
     import ray
 
     if not ray.is_initialized():
+        loopback = {}
         if is_embedded:
             undo.enter_context(driver_settings(invitation.settings))
-        loopback = {"_node_ip_address": "127.0.0.1"} if is_embedded else {}
+            loopback = {"_node_ip_address": "127.0.0.1"}
         ray.init(invitation.address, logging_level=logging.WARNING, **loopback)
         undo.callback(ray.shutdown)
     return pickle.loads(invitation.copy)

@@ -89,7 +89,7 @@ class _Scoring:
         self._completions: object = None
         self._unread: dict[int, list[float | None]] = {}
         self._failure_log = failure_log
-        self._warned = False
+        self._warn_once = functools.cache(logger.warning)
 
     def rewards(self, position: int, given: Mapping[str, Any]) -> list[float | None]:
         if given["completions"] is not self._completions or position not in self._unread:
@@ -180,9 +180,7 @@ class _Scoring:
                 "A row has no prompt, so the model was asked nothing. Give it a `prompt`, or NeMo Gym's "
                 "responses_create_params.input."
             )
-        with_tools = any((params_of(row) or {}).get("tools") for row in rows)
-        if with_tools and not self._warned:
-            self._warned = True
-            logger.warning(
+        if any((params_of(row) or {}).get("tools") for row in rows):
+            self._warn_once(
                 "These rows have tools, which TRL does not show to the model. Use rollouts or environment_factory."
             )

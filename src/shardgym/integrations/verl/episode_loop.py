@@ -16,7 +16,7 @@ from shardgym.integrations.verl import recipes, verdicts
 from shardgym.integrations.verl.modes import Mode
 from shardgym.integrations.verl.playing import PLAYS, play
 from shardgym.integrations.verl.recipes import Recipe, plain
-from shardgym.integrations.verl.samples import row_in
+from shardgym.integrations.verl.samples import row_or_failure
 from shardgym.integrations.verl.sharing import digest
 from shardgym.integrations.verl.transcript import Transcript
 from shardgym.integrations.verl.verdicts import Verdicts, ending_the_run_on_errors
@@ -81,10 +81,8 @@ class EpisodeLoop(AgentLoopBase):  # type: ignore[misc]
 
 
 async def _play(gym: ShardSet, entry: _Entry, transcript: Transcript, sample: Mapping[str, Any]) -> Outcome:
-    try:
-        row = row_in(sample.get("extra_info"))
-    except ValueError as error:
-        return Outcome(0, failure=Failure("unroutable", str(error), "InvalidRow"))
+    if isinstance(row := row_or_failure(sample.get("extra_info")), Failure):
+        return Outcome(0, failure=row)
     try:
         transcript.prepare(sample["raw_prompt"], tools := tools_of(row))
         async with gym.episode(row, **entry.recipe.options) as episode:

@@ -13,7 +13,7 @@ from shardgym.errors import ShardConfigError, ShardGymError
 from shardgym.integrations.verl import recipes, scorer, verdicts
 from shardgym.integrations.verl.modes import Mode, callers_config
 from shardgym.integrations.verl.recipes import Recipe, plain
-from shardgym.integrations.verl.samples import row_in
+from shardgym.integrations.verl.samples import row_or_failure
 from shardgym.integrations.verl.sharing import Shared, digest
 from shardgym.integrations.verl.verdicts import Verdicts, ending_the_run_on_errors
 from shardgym.outcome import Failure, Outcome
@@ -125,10 +125,8 @@ class _ByRecipe:
 
     async def score(self, sample: dict[str, Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         async def verify(gym: ShardSet) -> Outcome:
-            try:
-                row = row_in(sample["extra_info"])
-            except ValueError as error:
-                return Outcome(0, failure=Failure("unroutable", str(error), "InvalidRow"))
+            if isinstance(row := row_or_failure(sample["extra_info"]), Failure):
+                return Outcome(0, failure=row)
             options = {"retries": self._retries, **self._recipe.options}
             return (await gym.averify([row], [sample["solution_str"]], **options))[0]
 

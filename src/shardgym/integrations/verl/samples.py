@@ -8,6 +8,7 @@ from typing import Any
 from shardgym.config.fields import shown
 from shardgym.integrations.prompts import NO_PROMPT, prompt_of, text_of
 from shardgym.integrations.rows import Rows, Sample, samples_of
+from shardgym.outcome import Failure
 
 ROW_KEY = "gym_row"
 _REMEDY = f"Put json.dumps(row) into extra_info.{ROW_KEY}, as shardgym.integrations.verl.records does."
@@ -64,6 +65,13 @@ def row_in(extra_info: Any) -> dict[str, Any]:
     if not isinstance(row, dict):
         raise ValueError(f"The row is {shown(row)}, and no mapping. {_REMEDY}")
     return row
+
+
+def row_or_failure(extra_info: Any) -> dict[str, Any] | Failure:
+    try:
+        return row_in(extra_info)
+    except ValueError as error:
+        return Failure("unroutable", str(error), "InvalidRow")
 
 
 def _has_none(value: Any) -> bool:
