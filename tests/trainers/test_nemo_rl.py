@@ -177,6 +177,17 @@ def test_a_late_call_is_masked_and_killing_the_actor_ends_the_shards(ray_address
     eventually(lambda: not live_groups())
 
 
+def test_a_row_that_its_env_masks_arrives_with_its_peers_mean(ray_address, policy):
+    actor = spin_up({"shards": [ANSWERS]}, policy)
+    flagged = result_of(reward=0.25, mask_sample=True, instance_config={"mask_sample": True})
+    rows = as_one_group(*({"result": each} for each in (flagged, result_of(), result_of(reward=0.0))))
+    results, _ = read(stream(actor, rows), rows)
+    ray.get(actor.shutdown.remote())
+    assert (kinds(results), masks(results)) == (["masked", None, None], [True, False, False])
+    assert (rewards(results), baseline_groups(results)) == ([0.5, 1, 0], [[0], [1, 2]])
+    assert [message["role"] for message in results[0]["message_log"]] == ["user", "assistant"]
+
+
 def test_a_failed_start_raises_our_own_error_in_the_driver(ray_address, policy):
     with pytest.raises(sg.ShardSetupError, match="CPU") as caught:
         spin_up({"shards": [{**ANSWERS, "actor_cpus": 64}]}, policy)
