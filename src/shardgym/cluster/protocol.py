@@ -32,6 +32,10 @@ class ActorUnreachableError(ActorLostError):
     """The actor does not answer, and its node may be gone."""
 
 
+class ActorSilentError(ActorUnreachableError):
+    """The actor does not answer, although its host does."""
+
+
 class RuntimeEnvError(ClusterError):
     """The actor's runtime env could not be set up."""
 
@@ -57,6 +61,7 @@ class Site:
     cluster_address: str
     pid: int
     simulation: Any = None
+    host: str = ""
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,7 @@ class Node:
     total: Resources
     free: Resources
     labels: Mapping[str, str] = field(default_factory=dict)
+    host: str = ""
 
     def matches(self, selector: Mapping[str, str]) -> bool:
         """Whether the node suits a Ray label selector, whose values are `x`, `!x`, `in(x,y)` or `!in(x,y)`."""

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from shardgym.backends.base import Catalog
 from shardgym.backends.models import Model
 from shardgym.backends.wire import Endpoint
-from shardgym.cluster.protocol import ActorUnreachableError, ClusterError
+from shardgym.cluster.protocol import ActorSilentError, ActorUnreachableError, ClusterError
 from shardgym.config.plan import Readiness
 from shardgym.errors import SetupKind
 from shardgym.outcome import Failure
@@ -124,6 +124,7 @@ class Assignment:
     secrets: tuple[str, ...] = field(repr=False)
     shipment: bytes = field(repr=False)
     postprocess: bytes | None = field(repr=False)
+    driver_host: str = ""
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,8 @@ class Death:
 
     `by_row` says that a row's own code provably did it, and `deliberate` that we killed it to end a stuck
     row. `started` are the asker's rows that had begun, and `culprit` is the one whose code was running.
-    If it is `warm`, the actor and the worker live, and can begin the next generation.
+    If it is `warm`, the actor and the worker live, and can begin the next generation. `by_host` says that
+    its host, or the link to it, was lost, which is the fault of neither the replica nor its rows.
     """
 
     reason: str
@@ -143,6 +145,7 @@ class Death:
     started: frozenset[int] | None = None
     culprit: int | None = None
     warm: bool = False
+    by_host: bool = False
 
 
 class News(NamedTuple):
@@ -161,11 +164,13 @@ class News(NamedTuple):
     rival: float | None
 
 
-def death_of_actor(error: ClusterError, node_id: str | None) -> Death:
-    node = f"node {node_id[:8]}" if node_id else "its node"
+def death_of_actor(error: ClusterError, host: str | None) -> Death:
+    host = host or "its node"
+    if isinstance(error, ActorSilentError):
+        return Death(f"The replica's actor on {host} is lost: {error}", reachable=False)
     if isinstance(error, ActorUnreachableError):
-        return Death(f"The replica's actor, or {node}, is lost: {error}", reachable=False)
-    return Death(f"The replica's actor on {node} died: {error}")
+        return Death(f"The replica's actor, or {host}, is lost: {error}", reachable=False, by_host=True)
+    return Death(f"The replica's actor on {host} died: {error}")
 
 
 @dataclass(frozen=True)
@@ -177,6 +182,7 @@ class Report:
     phase: str
     detail: str
     node_id: str
+    host: str
     pid: int
     worker_pid: int | None
     log_dir: str

@@ -27,7 +27,7 @@ class Scheduler:
     def add_node(self, total: Resources, labels: Mapping[str, str]) -> str:
         name = f"node-{self._made_nodes}"
         self._made_nodes += 1
-        self.nodes[name] = Node(name, name, total, total, {**labels, NODE_ID_LABEL: name})
+        self.nodes[name] = Node(name, name, total, total, {**labels, NODE_ID_LABEL: name}, host=name)
         self._schedule()
         return name
 

@@ -82,7 +82,7 @@ class World:
         elif error := self.scripts[spec.label.partition("/")[0]].runtime_env_error:
             actor.die(RuntimeEnvError(error))
         else:
-            actor.begin(Site(node_id, "127.0.0.1", "fake", pid, self))
+            actor.begin(Site(node_id, "127.0.0.1", "fake", pid, self, host=node_id))
 
     def release(self, groups: set[int]) -> None:
         for actor in self.actors.values():

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import queue
+import socket
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
@@ -41,9 +42,8 @@ class ShardgymActor:
         method, args = unpack(message)
         if self._object is None:
             context = ray.get_runtime_context()
-            site = Site(
-                context.get_node_id(), ray.util.get_node_ip_address(), context.gcs_address, os.getpid()
-            )
+            address, host = ray.util.get_node_ip_address(), socket.gethostname()
+            site = Site(context.get_node_id(), address, context.gcs_address, os.getpid(), host=host)
             self._object = self._factory(site, *self._args)
         return pack(await getattr(self._object, method)(*args))
 

@@ -19,10 +19,11 @@ def live_nodes() -> list[Node]:
     return [
         Node(
             id=node["NodeID"],
-            name=f"{node['NodeName']} ({node['NodeID'][:8]})",
+            name=f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})",
             total=Resources.from_ray(node["Resources"]),
             free=Resources.from_ray(free.get(node["NodeID"], node["Resources"])),
             labels=node.get("Labels", {}),
+            host=node["NodeManagerHostname"],
         )
         for node in ray.nodes()
         if node["Alive"]

@@ -228,6 +228,7 @@ class ReplicaActor:
             phase=phase,
             detail=self._redact(detail),
             node_id=self._site.node_id,
+            host=self._site.host,
             pid=self._site.pid,
             worker_pid=self._worker.pid if self._launched else None,
             log_dir=self._worker.log_dir if self._launched else "",

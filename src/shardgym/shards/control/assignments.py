@@ -4,6 +4,7 @@ import dataclasses
 import os
 import pkgutil
 import secrets
+import socket
 import time
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
@@ -50,6 +51,7 @@ def assign(
             secrets=hidden,
             shipment=shipments[layout.shard.name],
             postprocess=shipped,
+            driver_host=socket.gethostname(),
         )
         for layout in layouts
     ]

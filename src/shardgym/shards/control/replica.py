@@ -96,7 +96,7 @@ class Replica:
             self.phase_began = self._loop.time()
         if status.state != before.state:
             level = logging.WARNING if status.state in ("restarting", "failed") else logging.INFO
-            where = f" on node {status.node_id[:8]}" if status.state == "ready" and status.node_id else ""
+            where = f" on {status.host}" if status.host else ""
             why = f": {status.detail.splitlines()[0]}" if status.detail else ""
             logger.log(level, "%s: %s -> %s%s%s", status.name, before.state, status.state, where, why)
         ready = status.state == "ready" and report is not None
@@ -162,6 +162,7 @@ class Replica:
                     on_catalog(report.catalog)
                 facts: dict[str, Any] = {
                     "node_id": report.node_id,
+                    "host": report.host,
                     "pid": report.pid,
                     "worker_pid": report.worker_pid,
                     "phase": report.phase,
@@ -182,7 +183,7 @@ class Replica:
 
     def _death_from(self, error: ClusterError) -> Death:
         if isinstance(error, ActorLostError):
-            death = death_of_actor(error, self.status.node_id)
+            death = death_of_actor(error, self.status.host)
         elif isinstance(error, RuntimeEnvError):
             death = Death(f"The runtime env could not be set up: {error}", "runtime_env")
         else:

@@ -16,6 +16,7 @@ class ReplicaStatus:
 
     `pid` is its actor's, and `worker_pid` that of the process which runs the environment. `detail` says
     what start-up waits for, or why the replica went down. `start_seconds` is how long its last start took.
+    `host` is the name of the machine that has its node, and its `log_dir`.
     """
 
     shard: str
@@ -30,6 +31,7 @@ class ReplicaStatus:
     detail: str = ""
     start_seconds: float | None = None
     log_dir: str | None = None
+    host: str | None = None
 
     @property
     def name(self) -> str:

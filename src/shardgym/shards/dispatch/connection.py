@@ -131,7 +131,7 @@ class Connection:
                     self._cluster, self.record.actor, silence, "condemn", self.record.generation, reason
                 )
             except ClusterError as error:
-                self.die(death_of_actor(error, self.record.status.node_id))
+                self.die(death_of_actor(error, self.record.status.host))
 
         self._tasks.spawn(tell())
 
@@ -162,7 +162,7 @@ class Connection:
                 rows = self._take_unsent()
                 await self._cluster.call(self.record.actor, "submit", *self.address, rows, cancelled)
         except ClusterError as error:
-            self.die(death_of_actor(error, self.record.status.node_id))
+            self.die(death_of_actor(error, self.record.status.host))
         finally:
             self._sender = None
 
@@ -186,7 +186,7 @@ class Connection:
                     self.die(news.death)
                     await ask(self._cluster, self.record.actor, silence, "leave", *self.address)
         except ClusterError as error:
-            self.die(death_of_actor(error, self.record.status.node_id))
+            self.die(death_of_actor(error, self.record.status.host))
         finally:
             self._collector = None
 
