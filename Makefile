@@ -3,13 +3,13 @@ UV := .tools/uv/bin/uv
 BIN := .venv-test/bin
 INPUTS := pyproject.toml constraints.txt
 
-.PHONY: smoke test test-trainers test-clusters test-oldest lint example train bench constraints clean
+.PHONY: smoke test test-trainers test-clusters test-hosts test-oldest lint example train bench constraints clean
 
 smoke: .venv/.ready
 	.venv/bin/python -m shardgym.smoke
 
 test: lint
-	scripts/install-slurm
+	scripts/install-test-tools
 ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
 else
@@ -23,9 +23,14 @@ test-trainers: .venv-trainers/.ready .venv-test/.ready
 
 # Starting and ending whole clusters: the embedded Ray, and jobs on a private Slurm.
 test-clusters: .venv-test/.ready
-	scripts/install-slurm
+	scripts/install-test-tools
 	$(BIN)/python -m pytest -m ray tests/cluster/embedded
 	$(BIN)/python -m pytest -m slurm
+
+# Three Ray hosts made of namespaces, with pytest on the head.
+test-hosts: .venv-test/.ready
+	scripts/install-test-tools
+	$(BIN)/python -m tests.hosts.rig python -m pytest $(or $(ARGS),tests/hosts)
 
 # The oldest Python and Ray that pyproject.toml admits.
 test-oldest: .venv-oldest/.ready .venv-test/.ready

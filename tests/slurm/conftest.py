@@ -32,4 +32,4 @@ def project(slurm):
 
 @pytest.fixture
 def shellcheck():
-    need(shutil.which("shellcheck"), "shellcheck is not installed; run scripts/install-slurm as root")
+    need(shutil.which("shellcheck"), "shellcheck is not installed; run scripts/install-test-tools as root")

@@ -53,7 +53,7 @@ PartitionName=batch Nodes=n[1-3] Default=YES
 
 def why_unavailable():
     if missing := [name for name in PROGRAMS if not shutil.which(name, path=PATH)]:
-        return f"{', '.join(missing)} not installed; run scripts/install-slurm as root"
+        return f"{', '.join(missing)} not installed; run scripts/install-test-tools as root"
     if os.geteuid() or subprocess.run(["unshare", "--net", "--mount", "true"]).returncode:
         return "a private Slurm needs root, and network and mount namespaces"
     return None
