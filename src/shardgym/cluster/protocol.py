@@ -10,6 +10,8 @@ from shardgym.placement.resources import Node, Resources
 
 # Whom a placement group is for. One for the `caller` is handed out, and is of use even once this process has gone.
 Purpose = Literal["shards", "pool", "caller"]
+# Why a call has no answer, through no fault of the actor: it or its answer is on the way, or the host is cut off.
+Delay = Literal["transfer", "cut"]
 
 
 class ClusterError(ShardGymError, RuntimeError):
@@ -66,7 +68,7 @@ class Site:
 
 @dataclass(frozen=True)
 class ActorSpec:
-    """An actor that holds `factory(site, *args)`, in a bundle or else on the caller's node."""
+    """An actor that holds `factory(site, *args)`, in a bundle, on `node_id`, or else on the caller's node."""
 
     factory: Callable[..., object]
     args: tuple[Any, ...] = ()
@@ -76,6 +78,7 @@ class ActorSpec:
     runtime_env: Mapping[str, Any] | None = None
     label: str = ""
     revived: bool = False  # Whether the cluster itself starts it again after a death.
+    node_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -114,8 +117,11 @@ class Cluster(Protocol):
     def call(self, actor: Any, method: str, *args: Any) -> Awaitable[Any]:
         """Call an async method of the actor's object. The caller sets the deadline."""
 
+    async def delay(self, actor: Any, seconds: float) -> Delay | None:
+        """What holds up this session's open calls to the actor, as far as that shows within `seconds`."""
+
     async def kill(self, actor: Any) -> None:
-        """End an actor at once."""
+        """End an actor at once, or as soon as its host can be reached."""
 
     async def record(self, measurements: Sequence[Measurement]) -> None:
         """Pass metrics on to the cluster's own monitoring."""

@@ -16,6 +16,7 @@ PER_SHARD_KEYS = (
     "external_service_readiness",
     "rollout_timeout",
     "max_restarts",
+    "restart_window",
     "max_in_flight",
     "health_timeout",
     "max_episodes",

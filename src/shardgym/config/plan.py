@@ -64,6 +64,7 @@ class ShardSpec:
     settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
     max_episodes: int = 10_000
     episode_idle_timeout: float = 3600.0
+    restart_window: float = 3600.0
 
     def setting(self, key: str) -> Any:
         """The value of any key that its backend declares."""

@@ -81,6 +81,7 @@ def parse_shard(shard: Section, inherited: Sequence[Section]) -> ShardSpec:
         readiness=parse_readiness(merged.section("external_service_readiness")),
         rollout_timeout=merged.number("rollout_timeout", 3600.0),
         max_restarts=merged.integer("max_restarts", 3, least=0),
+        restart_window=merged.number("restart_window", ShardSpec.restart_window),
         max_in_flight=merged.integer("max_in_flight", 1024),
         health_timeout=merged.number("health_timeout", 10.0),
         max_episodes=merged.integer("max_episodes", ShardSpec.max_episodes),

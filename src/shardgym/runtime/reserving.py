@@ -30,8 +30,16 @@ class NoRoomError(Exception):
 
 @dataclass(frozen=True)
 class Placed:
-    reservation: Any
+    """`reservations` is one for all the bundles, or if they are apart, one for each."""
+
+    reservations: Sequence[Any]
     node_ids: Sequence[str]
+    hosts: Sequence[str]
+
+    @property
+    def reservation(self) -> Any:
+        (only,) = self.reservations
+        return only
 
 
 async def reserve(
@@ -43,9 +51,11 @@ async def reserve(
     beside: Sequence[Demand] = (),
     usable: Callable[[Node], bool] = lambda node: True,
     wait_for_nodes: bool = False,
+    apart: bool = False,
 ) -> Placed:
     """Reserve the bundles on usable nodes, leaving room for those `beside` them if that can be done.
 
+    Ray releases only whole groups. So bundles that may be given back one by one are reserved `apart`.
     Raises `NoRoomError`, and then holds nothing.
     """
     loop = asyncio.get_running_loop()
@@ -55,17 +65,22 @@ async def reserve(
     patience = _FIRST_PATIENCE_SECONDS
     fresh = False
     told = False
+
+    async def pin(node_ids: Sequence[str]) -> list[str] | None:
+        pinned = [Request(b.need, {NODE_ID_LABEL: i}) for b, i in zip(bundles, node_ids, strict=True)]
+        await claim.ask(pinned, apart)
+        return await claim.wait(min(patience, max(deadline - loop.time(), 1)))
+
     try:
         while True:
             everyone = await cluster.nodes()
             nodes = [node for node in everyone if usable(node)]
             by_id = {node.id: node for node in nodes}
             if (ids := await claim.wait(0)) is not None:
-                if all(
-                    i in by_id and bundle.admits(by_id[i]) for bundle, i in zip(bundles, ids, strict=True)
-                ):
-                    return claim.keep(ids)
-                await claim.drop()  # It went to a node that has just joined, and does not suit.
+                suits = all(i in by_id and b.admits(by_id[i]) for b, i in zip(bundles, ids, strict=True))
+                if suits and (not apart or len(bundles) == 1 or await pin(ids)):
+                    return claim.keep(ids, by_id)
+                await claim.drop()  # It went to a node that has just joined, or another job took the room.
             now = _layout_now(demand, beside, nodes)
             if now is not None and not _strays(bundles, now, by_id):
                 ideal = None
@@ -84,10 +99,13 @@ async def reserve(
             if now is not None:
                 # Shards are pinned, as Ray's scheduler is greedy, and knows nothing of our preference for CPU
                 # nodes. Workers are all alike, so greed loses nothing, and Ray may move one off a lost node.
-                pinned = [Request(b.need, {NODE_ID_LABEL: i}) for b, i in zip(bundles, now, strict=True)]
-                await claim.ask(pinned if purpose == "shards" else unpinned)
-                if (ids := await claim.wait(min(patience, max(deadline - loop.time(), 1)))) is not None:
-                    return claim.keep(ids)
+                if purpose == "shards" or apart:
+                    ids = await pin(now)
+                else:
+                    await claim.ask(unpinned)
+                    ids = await claim.wait(min(patience, max(deadline - loop.time(), 1)))
+                if ids is not None:
+                    return claim.keep(ids, by_id)
                 patience *= 2
             # An open request keeps our place in Ray's queue, and is what an autoscaler reacts to.
             await claim.ask(unpinned)
@@ -138,43 +156,45 @@ def _open_requests(
 
 
 class _Claim:
-    """At most one reservation that is not ours to keep yet."""
+    """The reservations for one list of requests, which are not ours to keep yet."""
 
     def __init__(self, cluster: Cluster, strategy: str, purpose: Purpose) -> None:
         self._cluster = cluster
         self._strategy = strategy
         self._purpose = purpose
-        self._requests: list[Request] = []
-        self._asked: asyncio.Task[Any] | None = None
+        self._parts: list[list[Request]] = []
+        self._asked: list[asyncio.Task[Any]] = []
 
-    async def ask(self, requests: list[Request]) -> None:
-        if self._asked is None or requests != self._requests:
+    async def ask(self, requests: list[Request], apart: bool = False) -> None:
+        parts = [[request] for request in requests] if apart else [requests]
+        if not self._asked or parts != self._parts:
             await self.drop()
-            self._requests = requests
-            # A task, so that `drop` finds the reservation even if we are cancelled while it is made.
-            self._asked = asyncio.create_task(self._cluster.reserve(requests, self._strategy, self._purpose))
-            await asyncio.shield(self._asked)
+            self._parts = parts
+            for part in parts:
+                # A task, so that `drop` finds the reservation even if we are cancelled while it is made.
+                self._asked.append(
+                    asyncio.create_task(self._cluster.reserve(part, self._strategy, self._purpose))
+                )
+                await asyncio.shield(self._asked[-1])
 
     async def wait(self, seconds: float) -> list[str] | None:
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + seconds
-        pause = 0.005
-        while self._asked is not None:
-            node_ids = await self._cluster.locate(self._asked.result())
-            if all(node_ids):
-                return list(filter(None, node_ids))
-            if loop.time() >= deadline:
-                break
-            await asyncio.sleep(pause)
-            pause = min(pause * 2, 0.25)
-        return None
+        """The node of each bundle. The time runs anew with each reservation that is granted."""
+        loop, placed = asyncio.get_running_loop(), list[str]()
+        for asked in self._asked:
+            deadline, pause = loop.time() + seconds, 0.005
+            while not all(node_ids := await self._cluster.locate(asked.result())):
+                if loop.time() >= deadline:
+                    return None
+                await asyncio.sleep(pause)
+                pause = min(pause * 2, 0.25)
+            placed += filter(None, node_ids)
+        return placed or None
 
-    def keep(self, node_ids: list[str]) -> Placed:
-        asked: Any = self._asked
-        self._asked = None
-        return Placed(asked.result(), node_ids)
+    def keep(self, node_ids: list[str], nodes: dict[str, Node]) -> Placed:
+        asked, self._asked = self._asked, []
+        hosts = [nodes[each].host if each in nodes else "" for each in node_ids]
+        return Placed([each.result() for each in asked], node_ids, hosts)
 
     async def drop(self) -> None:
-        asked, self._asked = self._asked, None
-        if asked is not None:
-            await self._cluster.release(await asked)
+        while self._asked:
+            await self._cluster.release(await self._asked.pop())

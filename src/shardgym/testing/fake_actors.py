@@ -4,8 +4,9 @@ import asyncio
 import pickle
 from typing import Any
 
-from shardgym.cluster.protocol import ActorSpec, ClusterError, MethodError, MethodTimeoutError, Site
+from shardgym.cluster.protocol import ActorSpec, ClusterError, Delay, MethodError, MethodTimeoutError, Site
 from shardgym.shipping import dumps
+from shardgym.testing.fake_link import Link
 from shardgym.testing.fake_pool_worker import FakeParent
 from shardgym.testing.fake_worker import FakeWorker
 from shardgym.testing.virtual_time import Process
@@ -18,15 +19,17 @@ class FakeActor:
         self.worker: FakeWorker | FakeParent | None = None
         self.process = Process()
         self.frozen = False
+        self.link: Link | None = None  # None for one beside its caller.
         self.error: ClusterError | None = None
         self._loop = asyncio.get_running_loop()
         self._site: Site | None = None
         self._object: object = None
+        self._transfers = 0
         self._arguments = dumps(spec.args)
         self._calls: dict[asyncio.Future[bytes], tuple[str, bytes]] = {}
 
-    def begin(self, site: Site) -> None:
-        self._site = site
+    def begin(self, site: Site, link: Link | None) -> None:
+        self._site, self.link = site, link
         self.node_id = site.node_id
         for reply in list(self._calls):
             self._dispatch(reply)
@@ -49,6 +52,7 @@ class FakeActor:
 
     async def _execute(self, reply: asyncio.Future[bytes], method: str, arguments: bytes) -> None:
         answer: bytes | ClusterError
+        await self._carry(len(arguments))
         try:
             if self._object is None:
                 self._object = self.spec.factory(self._site, *pickle.loads(self._arguments))
@@ -56,12 +60,26 @@ class FakeActor:
         except Exception as error:
             kind = MethodTimeoutError if isinstance(error, TimeoutError) else MethodError
             answer = kind(f"{type(error).__name__}: {error}")
+        await self._carry(len(answer) if isinstance(answer, bytes) else 0)
         if reply.done() or self.frozen or not self.process.alive:
             return
         if isinstance(answer, bytes):
             reply.set_result(answer)
         else:
             reply.set_exception(answer)
+
+    async def _carry(self, size_bytes: int) -> None:
+        if self.link is not None and not self.link.is_perfect:
+            self._transfers += 1
+            try:
+                await self.link.carry(size_bytes)
+            finally:
+                self._transfers -= 1
+
+    def delay(self) -> Delay | None:
+        if self.link is not None and self.link.is_cut:
+            return "cut"
+        return "transfer" if self._transfers and not self.frozen else None
 
     def halt(self) -> None:
         """End the actor's processes, without telling anyone."""
@@ -74,6 +92,14 @@ class FakeActor:
         for reply in self._calls:
             if not reply.done():
                 reply.set_exception(type(error)(*error.args))
+
+    def kill(self, error: ClusterError) -> None:
+        """From afar. It counts as dead at once, but runs on while its node is cut off."""
+        if self.link is None or not self.link.is_cut:
+            self.die(error)
+        else:
+            self.error = self.error or error
+            self.fail_calls(self.error)
 
     def die(self, error: ClusterError) -> None:
         self.halt()

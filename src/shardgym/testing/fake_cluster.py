@@ -59,7 +59,7 @@ class FakeCluster(FakeSession):
         """Whether no actor and no placement group is left."""
         world = self._world
         return self.loop_thread.call(
-            lambda: not world.scheduler.groups and all(a.error for a in world.actors.values())
+            lambda: not world.scheduler.groups and not any(a.process.alive for a in world.actors.values())
         )
 
     def add_node(self, node: Mapping[str, Any]) -> str:
@@ -119,14 +119,29 @@ class FakeCluster(FakeSession):
         self._strike(shard, replica, lambda actor: actor.worker.kill() if actor.worker else None)
 
     def freeze_actor(self, shard: str, replica: int = 0) -> None:
-        """Have a replica's actor answer nothing, as after SIGSTOP or a network partition."""
+        """Have a replica's actor answer nothing, as after SIGSTOP."""
         self._strike(shard, replica, lambda actor: setattr(actor, "frozen", True))
 
     def kill_node(self, node_id: str) -> None:
         """As on Ray, open calls fail after 2 s, and the node is listed as alive for 14 s."""
+        self._check_node(node_id)
+        self.loop_thread.call(lambda: self._world.kill_node(node_id))
+
+    def cut(self, node_id: str, seconds: float) -> None:
+        """Hold all calls to and from the node, in silence. As on Ray, one that is cut for over 60 s dies."""
+        self._check_node(node_id)
+        self.loop_thread.call(lambda: self._world.cut(node_id, seconds))
+
+    def slow(self, node_id: str, bytes_per_second: float) -> None:
+        """Have each call to the node, and each answer, take its time. `math.inf` undoes that."""
+        self._check_node(node_id)
+        self.loop_thread.call(
+            lambda: setattr(self._world.links[node_id], "bytes_per_second", bytes_per_second)
+        )
+
+    def _check_node(self, node_id: str) -> None:
         if node_id not in self.node_ids:
             raise ShardConfigError(f"There is no node {node_id!r}. Pick one of node_ids.")
-        self.loop_thread.call(lambda: self._world.kill_node(node_id))
 
     def _strike(self, shard: str, replica: int, fault: Callable[[FakeActor], object]) -> None:
         def strike() -> None:

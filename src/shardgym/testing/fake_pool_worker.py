@@ -20,6 +20,8 @@ from shardgym.testing.virtual_time import Process
 
 
 class FakeParent:
+    log_dir: str | None = None
+
     def __init__(self, recipe: Recipe, script: Script, pids: Iterator[int]) -> None:
         self.recipe = recipe
         self.proven = False
@@ -29,6 +31,9 @@ class FakeParent:
 
     def clock(self) -> float:
         return asyncio.get_running_loop().time()
+
+    def warning(self) -> str:
+        return ""
 
     def start_worker(self) -> "FakePoolWorker":
         self._latest = FakePoolWorker(next(self._pids), self.recipe, self._script)
@@ -146,6 +151,6 @@ async def _run_one(function: Callable[[Any], Any], payload: bytes) -> tuple[bool
         if inspect.iscoroutine(value := function(item)):
             value = await value
         blame = UNPICKLABLE_RESULT
-        return True, dumps(value)
+        return True, dumps(value, "result")
     except BaseException as error:
         return False, pickled_failure(error, blame)

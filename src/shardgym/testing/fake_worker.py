@@ -125,7 +125,7 @@ class FakeWorker:
         return backend
 
     def send(self, message: ToWorker) -> None:
-        self._loop.call_soon(self._deliver, pickle.dumps(message), context=self.process.context)
+        self._loop.call_soon(self._deliver, pickle.dumps(message, 5), context=self.process.context)
 
     def _deliver(self, data: bytes) -> None:
         if self.process.alive:

@@ -13,6 +13,7 @@ from shardgym.cluster.protocol import (
     ActorLostError,
     ActorSpec,
     ActorUnreachableError,
+    Delay,
     Measurement,
     Purpose,
     Request,
@@ -25,6 +26,7 @@ from shardgym.pools.processes import Recipe
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.messages import Assignment
 from shardgym.testing.fake_actors import FakeActor
+from shardgym.testing.fake_link import Link
 from shardgym.testing.fake_pool_worker import FakeParent
 from shardgym.testing.fake_scheduler import Scheduler
 from shardgym.testing.fake_worker import FakeWorker, Script
@@ -33,6 +35,7 @@ from shardgym.testing.virtual_time import VirtualLoopThread
 # As on Ray with its default settings.
 _UNREACHABLE_SECONDS = 2.0
 _DECLARED_DEAD_SECONDS = 14.0
+_LONGEST_CUT_SECONDS = 60.0
 _SPAWN_SECONDS = 0.5
 _KILLED = "The actor is dead because it was killed."
 
@@ -48,6 +51,7 @@ class World:
         self.scripts: defaultdict[str, Script] = defaultdict(Script)
         self.services: dict[str, Callable[[float], tuple[int, Any]]] = {}
         self.measurements: list[Measurement] = []
+        self.links: defaultdict[str, Link] = defaultdict(Link)
         self._dark_nodes: set[str] = set()
         self._pids = itertools.count(1000)
         self._all[id(self)] = self
@@ -69,32 +73,45 @@ class World:
         if actor.error is not None:
             return
         if spec.reservation is None:
-            node_id: str | None = next(iter(self.scheduler.nodes))
+            node_id: str | None = spec.node_id or next(iter(self.scheduler.nodes))
         elif not (node_ids := self.scheduler.locate(spec.reservation)):
             actor.die(ActorLostError("The actor's placement group has been removed."))
             return
         else:
             node_id = node_ids[spec.bundle]
-        if node_id is None:
+        is_remote = spec.reservation is not None or spec.node_id is not None
+        if node_id is None or node_id not in self.scheduler.nodes:
             actor.die(ActorUnreachableError("The actor is dead because its node has died."))
-        elif node_id in self._dark_nodes:
+        elif node_id in self._dark_nodes or (is_remote and self.links[node_id].is_cut):
             self.loop_thread.loop.call_later(1, self._begin, pid)
         elif error := self.scripts[spec.label.partition("/")[0]].runtime_env_error:
             actor.die(RuntimeEnvError(error))
         else:
-            actor.begin(Site(node_id, "127.0.0.1", "fake", pid, self, host=node_id))
+            site = Site(node_id, "127.0.0.1", "fake", pid, self, host=node_id)
+            actor.begin(site, self.links[node_id] if is_remote else None)
 
     def release(self, groups: set[int]) -> None:
         for actor in self.actors.values():
             if actor.spec.reservation in groups:
-                actor.die(ActorLostError("The actor is dead because its placement group was removed."))
+                actor.kill(ActorLostError("The actor is dead because its placement group was removed."))
         for group in groups:
             self.scheduler.release(group)
 
+    def cut(self, node_id: str, seconds: float) -> None:
+        def heal() -> None:
+            link.heal()
+            for actor in self.actors.values():
+                if actor.link is link and actor.error is not None and actor.process.alive and not link.is_cut:
+                    actor.halt()
+
+        (link := self.links[node_id]).cut()
+        if seconds > _LONGEST_CUT_SECONDS:
+            self.loop_thread.loop.call_later(_LONGEST_CUT_SECONDS, self.kill_node, node_id)
+        else:
+            self.loop_thread.loop.call_later(seconds, heal)
+
     def kill_node(self, node_id: str) -> None:
-        victims = [
-            actor for actor in self.actors.values() if actor.node_id == node_id and actor.error is None
-        ]
+        victims = [a for a in self.actors.values() if a.node_id == node_id and a.process.alive]
 
         def fail_calls() -> None:
             for actor in victims:
@@ -182,9 +199,12 @@ class FakeSession:
     async def call(self, actor: int, method: str, *args: Any) -> Any:
         return await self._world.actors[actor].call(method, args)
 
+    async def delay(self, actor: int, seconds: float) -> Delay | None:
+        return self._world.actors[actor].delay()
+
     async def kill(self, actor: int) -> None:
         self._actors.discard(actor)
-        self._world.actors[actor].die(ActorLostError(_KILLED))
+        self._world.actors[actor].kill(ActorLostError(_KILLED))
 
     async def record(self, measurements: Sequence[Measurement]) -> None:
         self._world.measurements.extend(measurements)

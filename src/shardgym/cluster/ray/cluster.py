@@ -3,10 +3,8 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import functools
 import os
 import queue
-import socket
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
@@ -15,43 +13,19 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from shardgym.cluster.loop_thread import LoopThread
-from shardgym.cluster.protocol import ActorSpec, DisconnectedError, Measurement, Purpose, Request, Site
+from shardgym.cluster.protocol import ActorSpec, Delay, DisconnectedError, Measurement, Purpose, Request
 from shardgym.cluster.ray import groups as ray_groups
 from shardgym.cluster.ray import metrics as ray_metrics
 from shardgym.cluster.ray import private
 from shardgym.cluster.ray import state as ray_state
 from shardgym.cluster.ray.errors import translate
-from shardgym.cluster.ray.plain import Packed, pack, unpack
+from shardgym.cluster.ray.traffic import Traffic, actor_class
 from shardgym.cluster.silence import answer_within
 from shardgym.placement.resources import Node
 
 T = TypeVar("T")
 
 _CONTROL_TIMEOUT_SECONDS = 60.0
-
-
-class ShardgymActor:
-    """Builds its object in the first call: an error in `__init__` would arrive as text only."""
-
-    def __init__(self, factory: Callable[..., object], args: tuple[Any, ...]) -> None:
-        self._factory = factory
-        self._args = args
-        self._object: object = None
-
-    async def call(self, message: Packed) -> Packed:
-        method, args = unpack(message)
-        if self._object is None:
-            context = ray.get_runtime_context()
-            address, host = ray.util.get_node_ip_address(), socket.gethostname()
-            site = Site(context.get_node_id(), address, context.gcs_address, os.getpid(), host=host)
-            self._object = self._factory(site, *self._args)
-        return pack(await getattr(self._object, method)(*args))
-
-
-@functools.cache
-def _actor_class() -> Any:
-    # Restarts are ours, as each has to run start-up again. Task events would cost more than the calls do.
-    return ray.remote(max_restarts=0, max_concurrency=100_000, enable_task_events=False)(ShardgymActor)
 
 
 class _ControlThread:
@@ -94,6 +68,7 @@ class RayCluster:
         self._groups: set[Any] = set()
         self._actors: set[Any] = set()
         self._swept = False
+        self._traffic = Traffic()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RayCluster, ()
@@ -156,9 +131,8 @@ class RayCluster:
         def create() -> Any:
             if spec.reservation is None:
                 # Under a soft affinity, Ray puts an actor that needs no CPU on any node.
-                where: Any = NodeAffinitySchedulingStrategy(
-                    ray.get_runtime_context().get_node_id(), soft=False
-                )
+                node_id = spec.node_id or ray.get_runtime_context().get_node_id()
+                where: Any = NodeAffinitySchedulingStrategy(node_id, soft=False)
             else:
                 where = PlacementGroupSchedulingStrategy(spec.reservation, spec.bundle, False)
             options = {"num_cpus": spec.need.cpus, "num_gpus": spec.need.gpus, "scheduling_strategy": where}
@@ -168,7 +142,7 @@ class RayCluster:
                 options["runtime_env"] = ray_state.checked_runtime_env(spec.runtime_env)
             if spec.revived:
                 options["max_restarts"] = -1
-            actor = _actor_class().options(**options).remote(spec.factory, spec.args)
+            actor = actor_class().options(**options).remote(spec.factory, spec.args)
             self._actors.add(actor)
             return actor
 
@@ -176,13 +150,14 @@ class RayCluster:
 
     async def call(self, actor: Any, method: str, *args: Any) -> Any:
         self._check_connected()
-        try:
-            # At worst as one tuple, which Ray pickles whole. It would walk through a list item by item.
-            return unpack(await actor.call.remote(pack((method, args))))
-        except Exception as error:
-            raise translate(error) from None
+        return await self._traffic.call(actor, method, args)
+
+    async def delay(self, actor: Any, seconds: float) -> Delay | None:
+        # With no Ray connected, the question would start a cluster.
+        return await self._traffic.delay(actor, seconds) if private.connection() == self._connection else None
 
     async def kill(self, actor: Any) -> None:
+        self._traffic.end(actor)
         await self._blocking(lambda: self._kill(actor))
 
     def _kill(self, actor: Any) -> None:
@@ -199,5 +174,7 @@ class RayCluster:
             for group in list(self._groups):
                 self._release(group)
 
+        for actor in self._actors.copy():
+            self._traffic.end(actor)
         with contextlib.suppress(DisconnectedError):  # Ray ends what a job made when the job leaves.
             await self._blocking(undo)

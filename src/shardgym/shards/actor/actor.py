@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import pickle
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import replace
 from typing import Any
@@ -16,12 +15,13 @@ from shardgym.redaction import redact
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.actor.call_reviews import CallReviews
 from shardgym.shards.actor.holds import Holds
-from shardgym.shards.actor.readiness import fetch_over_http, pass_gate
+from shardgym.shards.actor.readiness import fetch_over_http, pass_gate, with_hints
 from shardgym.shards.actor.row_deadlines import RowDeadlines
 from shardgym.shards.actor.service_watch import ServiceWatch
 from shardgym.shards.actor.worker_checks import WorkerChecks
 from shardgym.shards.actor.worker_handle import ProcessWorker, Worker
 from shardgym.shards.gateway.gateway import Gateway
+from shardgym.shards.gateway.loopback import LoopbackHints
 from shardgym.shards.messages import (
     CLOSE_SECONDS,
     Announced,
@@ -48,12 +48,11 @@ from shardgym.shards.messages import (
     Revive,
     Rows,
     Start,
+    out_of_band,
 )
 from shardgym.shards.worker.failures import redacted
 from shardgym.shards.worker.shared_state import CALLS_DUE, CALLS_SERVED, EXECUTING
 
-# Above this, Ray passes a result through shared memory, and the driver's loop never copies it.
-_LARGE_RESULT_BYTES = 100_000
 _COLLECT_SECONDS = 2.0
 # A client that is slow to learn of a death is told for this many generations.
 _MOST_GENERATIONS = 4
@@ -98,14 +97,16 @@ class ReplicaActor:
         if self._launched:
             return await self._revive(life)
         site, self._assignment, self._is_restart = self._site, assignment, life.generation > 0
-        gateway = self._gateway = Gateway(self._lasting, assignment.endpoint_timeout, life.policy)
+        hints = LoopbackHints(site.host, assignment.driver_host, self._warn)
+        gateway = self._gateway = Gateway(self._lasting, assignment.endpoint_timeout, life.policy, hints)
+        gateway.on_doubt = self._touch
         try:
             if site.simulation is None:
                 gateway.open()
             launch = ProcessWorker if site.simulation is None else site.simulation.launch
             self._worker = launch(site, assignment, self._tasks, self._receive)
         except OSError as error:
-            self._death = Death(f"Cannot start the worker: {error}. Check nemo_gym_log_dir.", "error")
+            self._death = Death(f"Cannot start the worker: {error}.", "error")
             return self._report()
         self._launched = True
         self._reviews = CallReviews(self._worker, gateway, self._lasting.call_later)
@@ -117,7 +118,8 @@ class ReplicaActor:
         if (readiness := assignment.readiness) is not None:
             # As for the models' endpoints, a restart does not wait for a policy that is paused or has moved.
             gate = (lambda: self._unserved(readiness)) if self._is_restart else (lambda: readiness)
-            self._await("services", lambda on_waiting: pass_gate(gate, self._fetch(), on_waiting))
+            fetch = with_hints(self._fetch(), hints)
+            self._await("services", lambda on_waiting: pass_gate(gate, fetch, on_waiting))
         return self._report()
 
     async def _revive(self, life: Life) -> Report:
@@ -187,10 +189,7 @@ class ReplicaActor:
     ) -> News:
         await self.submit(generation, client, rows, ())
         news = await self._generations[generation].collect(client, wait_seconds, hold)
-        payloads: list[Any] = news.results.payloads
-        for position, payload in enumerate(payloads):
-            if payload is not None and len(payload) > _LARGE_RESULT_BYTES:
-                payloads[position] = pickle.PickleBuffer(payload)
+        news.results.payloads[:] = out_of_band(news.results.payloads)
         return news
 
     async def stop(self) -> None:
@@ -222,6 +221,8 @@ class ReplicaActor:
         ready = self._backend_ready and not self._awaited
         if ready and (hold := self._holds.current(self._gateway.policy)):
             phase, detail = hold.phase, hold.reason
+        if ready and not detail:
+            detail = self._gateway.doubts
         return Report(
             version=self._version,
             state="dead" if self._death else "ready" if ready else "starting",
@@ -245,6 +246,11 @@ class ReplicaActor:
     def _touch(self) -> None:
         self._version += 1
         self._changed.set()
+
+    def _warn(self, line: str) -> None:
+        if (line := self._redact(line)) not in self._notes:
+            self._notes.append(line)
+            self._touch()
 
     def _redact(self, text: str) -> str:
         return redact(text, (*self._assignment.secrets, self._gateway.secret))
@@ -292,7 +298,7 @@ class ReplicaActor:
             case Announced(catalog):
                 self._catalog = catalog
             case Note(line):
-                self._notes.append(self._redact(line))
+                self._warn(line)
             case Models(models, seconds):
                 self._gateway.add(models)
                 # A restart does not wait: its rows do, and the policy may be paused or on the move.

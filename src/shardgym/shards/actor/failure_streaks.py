@@ -8,6 +8,7 @@ from shardgym.shards.messages import PATIENCE, Rows
 # The first rows of each batch are fingerprinted, and this many that passed are remembered.
 _SAMPLED_ROWS = 8
 _MOST_REMEMBERED = 4096
+_END_BYTES = 2**15
 # Proof: rows that passed before have failed in this many batches, in a streak of at least this many rows.
 _KNOWN_BATCHES = 3
 _LEAST_ROWS = 8
@@ -18,7 +19,15 @@ _LONG_SECONDS = 600.0
 
 
 def fingerprints(rows: Rows) -> Sequence[int]:
-    return list(map(hash, rows.payloads[:_SAMPLED_ROWS]))
+    return [
+        hash(each if len(each) <= 2 * _END_BYTES else _ends(each)) for each in rows.payloads[:_SAMPLED_ROWS]
+    ]
+
+
+def _ends(payload: bytes) -> tuple[int, bytes, bytes]:
+    """Hashing all of a large row would take as long as its transfer."""
+    view = memoryview(payload)
+    return len(view), bytes(view[:_END_BYTES]), bytes(view[-_END_BYTES:])
 
 
 @dataclass

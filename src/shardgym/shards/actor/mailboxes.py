@@ -1,10 +1,13 @@
 """What waits in a replica's actor for each client, and the call that fetches it."""
 
 import asyncio
+import bisect
+import itertools
 import math
 from dataclasses import dataclass, field
 
 from shardgym.outcome import Failure
+from shardgym.runtime.calls import MOST_BATCH_BYTES
 from shardgym.shards.messages import Results, Rows
 
 # A client counts as a user of the replica for this long after its last row there.
@@ -37,6 +40,17 @@ class Mailbox:
         payloads.append(payload)
         durations.append(seconds)
         self.waits.append(wait)
+
+    def take_batch(self) -> tuple[Results, list[float]]:
+        """The first results with their waits, up to the most that one call carries."""
+        results, waits = self.results, self.waits
+        sizes = [len(payload) if payload else 0 for payload in results.payloads]
+        if sum(sizes) <= MOST_BATCH_BYTES:
+            self.results, self.waits = Results.empty(), []
+            return results, waits
+        count = max(1, bisect.bisect(list(itertools.accumulate(sizes)), MOST_BATCH_BYTES))
+        self.results, self.waits = Results._make(each[count:] for each in results), waits[count:]
+        return Results._make(each[:count] for each in results), waits[:count]
 
     async def await_news(self, seconds: float) -> None:
         self.news.clear()

@@ -16,7 +16,17 @@ from shardgym.shards.actor.service_watch import ServiceWatch
 from shardgym.shards.actor.stragglers import Stragglers
 from shardgym.shards.actor.worker_handle import Worker
 from shardgym.shards.gateway.gateway import CLOSING_SECONDS, Gateway
-from shardgym.shards.messages import PATIENCE, STUCK_SECONDS, CancelRows, Death, Hold, News, Results, Rows
+from shardgym.shards.messages import (
+    PATIENCE,
+    STUCK_SECONDS,
+    CancelRows,
+    Death,
+    Hold,
+    News,
+    Results,
+    Rows,
+    out_of_band,
+)
 from shardgym.shards.worker.shared_state import EXECUTING, INTERRUPT, STARTED
 
 # A row's clock starts when a tick sees that it has begun, so a quick row never costs a timer.
@@ -108,7 +118,9 @@ class RowDeadlines:
             marks, now, waits = fingerprints(rows), self._loop.time(), [0.0] * len(new)
             arrival = _Arrival(mailbox, new[0], rows.ids, rows.timeouts, rows.routes, marks, now, waits)
             self._rows.update(dict.fromkeys(new, arrival))
-            self._worker.send(rows)
+            self._worker.send(
+                rows._replace(payloads=out_of_band(rows.payloads))
+            )  # A bare view has no pickle.
             self._keep_ticking()
         if cancelled:
             self._abort([numbers[row_id] for row_id in cancelled if row_id in numbers])
@@ -237,12 +249,12 @@ class RowDeadlines:
         may_gather = self.serial and self._death is None and not mailbox.urgent
         if may_gather and 0 < len(mailbox.results.ids) < len(mailbox.numbers):
             await mailbox.await_news(min(_GATHER_SECONDS, wait_seconds))
-        results, mailbox.results = mailbox.results, Results.empty()
-        waits, mailbox.waits, mailbox.urgent = mailbox.waits, [], False
+        results, waits = mailbox.take_batch()
+        mailbox.urgent = bool(mailbox.results.ids)
         returned, mailbox.returned = mailbox.returned, []
         if mailbox.is_empty:
             self.mailboxes.pop(client, None)
-        death = self._death
+        death = None if mailbox.results.ids else self._death  # The client asks no more after a death.
         if death is not None:
             executing, last = self._shared_at_death
             started = frozenset(

@@ -3,9 +3,7 @@
 import dataclasses
 import os
 import pkgutil
-import secrets
 import socket
-import time
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +12,7 @@ from shardgym.config.backend_specs import spec_of
 from shardgym.config.plan import ShardPlan, ShardSpec
 from shardgym.errors import ConfigProblem, ShardConfigError
 from shardgym.placement.replicas import ReplicaLayout
+from shardgym.process.log_folders import new_job_id
 from shardgym.redaction import find_secrets
 from shardgym.shards.messages import Assignment
 from shardgym.shipping import Imports, dumps_code
@@ -23,7 +22,7 @@ def assign(
     plan: ShardPlan, layouts: Sequence[ReplicaLayout], postprocess: Callable[[Any, Any], Any] | None
 ) -> list[Assignment]:
     """One assignment for each layout. Raises `ShardConfigError` for what cannot be shipped."""
-    job_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    job_id = new_job_id()
     env = {name: os.environ[name] for name in plan.required_env}
     shipments = {}
     for shard in plan.shards:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardgym.cluster.protocol import ActorSpec, ActorUnreachableError, Cluster, ClusterError
@@ -12,26 +12,26 @@ from shardgym.placement.packing import total_need
 from shardgym.placement.replicas import ReplicaLayout
 from shardgym.placement.resources import Node
 from shardgym.runtime.reserving import reserve
+from shardgym.runtime.suspects import Suspects
 from shardgym.shards.actor.actor import ReplicaActor
 
 # A suspect node gets this long to prove itself before another is looked for too.
 _HEAD_START_SECONDS = 1.5
 _POLL_SECONDS = 1.0
-# A suspect that Ray has not declared dead by then was only slow.
-_SUSPICION_SECONDS = 300.0
 
 
 @dataclass(frozen=True)
 class _Held:
     reservation: Any
-    bundle: int
     node_id: str
-    spare: bool
+    host: str
 
 
 class Bundles:
-    """All replicas start in one placement group. One that has to move gets a spare group of its own,
-    because Ray would move its bundle only after it has declared the node dead."""
+    """Each replica has a placement group of its own, which it gives back when it moves or is given up.
+
+    We move it ourselves, because Ray would do so only after it has declared the node dead.
+    """
 
     def __init__(
         self, cluster: Cluster, layouts: Sequence[ReplicaLayout], strategy: str, timeout_seconds: float
@@ -41,38 +41,36 @@ class Bundles:
         self._strategy = strategy
         self._timeout_seconds = timeout_seconds
         self._held: dict[str, _Held] = {}
-        self._suspects: set[str] = set()
+        self._suspects = Suspects(cluster)
         self._moving = asyncio.Lock()
 
     async def place_all(self, shards: Demand, pools: Sequence[Demand]) -> None:
         """Leaves room for the pools if it can. Raises `NoRoomError`."""
-        placed = await reserve(self._cluster, shards, self._timeout_seconds, beside=pools)
-        for index, (bundle, node_id) in enumerate(zip(shards.bundles, placed.node_ids, strict=True)):
-            self._held[bundle.name] = _Held(placed.reservation, index, node_id, spare=False)
+        placed = await reserve(self._cluster, shards, self._timeout_seconds, beside=pools, apart=True)
+        held = map(_Held, placed.reservations, placed.node_ids, placed.hosts)
+        self._held.update(zip([bundle.name for bundle in shards.bundles], held, strict=True))
 
-    def node_id(self, layout: ReplicaLayout) -> str:
-        return self._held[layout.name].node_id
+    def place_of(self, layout: ReplicaLayout) -> dict[str, Any]:
+        """As fields of the replica's status."""
+        held = self._held[layout.name]
+        return {"node_id": held.node_id, "host": held.host or None}
 
     async def spawn(self, layout: ReplicaLayout) -> Any:
         return await self._spawn_in(layout, self._held[layout.name])
 
     async def _spawn_in(self, layout: ReplicaLayout, held: _Held) -> Any:
-        spec = ActorSpec(
-            ReplicaActor,
-            (),
-            held.reservation,
-            held.bundle,
-            layout.bundle.need,
-            layout.shard.runtime_env,
-            layout.name,
+        need, runtime_env = layout.bundle.need, layout.shard.runtime_env
+        return await self._cluster.spawn(
+            ActorSpec(ReplicaActor, (), held.reservation, 0, need, runtime_env, layout.name)
         )
-        return await self._cluster.spawn(spec)
 
     async def vacate(self, layout: ReplicaLayout) -> None:
-        """Give a replica's bundle back, if it has a group of its own."""
-        held = self._held.pop(layout.name)
-        if held.spare:
+        """Give a replica's bundle back."""
+        if (held := self._held.pop(layout.name, None)) is not None:
             await self._cluster.release(held.reservation)
+
+    def close(self) -> None:
+        self._suspects.close()
 
     async def respawn(self, layout: ReplicaLayout, node_suspect: bool) -> Any:
         """A new actor that answers, in the old bundle or on another node, whichever comes first.
@@ -83,12 +81,11 @@ class Bundles:
         if node_suspect:
             self._suspects.add(old.node_id)
         here = asyncio.create_task(self._stay(layout, old))
-        elsewhere = asyncio.create_task(self._move(layout, old))
+        elsewhere = asyncio.create_task(self._move(layout, old, node_suspect))
         winner = None
         try:
             await asyncio.wait([here, elsewhere], return_when=asyncio.FIRST_COMPLETED)
             if here.done() and isinstance(here.exception(), ActorUnreachableError):
-                self._suspects.add(old.node_id)
                 await asyncio.wait([elsewhere])
             winner = elsewhere if elsewhere.done() and (not here.done() or here.exception()) else here
         finally:
@@ -104,49 +101,52 @@ class Bundles:
         self._held[layout.name] = held
         self._suspects.discard(held.node_id)
         if winner is elsewhere:
-            asyncio.get_running_loop().call_later(_SUSPICION_SECONDS, self._suspects.discard, old.node_id)
-            if old.spare:
-                await self._cluster.release(old.reservation)
+            await self._discard(None, old, keep=held)
         return actor
 
-    async def _stay(self, layout: ReplicaLayout, old: _Held) -> tuple[Any, _Held]:
-        actor, node_id = await self._greet(layout, old, keep=old)
-        # If the group was placed by an open request, Ray may have moved the bundle by now.
-        return actor, _Held(old.reservation, old.bundle, node_id, old.spare)
+    async def _is_listed(self, node_id: str) -> bool:
+        return any(node.id == node_id for node in await self._cluster.nodes())
 
-    async def _move(self, layout: ReplicaLayout, old: _Held) -> tuple[Any, _Held]:
+    async def _stay(self, layout: ReplicaLayout, old: _Held) -> tuple[Any, _Held]:
+        while True:
+            try:
+                actor, node_id = await self._greet(layout, old, keep=old)
+            except ActorUnreachableError:
+                self._suspects.add(old.node_id)
+                if not await self._is_listed(old.node_id):
+                    raise
+                await asyncio.sleep(_POLL_SECONDS)
+            else:  # If the group was placed by an open request, Ray may have moved it by now.
+                return actor, old if node_id == old.node_id else replace(old, node_id=node_id, host="")
+
+    async def _move(self, layout: ReplicaLayout, old: _Held, node_suspect: bool) -> tuple[Any, _Held]:
         await asyncio.sleep(_HEAD_START_SECONDS)
-        while old.node_id not in self._suspects and old.node_id in {
-            n.id for n in await self._cluster.nodes()
-        }:
+        while not node_suspect and old.node_id not in self._suspects and await self._is_listed(old.node_id):
             await asyncio.sleep(_POLL_SECONDS)
-        self._suspects.add(old.node_id)
         # Under a strict strategy each move narrows the choice of the next.
         async with self._moving if self._strategy.startswith("STRICT") else contextlib.nullcontext():
             placed = await reserve(
                 self._cluster,
                 Demand(layout.name, [layout.bundle], "PACK"),
                 self._timeout_seconds,
-                usable=lambda node: self._is_usable(layout, node),
+                usable=lambda node: node.id != old.node_id and self._is_usable(layout, node, old.node_id),
                 wait_for_nodes=True,
             )
-            held = self._held[layout.name] = _Held(placed.reservation, 0, placed.node_ids[0], spare=True)
+            held = self._held[layout.name] = _Held(placed.reservation, placed.node_ids[0], placed.hosts[0])
         actor, _ = await self._greet(layout, held, keep=old)
         return actor, held
 
-    def _is_usable(self, layout: ReplicaLayout, node: Node) -> bool:
+    def _is_usable(self, layout: ReplicaLayout, node: Node, left: str) -> bool:
         if node.id in self._suspects:
             return False
         if not self._strategy.startswith("STRICT"):
             return True
-        others = {held.node_id for name, held in self._held.items() if name != layout.name} - self._suspects
+        others = {held.node_id for name, held in self._held.items() if name != layout.name}
         if self._strategy == "STRICT_SPREAD":
             return node.id not in others
-        return (
-            node.id in others
-            if others
-            else node.total.holds(total_need([each.bundle for each in self._layouts]))
-        )
+        if others := {each for each in others if each != left and each not in self._suspects}:
+            return node.id in others
+        return node.total.holds(total_need([each.bundle for each in self._layouts]))
 
     async def _greet(self, layout: ReplicaLayout, held: _Held, keep: _Held) -> tuple[Any, str]:
         spawning = asyncio.create_task(self._spawn_in(layout, held))

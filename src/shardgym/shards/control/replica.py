@@ -20,14 +20,15 @@ from shardgym.cluster.silence import BEATS
 from shardgym.config.plan import ShardPlan
 from shardgym.placement.replicas import ReplicaLayout
 from shardgym.redaction import redact
-from shardgym.runtime.calls import ask
+from shardgym.runtime.calls import ask, ask_briefly
 from shardgym.runtime.reserving import NoRoomError
 from shardgym.shards.control.bundles import Bundles
 from shardgym.shards.control.policy import PolicyControl
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaStatus, ReplicaTable
-from shardgym.shards.control.restart_policy import GiveUp, RestartIn, after_death
+from shardgym.shards.control.restart_policy import Charges, GiveUp, RestartIn, after_death
 from shardgym.shards.messages import (
     CLOSE_SECONDS,
+    CUT_OFF,
     WAITING_FOR_SERVICES,
     Assignment,
     Death,
@@ -71,10 +72,9 @@ class Replica:
         self._loop = cluster.loop_thread.loop
         self._actor: Any = None
         self._report: Report | None = None
-        self._notes_seen = 0
+        self._notes_seen: set[str] = set()
         self._generation = 0
-        # Whether each generation's death counts against max_restarts.
-        self._charged: dict[int, bool] = {}
+        self._charges = Charges(layout.shard.restart_window)
 
     @property
     def record(self) -> ReplicaRecord:
@@ -87,7 +87,7 @@ class Replica:
     def excuse(self, generation: int) -> None:
         """Blame a death on a row, so that it costs no restart."""
         if self.layout.shard.max_restarts:
-            self._charged[generation] = False
+            self._charges.excuse(generation, self._loop.time())
 
     def _publish(self, death: Death | None = None, **changes: Any) -> None:
         before, report = self.status, self._report
@@ -96,7 +96,7 @@ class Replica:
             self.phase_began = self._loop.time()
         if status.state != before.state:
             level = logging.WARNING if status.state in ("restarting", "failed") else logging.INFO
-            where = f" on {status.host}" if status.host else ""
+            where = f" on {status.host}" if status.state == "ready" and status.host else ""
             why = f": {status.detail.splitlines()[0]}" if status.detail else ""
             logger.log(level, "%s: %s -> %s%s%s", status.name, before.state, status.state, where, why)
         ready = status.state == "ready" and report is not None
@@ -113,9 +113,11 @@ class Replica:
         )
 
     def _absorb(self, report: Report) -> None:
-        for line in report.notes[self._notes_seen :]:
-            logger.warning("%s: %s", self.layout.name, line)
-        self._report, self._notes_seen = report, len(report.notes)
+        for line in report.notes:
+            if line not in self._notes_seen:
+                self._notes_seen.add(line)
+                logger.warning("%s: %s", self.layout.name, line)
+        self._report = report
         self._table.loads[self.layout.name] = report.loads
         if report.traffic:
             self._table.note_traffic(self.record, report.traffic)
@@ -134,12 +136,12 @@ class Replica:
             await self.steer()
 
     def _adopt(self, actor: Any) -> None:
-        self._actor, self._actor_number, self._notes_seen = actor, next(self._actor_numbers), 0
+        self._actor, self._actor_number = actor, next(self._actor_numbers)
 
     async def start(self, on_catalog: Callable[[Catalog], None]) -> Death | None:
         """The first start, whose deadline is the caller's. Returns why it failed, if it did."""
         began = self._loop.time()
-        self._publish(phase="starting the actor", node_id=self._bundles.node_id(self.layout))
+        self._publish(phase="starting the actor", **self._bundles.place_of(self.layout))
         try:
             self._adopt(await self._bundles.spawn(self.layout))
         except ClusterError as error:
@@ -196,6 +198,7 @@ class Replica:
         try:
             while True:
                 ready_at = self._loop.time()
+                self._charges.note_start()
                 death: Death | None = await self._watch()
                 served = self._report is not None and self._report.served > 0
                 fruitless = 0 if served or self._loop.time() - ready_at > _SETTLED_SECONDS else fruitless
@@ -206,8 +209,7 @@ class Replica:
                         self._publish(
                             death, state="failed", detail=f"Given up, as {verdict.why}. {death.reason}"
                         )
-                        await self._retire(replace(death, warm=False))
-                        await self._bundles.vacate(self.layout)
+                        await self._leave(death)
                         return
                     await asyncio.sleep(verdict.seconds)
                     death = await self._restart(death)
@@ -216,13 +218,20 @@ class Replica:
                 logger.exception("%s: supervision failed", self.layout.name)
             death = Death(f"The replica cannot be kept alive: {error}", reachable=False)
             self._publish(death, state="failed", detail=death.reason)
+            await self._leave(death)
+
+    async def _leave(self, death: Death) -> None:
+        with contextlib.suppress(ClusterError):
+            await self._retire(replace(death, warm=False))
+            await self._bundles.vacate(self.layout)
 
     async def _watch(self) -> Death:
         silence = self.layout.shard.health_timeout
         try:
             while self._report is None or self._report.death is None:
                 seen = self._report.version if self._report else -1
-                report = await ask(self._cluster, self._actor, silence, "report", seen, silence / BEATS)
+                question = ("report", seen, silence / BEATS)
+                report = await ask(self._cluster, self._actor, silence, *question, on_cut=self._note_cut)
                 await self._catch_up(report)
                 status = self.status
                 if report.death is None and (report.phase, report.detail) != (status.phase, status.detail):
@@ -235,15 +244,27 @@ class Replica:
         except ClusterError as error:
             return self._death_from(error)
 
+    def _note_cut(self) -> None:
+        if self.status.phase != CUT_OFF:
+            detail = f"its host {self.status.host} does not answer"
+            logger.warning(
+                "%s: %s. It gets no new rows, and is replaced if that lasts.", self.layout.name, detail
+            )
+            self._publish(phase=CUT_OFF, detail=detail)
+
     async def _bury(self, death: Death, fruitless: int) -> RestartIn | GiveUp:
         limit = self.layout.shard.max_restarts
         self._table.loads.pop(self.layout.name, None)
-        self._charged.setdefault(self._generation, not death.deliberate)
-        if death.by_row:
+        self._charges.note_death(self._generation, self._loop.time(), charged=not death.deliberate)
+        # A start that fails is charged whatever the cause, or a replica with nowhere to go would try for ever.
+        if death.by_row or (death.by_host and self.status.state == "ready"):
             self.excuse(self._generation)
 
         def decide() -> RestartIn | GiveUp:
-            charged, excused = sum(self._charged.values()), not self._charged[self._generation]
+            charged, excused = (
+                self._charges.count(self._loop.time()),
+                self._charges.is_excused(self._generation),
+            )
             return after_death(charged=charged, limit=limit, fruitless=fruitless, excused=excused)
 
         if not limit and isinstance(verdict := decide(), GiveUp):
@@ -268,7 +289,7 @@ class Replica:
 
     async def _call_briefly(self, method: str, *args: Any) -> None:
         with contextlib.suppress(ClusterError):
-            await ask(self._cluster, self._actor, _STOP_SECONDS, method, *args)
+            await ask_briefly(self._cluster, self._actor, _STOP_SECONDS, method, *args)
 
     async def _restart(self, last: Death) -> Death | None:
         began = self._loop.time()
@@ -281,6 +302,7 @@ class Replica:
             async with asyncio.timeout(self._plan.spinup_timeout + self._plan.placement_timeout) as budget:
                 if not last.warm:
                     self._adopt(await self._bundles.respawn(self.layout, node_suspect=not last.reachable))
+                    self._publish(**self._bundles.place_of(self.layout))
                 budget.reschedule(self._loop.time() + self._plan.spinup_timeout)
                 death = await self._boot(None if last.warm else began)
                 return death and replace(death, warm=False)  # What could not be revived starts afresh.

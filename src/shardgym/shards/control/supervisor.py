@@ -166,6 +166,7 @@ class ShardSupervisor:
 
     async def _tear_down(self) -> None:
         self.policy.close()
+        self._bundles.close()
         for task in self._tasks:
             task.cancel()
         try:

@@ -6,18 +6,19 @@ grow with the load, and a lone row never waits for company.
 """
 
 import asyncio
+import itertools
 import math
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from shardgym.cluster.protocol import Cluster, ClusterError
 from shardgym.cluster.silence import BEATS
 from shardgym.outcome import Failure
-from shardgym.runtime.calls import ask
+from shardgym.runtime.calls import MOST_BATCH_BYTES, ask
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.control.replica_table import ReplicaRecord
 from shardgym.shards.dispatch.records import Group, QueueSettings, ShardRow
-from shardgym.shards.messages import Death, Hold, News, Results, Rows, death_of_actor
+from shardgym.shards.messages import Death, Hold, News, Results, Rows, death_of_actor, out_of_band
 
 # A replica that runs rows in turn is given about this much work ahead. The rest stays free to go elsewhere.
 _LEAD_SECONDS = 0.02
@@ -25,7 +26,7 @@ _LEAD_SECONDS = 0.02
 _LONG_LEAD_SECONDS = 0.3
 # Rows slower than this gain nothing from a second row that waits behind them.
 _SLOW_ROW_SECONDS = 0.25
-# More than this could take so long to send that it would look like the replica's silence.
+# Larger rows go by a call of their own, so that results do not wait for them.
 _MOST_CARRIED_BYTES = 100_000
 
 
@@ -45,6 +46,7 @@ class Connection:
         self.rows: dict[int, ShardRow] = {}  # By id.
         self.last_turn = 0
         self.hold: Hold | None = None
+        self.cut_off = False
         self.rival: float | None = None
         self.wanted = True  # If not, nobody waits for its hold to end.
         self._limit = self._long_limit = 1 if record.serial else settings.max_in_flight
@@ -118,7 +120,7 @@ class Connection:
                 task.cancel()
         if death.started is None:  # The replica cannot tell us, so whatever was sent may have begun.
             started = frozenset(self.rows.keys() - self._unsent.keys())
-            death = Death(death.reason, reachable=death.reachable, started=started)
+            death = Death(death.reason, reachable=death.reachable, started=started, by_host=death.by_host)
         self._on_death(self, death)
 
     def condemn(self, reason: str) -> None:
@@ -139,8 +141,37 @@ class Connection:
         """Rows that were not sent fail too: a fault that comes with each try would send them round for ever."""
         self.die(Death(failure.message, deliberate=True, started=frozenset(self.rows)))
 
+    def give_back_unsent(self) -> list[Group]:
+        """The groups of which no row has been sent."""
+        groups = [group for group in dict.fromkeys(row.group for row in self._unsent.values()) if group]
+        for row_id in self._unsent:
+            del self.rows[row_id]
+        self._unsent = {}
+        return groups
+
+    def _unsent_bytes(self) -> int:
+        return sum([len(row.payload) for row in self._unsent.values()])
+
+    def _take_batch(self) -> Rows:
+        """Whole groups, up to the most that one call carries. Repeats of a row share its bytes."""
+        rows: list[ShardRow] = []
+        size = 0
+        for _, run in itertools.groupby(self._unsent.values(), lambda row: row.group):
+            group = list(run)
+            size += sum({id(row.payload): len(row.payload) for row in group}.values())
+            if rows and size > MOST_BATCH_BYTES:
+                break
+            rows += group
+        for row in rows:
+            del self._unsent[row.id]
+        batch = self._batch_of(rows)
+        return batch._replace(payloads=out_of_band(batch.payloads))
+
     def _take_unsent(self) -> Rows:
         rows, self._unsent = self._unsent.values(), {}
+        return self._batch_of(rows)
+
+    def _batch_of(self, rows: Collection[ShardRow]) -> Rows:
         priorities = [row.call.priority for row in rows]
         return Rows(
             ids=[row.id for row in rows],
@@ -158,9 +189,11 @@ class Connection:
         try:
             while self._unsent or self._cancelled:
                 cancelled, self._cancelled = self._cancelled, set()
-                # No deadline of its own: a large batch takes long, and the collector notices silence.
-                rows = self._take_unsent()
-                await self._cluster.call(self.record.actor, "submit", *self.address, rows, cancelled)
+                rows = (
+                    self._take_unsent() if self._unsent_bytes() <= _MOST_CARRIED_BYTES else self._take_batch()
+                )
+                silence = self._settings.health_timeout
+                await ask(self._cluster, self.record.actor, silence, "submit", *self.address, rows, cancelled)
         except ClusterError as error:
             self.die(death_of_actor(error, self.record.status.host))
         finally:
@@ -170,7 +203,7 @@ class Connection:
         silence = self._settings.health_timeout
         try:
             while (self.rows or (self.hold and self.wanted)) and not self._closed:
-                small = sum([len(row.payload) for row in self._unsent.values()]) <= _MOST_CARRIED_BYTES
+                small = self._unsent_bytes() <= _MOST_CARRIED_BYTES
                 carried = self._take_unsent() if small else Rows()
                 if not small and self._sender is None:
                     self._sender = self._tasks.spawn(self._send())

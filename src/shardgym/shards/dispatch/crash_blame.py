@@ -74,7 +74,7 @@ def judge(death: Death, generation: Generation, groups: Sequence[Caught]) -> lis
     begun = [len(group.ids) < group.size or not group.ids.isdisjoint(death.started or ()) for group in groups]
     anyone = death.culprit is None and not death.by_row
     suspected = [
-        began and not death.deliberate and (anyone or death.culprit in group.ids)
+        began and not (death.deliberate or death.by_host) and (anyone or death.culprit in group.ids)
         for group, began in zip(groups, begun, strict=True)
     ]
     cohort = sum(suspected)

@@ -18,7 +18,7 @@ from shardgym.shards.dispatch.spreading import spread
 from shardgym.shards.dispatch.stranding import Stranding
 from shardgym.shards.dispatch.vetting import TRICKLE_SECONDS, Vetting
 from shardgym.shards.dispatch.waiting_groups import WaitingGroups
-from shardgym.shards.messages import CLOSE_SECONDS, Death, News, Rows
+from shardgym.shards.messages import CLOSE_SECONDS, CUT_OFF, Death, News, Rows
 
 # A dying replica says which rows had begun once its processes are gone. We wait this long for that.
 _LAST_WORDS_SECONDS = CLOSE_SECONDS + 1
@@ -47,7 +47,7 @@ class ShardQueue:
         self._clock = cluster.loop_thread.loop.time
         self._tasks = Tasks(self.start_over)
         self._open: dict[int, Connection] = {}
-        self._usable: list[Connection] = []  # The open ones with no hold.
+        self._usable: list[Connection] = []  # The open ones with no hold, that are not cut off.
         self._connections: set[Connection] = set()
         self._queue = WaitingGroups()
         self._suspects: OrderedDict[Group, None] = OrderedDict()
@@ -89,6 +89,11 @@ class ShardQueue:
             seconds = _LAST_WORDS_SECONDS if death.reachable and connection.rows else 0
             self._tasks.call_later(seconds, connection.die, death)
         self._connect(record)
+        if (connection := self._open.get(status.replica)) and connection.cut_off != (status.phase == CUT_OFF):
+            connection.cut_off = status.phase == CUT_OFF
+            self._survey()
+            for group in reversed(connection.give_back_unsent()):
+                self._take_back(group)
         if status.state == "failed" and self._table.all_are(self._shard, "failed", "stopped"):
             self._refusal = Failure("crashed", f"Shard {self._shard!r} has no replica left. {status.detail}")
         self._pump()
@@ -158,7 +163,7 @@ class ShardQueue:
 
     def _survey(self) -> None:
         """After a change in which replicas take rows."""
-        self._usable = [each for each in self._open.values() if each.hold is None]
+        self._usable = [each for each in self._open.values() if each.hold is None and not each.cut_off]
         if self._quarantine not in self._usable:
             self._quarantine = None
         failures = [each.hold and each.hold.failure for each in self._open.values()]
@@ -189,6 +194,11 @@ class ShardQueue:
         settle(settled)
 
     def _send(self, connection: Connection, group: Group) -> None:
+        # Rows are read before any result's size is known, so only here can a slow reader hold them back.
+        if (call := group.rows[0].call).is_behind and not group.blame.company_allowed:
+            self._withdraw(group)
+            call.set_aside(group.rows)
+            return
         connection.last_turn = self._turn = self._turn + 1
         group.waited = self._pumped_at - group.since
         group.attempts += 1
