@@ -1,6 +1,9 @@
 """Real NeMo Gym in tests: configs from the wheel, and the scripted policy."""
 
-import os
+import contextlib
+from pathlib import Path
+
+import psutil
 
 from examples.nemo_gym.scripted_policy import ScriptedPolicy, directed, example_rows
 from tests.support import family
@@ -15,6 +18,7 @@ __all__ = [
     "model_server",
     "server_path",
     "server_pid",
+    "servers_of",
 ]
 
 POLICY_PATH = "responses_api_models/vllm_model/configs/vllm_model_for_training.yaml"
@@ -44,6 +48,16 @@ def model_server(**settings):
     return {"responses_api_models": {"vllm_model": own}}
 
 
+def servers_of(status):
+    """Each process of a replica that has a log, by the log's name. Its parent, the warden, has that open."""
+    found = {}
+    for pid in family(status.worker_pid):
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            logs = [Path(file.path) for file in process.parent().open_files()]
+            found = {log.stem: pid for log in logs if log.parent == Path(status.log_dir)} | found
+    return found
+
+
 def server_pid(status, name):
-    log = f"{status.log_dir}/{name}.log"
-    return next(pid for pid in family(status.worker_pid) if os.readlink(f"/proc/{pid}/fd/1") == log)
+    return servers_of(status)[name]

@@ -46,6 +46,7 @@ class SetupFailure:
     phase: str
     kind: SetupKind
     message: str
+    host: str | None = None
 
 
 class ShardSetupError(ShardGymError, RuntimeError):

@@ -1,6 +1,7 @@
 """The one answer that each row or item gets."""
 
 import math
+import re
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,12 +9,17 @@ from typing import Any, Generic, Literal, get_args
 
 from typing_extensions import TypeVar
 
+from shardgym.disks import full_disk_hint
 from shardgym.errors import OutcomeError
 
 FailureKind = Literal["timeout", "error", "crashed", "memory", "unroutable", "masked", "cancelled"]
 FAILURE_KINDS: tuple[FailureKind, ...] = get_args(FailureKind)
 # The `type_name` of a failure that says only that an environment does not offer what was asked of it.
 NOT_SUPPORTED = "NotSupported"
+
+# Of each text in a failure. An exception may quote a whole row, or a server's whole answer.
+_MOST_TEXT_CHARACTERS = 2**16
+_WORD = re.compile(r"\S{0,4096}")
 
 T = TypeVar("T", default=Any)
 
@@ -34,11 +40,14 @@ class Failure:
     @classmethod
     def from_exception(cls, error: BaseException) -> "Failure":
         """Describe an exception as plain data, which crosses processes whatever the exception holds."""
+        message = text_of(error) or type(error).__name__
+        if isinstance(error, OSError) and (hint := full_disk_hint(message)):
+            message += f".{hint}"
         return cls(
             kind="memory" if isinstance(error, MemoryError) else "error",
-            message=text_of(error) or type(error).__name__,
+            message=message,
             type_name=type(error).__name__,
-            traceback="".join(traceback.format_exception(error)),
+            traceback=text_of("".join(map(text_of, traceback.format_exception(error)))),
             http_status=_http_status(error),
         )
 
@@ -49,11 +58,17 @@ class Failure:
 
 
 def text_of(value: object) -> str:
-    """A plain `str`, whatever the value's own `__str__` returns or raises."""
+    """A plain `str`, whatever the value's own `__str__` returns or raises. A long one loses its middle."""
     try:
-        return str.__str__(str(value))
+        text = str.__str__(str(value))
     except Exception:
         return ""
+    if len(text) <= _MOST_TEXT_CHARACTERS:
+        return text
+    # Between words, as half a secret would not be found when the text is redacted.
+    kept = _MOST_TEXT_CHARACTERS // 4
+    head, tail = _WORD.sub("", text[kept::-1], 1)[::-1], _WORD.sub("", text[-kept:], 1)
+    return f"{head} [{len(text) - len(head) - len(tail):,} characters left out] {tail}"
 
 
 def plain_failure(failure: object) -> Failure:

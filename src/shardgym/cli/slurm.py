@@ -64,6 +64,7 @@ def slurm(
         return 0
     if os.path.isdir(checked.job.workdir):
         submitting.make_log_dir(checked.job)
+        _warn_if_full(checked.job)
     if not (submit or wait):
         sys.stdout.buffer.write(script.encode())
         return 0
@@ -90,7 +91,19 @@ def _wait(job: "Job", job_id: str) -> int:
     _say(f"Job {job_id} ended as {ending.state}, with exit code {ending.code}.")
     if ending.state == "FAILED" and not os.path.exists(f"{job.folder(job_id)}.log"):
         _say(f"It wrote no log. Check that its nodes can write to {job.log_dir}, or set workdir or log_dir.")
+    if ending.code:
+        _warn_if_full(job)
     return ending.code
+
+
+def _warn_if_full(job: "Job") -> None:
+    from shardgym.disks import is_full
+
+    if is_full(job.log_dir):
+        _say(
+            f"The disk of {job.log_dir} on {os.uname().nodename} is full. A job's nodes meet there, and it "
+            "cannot log why they did not. Free space there, or set log_dir."
+        )
 
 
 def _say(text: str) -> None:

@@ -6,6 +6,7 @@ import os
 import socket
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 import psutil
@@ -14,7 +15,8 @@ from shardgym.pools import journal
 from shardgym.pools.journal import Journal
 from shardgym.process.child import Child, describe_exit
 from shardgym.process.forking import ForkServer
-from shardgym.shipping import Imports
+from shardgym.process.log_folders import default_folder, new_job_id
+from shardgym.shipping import Imports, import_path
 
 CLOSE_GRACE_SECONDS = 5.0
 
@@ -27,6 +29,7 @@ class Recipe:
     imports: Imports
     memory_cap: int | None
     start_timeout: float
+    job_id: str = field(default_factory=new_job_id)
 
 
 class Worker(Protocol):
@@ -54,8 +57,10 @@ class Parent(Protocol):
 
     recipe: Recipe
     proven: bool
+    log_dir: str | None
 
     def clock(self) -> float: ...
+    def warning(self) -> str: ...
     def start_worker(self) -> Worker: ...
     async def obituary(self) -> str | None: ...
     async def close(self) -> None: ...
@@ -65,19 +70,33 @@ class WarmParent:
     """A fresh interpreter that has loaded the pool's code, and so holds no thread of its owner or of Ray.
 
     It starts on first use, and again if it has died. `proven` says that it has given a working worker.
-    `import_path` goes before the owner's.
+    `first_path` goes before the owner's import path. With no `log_dir`, output goes where ours does.
     """
 
-    def __init__(self, recipe: Recipe, import_path: list[str]) -> None:
+    def __init__(self, recipe: Recipe, first_path: list[str], log_dir: str | None = None) -> None:
         self.recipe = recipe
         self.proven = False
-        self._import_path = import_path
+        self.log_dir = log_dir
+        self._import_path = first_path
+        self._warnings: list[str] = []
         # Ray does the same in its actors: a thread for each core in each worker would swamp the machine.
         self._env = {"OMP_NUM_THREADS": "1", **os.environ}
         self._server: ForkServer | None = None
 
+    @classmethod
+    def of_actor(cls, recipe: Recipe, number: int) -> "WarmParent":
+        """An actor's own output goes to a file of Ray's that has no bound, so its workers get a log."""
+        # The actor's own path has its runtime env. The owner's adds what lies on a shared file system.
+        return cls(recipe, import_path(), default_folder(recipe.job_id, "pool", number))
+
     def clock(self) -> float:
         return time.monotonic()
+
+    def warning(self) -> str:
+        """New trouble with the log, if there is any."""
+        if self.log_dir and self._server is not None:
+            self._server.process.poll()
+        return self._warnings.pop(0) if self._warnings else ""
 
     def start_worker(self) -> "WorkerProcess":
         return WorkerProcess(self)
@@ -89,7 +108,11 @@ class WarmParent:
         if self._server is None:
             self.proven = False
             arguments = (self._import_path, self.recipe.imports, self.recipe.code)
-            self._server = ForkServer("shardgym.pools.worker:preload", arguments, env=self._env)
+            log = Path(self.log_dir, "worker.log") if self.log_dir else None
+            self._server = ForkServer(
+                "shardgym.pools.worker:preload", arguments, env=self._env, log=log, echo=True
+            )
+            self._server.process.on_trouble = self._warnings.append
         return self._server.fork("shardgym.pools.worker:serve", [self.recipe.memory_cap], pass_fds=fds)
 
     async def obituary(self) -> str | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import select
 import signal
@@ -9,8 +10,14 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+
+from shardgym.disks import full_disk_hint
+from shardgym.process.memory_files import memory_file
+from shardgym.process.scribe import TAIL_BYTES
+
+logger = logging.getLogger(__name__)
 
 # Loads this very copy of shardgym, so it works in an interpreter that has none installed.
 _BOOT = (
@@ -20,7 +27,6 @@ _BOOT = (
     "__import__(sys.argv.pop(1),fromlist=['main']).main()"
 )
 _PACKAGE = str(Path(__file__).parents[1] / "__init__.py")
-_TAIL_BYTES = 16_384
 
 
 def module_command(python: str, module: str, *args: object, flags: Sequence[str] = ()) -> list[str]:
@@ -29,20 +35,29 @@ def module_command(python: str, module: str, *args: object, flags: Sequence[str]
 
 
 class Child:
-    """A process under a warden. When it ends, or its owner does, so does all that it started."""
+    """A process under a warden. When it ends, or its owner does, so does all that it started.
 
-    def __init__(
-        self, control: socket.socket, log: Path | None, keeper: subprocess.Popen[bytes] | None
-    ) -> None:
+    `on_trouble` is told, from `poll`, when output is missing from the log.
+    """
+
+    def __init__(self, control: socket.socket, log: Path | None) -> None:
         control.setblocking(False)
-        self.log = log
+        self.log = log and log.absolute()
+        self.on_trouble: Callable[[str], None] = logger.warning
         self.returncode: int | None = None
         self._control = control
-        self._keeper = keeper
+        self._keeper: subprocess.Popen[bytes] | None = None
         self._received = b""
         self._pid: int | None = None
         self._exit: asyncio.Future[int] | None = None
-        self._log_start = log.stat().st_size if log and log.exists() else 0
+        self._trouble = ""
+        self._tail = b""
+        self._tail_file = log and memory_file()
+
+    @property
+    def log_fds(self) -> list[int]:
+        """For the warden, if there is a log: the file in memory where it keeps the end of the output."""
+        return [self._tail_file.fileno()] if self._tail_file else []
 
     @property
     def pid(self) -> int | None:
@@ -65,7 +80,11 @@ class Child:
             except OSError:
                 data = b""
             *lines, self._received = (self._received + data).split(b"\n")
-            news = dict(line.split() for line in lines)
+            for line in lines:
+                if line.startswith(b"trouble "):
+                    self._trouble = line.removeprefix(b"trouble ").decode(errors="replace")
+                    self.on_trouble(self._trouble)
+            news = dict(line.split(maxsplit=1) for line in lines)
             self._pid = int(news[b"pid"]) if b"pid" in news else self._pid
             if b"exit" in news or not data:
                 self._finish(int(news.get(b"exit", -signal.SIGKILL)))
@@ -77,6 +96,10 @@ class Child:
             self._exit.get_loop().remove_reader(self._control)
             self._exit.set_result(code)
         self._control.close()
+        if self._tail_file is not None:
+            self._tail = self._read_tail()
+            self._tail_file.close()
+            self._tail_file = None
         if self._keeper is not None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._keeper.wait(1)
@@ -111,22 +134,20 @@ class Child:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.exited(), grace_seconds + 3)
 
+    def _read_tail(self) -> bytes:
+        return os.pread(self._tail_file.fileno(), TAIL_BYTES, 0) if self._tail_file else self._tail
+
     def log_tail(self, lines: int = 20) -> str:
-        """The end of what this process wrote to its log."""
-        if self.log is None:
-            return ""
-        try:
-            with self.log.open("rb") as file:
-                file.seek(max(self._log_start, self.log.stat().st_size - _TAIL_BYTES))
-                return "\n".join(file.read().decode(errors="replace").rstrip().splitlines()[-lines:])
-        except OSError:
-            return ""
+        """The end of this process's output, whether or not the disk took it."""
+        return "\n".join(self._read_tail().decode(errors="replace").rstrip().splitlines()[-lines:])
 
     def obituary(self, name: str) -> str:
-        """How the process ended, with the end of its log."""
-        text = how_it_ended(name, self.returncode)
-        if tail := self.log_tail():
-            text += f" The end of {self.log}:\n" + "\n".join(f"    {line}" for line in tail.splitlines())
+        """How the process ended, any disk that is to blame, and the end of its log."""
+        text, tail = how_it_ended(name, self.returncode), self.log_tail()
+        text += full_disk_hint(tail) + f" {self._trouble}" * bool(self._trouble)
+        if tail:
+            text += f" The end of {self.log} on {socket.gethostname()}:\n"
+            text += "\n".join(f"    {line}" for line in tail.splitlines())
         return text
 
 
@@ -144,37 +165,34 @@ def describe_exit(code: int | None) -> str:
     return f"was killed by {name} (exit code {code})"
 
 
-def open_log(log: Path) -> int:
-    """A descriptor that appends to the log, whose folder is made if need be."""
-    log.parent.mkdir(parents=True, exist_ok=True)
-    return os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
-
-
 def spawn(
     command: Sequence[str],
     *,
     env: Mapping[str, str] | None = None,
     cwd: str | Path | None = None,
     log: Path | None = None,
+    echo: bool = False,
     pass_fds: Sequence[int] = (),
 ) -> Child:
-    """Start a command under a warden. Output goes to `log`, or else where ours goes. Raises `OSError`."""
+    """Start a command under a warden. Raises `OSError`, but never for the log.
+
+    Output goes to `log`, or else where ours goes. With `echo`, the start of the log goes there too.
+    """
     ours, theirs = socket.socketpair()
-    with theirs, contextlib.ExitStack() as stack:
-        output = None
-        if log is not None:
-            output = open_log(log)
-            stack.callback(os.close, output)
-        child = Child(ours, log, None)
-        arguments = (os.getpid(), theirs.fileno(), ",".join(map(str, pass_fds)), *command)
+    with theirs:
+        child = Child(ours, log)
+        fds = [*pass_fds, *child.log_fds]
+        arguments = (os.getpid(), theirs.fileno(), ",".join(map(str, fds)), child.log or "", int(echo))
         child._keeper = subprocess.Popen(
-            module_command(sys.executable, "shardgym.process.warden", *arguments, flags=("-I", "-S")),
+            module_command(
+                sys.executable, "shardgym.process.warden", *arguments, *command, flags=("-I", "-S")
+            ),
             env=env,
             cwd=cwd,
             stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            pass_fds=(theirs.fileno(), *pass_fds),
+            stdout=subprocess.DEVNULL if log and not echo else None,
+            stderr=child._tail_file,  # If the warden itself cannot start, this tells why.
+            pass_fds=(theirs.fileno(), *fds),
             start_new_session=True,
         )
     return child

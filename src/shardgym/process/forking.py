@@ -1,15 +1,14 @@
 """A warm parent: one process that pays for the imports, and forks children that start at once."""
 
-import os
 import pickle
 import socket
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
-from shardgym.process.child import Child, module_command, open_log, spawn
+from shardgym.process.child import Child, module_command, spawn
+from shardgym.process.memory_files import memory_file
 
 _SEND_TIMEOUT_SECONDS = 30
 
@@ -30,12 +29,13 @@ class ForkServer:
         env: Mapping[str, str] | None = None,
         cwd: str | Path | None = None,
         log: Path | None = None,
+        echo: bool = False,
     ) -> None:
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._requests.settimeout(_SEND_TIMEOUT_SECONDS)
         with theirs:
             command = [*launcher, *module_command(python, "shardgym.process.warm_parent", theirs.fileno())]
-            self.process = spawn(command, env=env, cwd=cwd, log=log, pass_fds=[theirs.fileno()])
+            self.process = spawn(command, env=env, cwd=cwd, log=log, echo=echo, pass_fds=[theirs.fileno()])
         self._send((preload, tuple(args)), [])
 
     def fork(
@@ -53,18 +53,15 @@ class ForkServer:
         Does not wait for the preload. If the warm parent is dead, the child reads as killed.
         """
         ours, theirs = socket.socketpair()
-        with theirs, ExitStack() as stack:
-            fds = [theirs.fileno(), *pass_fds]
-            if log is not None:
-                fds.append(open_log(log))
-                stack.callback(os.close, fds[-1])
-            child = Child(ours, log, None)
-            self._send((target, tuple(args), dict(env or {}), cwd and str(cwd), log is not None), fds)
+        with theirs:
+            child = Child(ours, log)
+            request = (target, tuple(args), dict(env or {}), cwd and str(cwd), str(child.log or ""))
+            self._send(request, [theirs.fileno(), *pass_fds, *child.log_fds])
         return child
 
     def _send(self, request: object, fds: list[int]) -> None:
         # The request travels as a file, so that one of any size is sent without waiting for the reader.
-        with tempfile.TemporaryFile() as file:
+        with memory_file() as file:
             pickle.dump(request, file, 5)
             file.seek(0)
             with suppress(ConnectionError):

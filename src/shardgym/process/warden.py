@@ -2,6 +2,7 @@
 
 The owner holds the other end of `control`. The warden writes `pid N`, and `exit CODE` once the child and
 all that it started are gone. The owner writes `stop SECONDS`; its death reads as a stop too.
+The warden also keeps the child's log, and writes `trouble TEXT` if output is lost.
 """
 
 import contextlib
@@ -12,17 +13,24 @@ import sys
 import time
 
 from shardgym.process import tree
+from shardgym.process.scribe import Scribe
 
 ORPHAN_GRACE_SECONDS = 2.0
 _PARENT_POLL_SECONDS = 0.5
+_LOG_FOLDER_SECONDS = 1.0
 _WATCHED = {signal.SIGCHLD, signal.SIGTERM}
 
 
-def fork_ward(control: int, passed_fds: list[int]) -> None:
-    """Fork, and return in the child only. The parent watches it until it ends, and then exits."""
+def fork_ward(control: int, passed_fds: list[int], log: str = "", echo: bool = False) -> None:
+    """Fork, and return in the child only. The parent watches it until it ends, and then exits.
+
+    With a `log`, the file for its tail is taken from the end of `passed_fds`.
+    """
     parent = os.getppid()
     tree.adopt_orphans()
     signal.pthread_sigmask(signal.SIG_SETMASK, _WATCHED)
+    if log:
+        tail, output, opened = passed_fds.pop(), os.pipe(), os.pipe()
     pid = os.fork()
     if pid == 0:
         os.close(control)
@@ -33,21 +41,49 @@ def fork_ward(control: int, passed_fds: list[int]) -> None:
         for number in _WATCHED:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        if log:
+            os.close(tail)
+            _enter_log(output, opened)
         return
     try:
         for fd in passed_fds:
             os.close(fd)
         _tell(control, f"pid {pid}")
+        if log:
+            os.close(output[1])
+            os.close(opened[0])
+            scribe = Scribe(
+                output[0],
+                log,
+                lambda text: _tell(control, f"trouble {text}"),
+                tail=tail,
+                opened=opened[1],
+                echo=echo,
+            )
         code = _watch(pid, control, parent)
         tree.kill_children()
+        if log:
+            scribe.close()
         _tell(control, f"exit {code}")
     finally:
         os._exit(0)
 
 
+def _enter_log(output: tuple[int, int], opened: tuple[int, int]) -> None:
+    """The child may write files of its own beside the log, so it waits a moment for the folder."""
+    os.dup2(output[1], 1)
+    os.dup2(output[1], 2)
+    for fd in (*output, opened[1]):
+        os.close(fd)
+    poller = select.poll()
+    poller.register(opened[0], select.POLLIN)
+    poller.poll(_LOG_FOLDER_SECONDS * 1000)
+    os.close(opened[0])
+
+
 def _tell(control: int, line: str) -> None:
     with contextlib.suppress(OSError):
-        os.write(control, f"{line}\n".encode())
+        os.write(control, os.fsencode(line).replace(b"\n", b" ") + b"\n")
 
 
 def wake_on_signals() -> tuple[int, int]:
@@ -100,21 +136,21 @@ def _watch(pid: int, control: int, parent: int) -> int:
 
 
 def main() -> None:
-    """Run `OWNER_PID CONTROL_FD PASSED_FDS COMMAND...` under two watchers.
+    """Run `OWNER_PID CONTROL_FD PASSED_FDS LOG ECHO COMMAND...` under two watchers.
 
     Ray kills a dying actor's direct children, which would take a single watcher before it could clean up.
     Here either one finishes the job if the other is killed.
     """
     owner, control = int(sys.argv[1]), int(sys.argv[2])
     passed_fds = [int(fd) for fd in sys.argv[3].split(",") if fd]
-    command = sys.argv[4:]
+    log, echo, command = sys.argv[4], sys.argv[5] == "1", sys.argv[6:]
     tree.adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, _WATCHED)
     warden = os.fork()
     if warden == 0:
         os.setsid()
-        fork_ward(control, passed_fds)
+        fork_ward(control, passed_fds, log, echo)
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         try:
             os.execvp(command[0], command)

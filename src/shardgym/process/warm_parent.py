@@ -77,14 +77,9 @@ def _receive(requests: socket.socket) -> tuple[Any, list[int]] | None:
 def _run_fork(request: Any, fds: list[int]) -> None:
     code = 1
     try:
-        target, args, env, cwd, has_log = request
+        target, args, env, cwd, log = request
         control, *passed = fds
-        fork_ward(control, passed)
-        if has_log:
-            log = passed.pop()
-            os.dup2(log, 1)
-            os.dup2(log, 2)
-            os.close(log)
+        fork_ward(control, passed, log)
         os.environ.update(env)
         if cwd:
             os.chdir(cwd)

@@ -13,8 +13,10 @@ import sys
 import time
 from pathlib import Path
 
+from shardgym.disks import full_disk_hint
 from shardgym.errors import ShardGymError
 from shardgym.process import tree
+from shardgym.process.scribe import Scribe
 from shardgym.slurm.job import OPEN_FILES
 from shardgym.slurm.meeting import MeetingPlace, by_group
 from shardgym.slurm.network import own_address
@@ -34,7 +36,11 @@ class Agent:
         self._started = time.monotonic()
 
     def service(self, until: contextlib.ExitStack) -> int:
-        code = run(["bash", "-c", self._options.shell], os.environ, self._stop)
+        output = None
+        if self._options.log:  # Older scripts have srun write the log.
+            pipe, output = os.pipe()
+            until.callback(Scribe(pipe, os.path.abspath(self._options.log), logger.warning).close)
+        code = run(["bash", "-c", self._options.shell], os.environ, self._stop, output=output)
         return 0 if self._stop.made else code
 
     def worker(self, until: contextlib.ExitStack) -> int:
@@ -144,7 +150,9 @@ def _prepare_process() -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description="Runs in the steps of a script from `shardgym slurm`.")
     roles = parser.add_subparsers(dest="role", required=True)
-    roles.add_parser("service").add_argument("--shell", required=True)
+    service = roles.add_parser("service")
+    service.add_argument("--shell", required=True)
+    service.add_argument("--log")
     head, worker = roles.add_parser("head"), roles.add_parser("worker")
     for role in (head, worker):
         role.add_argument("--logs", type=Path, required=True)
@@ -171,7 +179,8 @@ def main() -> int:
         try:
             return int(getattr(agent, options.role)(until))
         except (ShardGymError, OSError) as error:
-            logger.error("%s", error)
+            hint = full_disk_hint(str(error)) if isinstance(error, OSError) else ""
+            logger.error("%s%s", error, hint and f".{hint}")
             if options.role == "worker":
                 MeetingPlace(options.logs).report_failure(agent.name)
             return 1

@@ -96,11 +96,12 @@ class RayNode:
     def save_logs(self, folder: Path) -> None:
         """Copy the end of Ray's own logs, which would go with the temp folder."""
         with contextlib.suppress(OSError):
-            folder.mkdir(exist_ok=True)
+            folder.mkdir(0o700, exist_ok=True)
             logs = [log for name in _KEPT_LOGS for log in self._folder.glob(f"session_latest/logs/{name}")]
             for log in (self._folder / "node.log", *logs):
                 with log.open("rb") as file:
                     file.seek(max(0, log.stat().st_size - _KEPT_BYTES))
+                    (folder / log.name).touch(0o600)
                     (folder / log.name).write_bytes(file.read(_KEPT_BYTES))
 
 

@@ -84,7 +84,8 @@ def _set_up(job: Job) -> Iterator[str]:
     yield 'cd "$workdir"'
     yield "# A requeued job keeps its id, and must not meet what its last run left."
     yield 'rm -rf "$logs/run" "$logs/exit_code"'
-    yield 'mkdir -p "$logs/run"'
+    yield '(umask 077 && mkdir -p "$logs/run")'
+    yield 'chmod 600 "$logs.log" 2>/dev/null || true'
     if job.required_env:
         yield _command(["require_env", *map(quote, job.required_env)])
     raise_limit = f'ulimit -Sn {OPEN_FILES} 2>/dev/null || ulimit -Sn "$(ulimit -Hn)"'
@@ -115,8 +116,7 @@ def _service_step(job: Job, service: Service) -> Iterator[str]:
     name = f"service-{service.name}"
     yield _command(
         ["step", name, *_on_head(job), "--gres=none", f"--mem={slurm_size(service.memory_mib)}"],
-        [f'--output="${{logs//%/%%}}/{name}.log"', "--open-mode=append"],
-        ['"${agent[@]}"', "service", quote(f"--shell={service.command}")],
+        ['"${agent[@]}"', "service", f'--log="$logs/{name}.log"', quote(f"--shell={service.command}")],
     )
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardgym.errors import ShardGymError
+from shardgym.process.log_folders import make_private
 from shardgym.slurm.job import Job
 from shardgym.slurm.script import component_options
 
@@ -51,7 +52,7 @@ class Ending:
 def make_log_dir(job: Job) -> None:
     """Slurm fails a job without a word if its log's folder is missing. Raises `SlurmError`."""
     try:
-        os.makedirs(job.log_dir, exist_ok=True)
+        make_private(job.log_dir)
     except OSError as error:
         raise SlurmError(f"Cannot create log_dir {job.log_dir}: {error.strerror}. Choose another.") from None
 

@@ -42,6 +42,7 @@ def run(
     env: Mapping[str, str],
     stop: StopRequest,
     check: Callable[[], None] = lambda: None,
+    output: int | None = None,
 ) -> int:
     """The command's exit code, as a shell gives it. It is stopped on request, or when `check` raises.
 
@@ -50,7 +51,12 @@ def run(
     others = set(tree.children(os.getpid()))
     try:
         process = subprocess.Popen(
-            command, env=env, stdin=subprocess.DEVNULL, preexec_fn=tree.die_with_parent
+            command,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            preexec_fn=tree.die_with_parent,
         )
     except OSError as error:
         logger.error("Cannot run %s: %s.", command[0], error.strerror)

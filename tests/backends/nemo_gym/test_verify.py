@@ -1,7 +1,6 @@
 """`verify` on real NeMo Gym, on one replica that was given no policy."""
 
 import json
-import os
 
 import pytest
 from aiohttp import web
@@ -10,8 +9,8 @@ import shardgym as sg
 from tests.backends.nemo_gym.recorded import recordings
 from tests.backends.nemo_gym.test_collector import Policy, genrm, picks
 from tests.checks.configs import agent, ref
-from tests.gym_support import ScriptedPolicy, example_rows, gym_config, gym_shard
-from tests.support import eventually, footprint, live_groups
+from tests.gym_support import ScriptedPolicy, example_rows, gym_config, gym_shard, servers_of
+from tests.support import eventually, live_groups
 
 pytestmark = pytest.mark.nemo
 
@@ -117,8 +116,7 @@ def test_a_verifier_of_groups_gets_whole_groups(gym):
 
 
 def test_only_an_agent_with_a_model_of_its_own_is_launched_and_takes_rollouts(gym):
-    logs = {os.path.basename(os.readlink(f"/proc/{pid}/fd/1")) for pid in footprint(gym)}
-    assert [name for name in logs if name.endswith("agent.log")] == ["own_agent.log"]
+    assert [name for name in servers_of(gym.status()[0]) if name.endswith("agent")] == ["own_agent"]
     row = example_rows("mcqa")[0]
     (refused,) = gym.run_rollouts([row])
     assert refused.failure.type_name == "NotSupported" and "pass base_urls=" in refused.failure.message

@@ -6,16 +6,17 @@ import os
 import signal
 import socket
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
 from shardgym.cluster.protocol import Site
 from shardgym.process.child import module_command, spawn
+from shardgym.process.log_folders import default_folder
+from shardgym.process.memory_files import memory_file
 from shardgym.process.tree import send_signal
 from shardgym.runtime.tasks import Tasks
-from shardgym.shards.messages import Assignment, FromWorker, ToWorker
+from shardgym.shards.messages import Assignment, FromWorker, Note, ToWorker
 from shardgym.shards.worker.frames import FrameReader, frame
 from shardgym.shards.worker.shared_state import INTERRUPT_SIGNAL, SIZE_BYTES, open_shared_state
 
@@ -46,8 +47,21 @@ class Worker(Protocol):
         """End the worker and all its descendants, in a bounded time."""
 
 
+def log_folder(assignment: Assignment) -> str:
+    """A relative one is taken from the driver's folder if this host has it, and never from one that Ray deletes."""
+    if not assignment.log_dir:
+        return default_folder(assignment.job_id, assignment.shard, assignment.replica)
+    bases = (Path(assignment.cwd), Path.cwd())
+    base = next((each for each in bases if not _is_rays_copy(each) and os.path.isdir(each)), "~")
+    return str(Path(os.path.expanduser(base), os.path.expanduser(assignment.log_dir)).absolute())
+
+
+def _is_rays_copy(folder: Path) -> bool:
+    return "runtime_resources" in folder.parts
+
+
 class ProcessWorker:
-    """Raises `OSError` if the log folder cannot be made."""
+    """Raises `OSError` if no process can be started."""
 
     can_block = True
 
@@ -65,10 +79,9 @@ class ProcessWorker:
         self._scratch = memoryview(bytearray(_READ_BYTES))
         self._unsent = bytearray()
         # Ray has already entered a runtime env's working_dir. Otherwise paths mean what they do on the driver.
-        shipped = "runtime_resources" in Path.cwd().parts
-        cwd = Path.cwd() if shipped or not os.path.isdir(assignment.cwd) else Path(assignment.cwd)
-        default = Path(tempfile.gettempdir(), f"shardgym-{os.getuid()}", assignment.job_id, assignment.shard)
-        self.log_dir = str(cwd / os.path.expanduser(assignment.log_dir or default / str(assignment.replica)))
+        stays = _is_rays_copy(Path.cwd()) or not os.path.isdir(assignment.cwd)
+        cwd = Path.cwd() if stays else Path(assignment.cwd)
+        self.log_dir = log_folder(assignment)
         env = {**os.environ, **assignment.env, "PYTHONUNBUFFERED": "1", "RAY_ADDRESS": site.cluster_address}
         env.update(SHARDGYM_SHARD=assignment.shard, SHARDGYM_REPLICA=str(assignment.replica))
         env["SHARDGYM_LOG_DIR"] = self.log_dir
@@ -80,12 +93,13 @@ class ProcessWorker:
 
         self._channel, theirs = socket.socketpair()
         theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
-        with theirs, tempfile.TemporaryFile() as file:
+        with theirs, memory_file() as file:
             file.truncate(SIZE_BYTES)
             self.shared = open_shared_state(file.fileno())
             fds = [theirs.fileno(), file.fileno()]
             command = module_command(sys.executable, "shardgym.shards.worker.main", *fds, *paths)
             self._child = spawn(command, env=env, cwd=cwd, log=Path(self.log_dir, "worker.log"), pass_fds=fds)
+        self._child.on_trouble = lambda text: tasks.call(on_messages, [Note(text)])
         self._channel.setblocking(False)
         self._loop.add_reader(self._channel, tasks.call, self._read)
 

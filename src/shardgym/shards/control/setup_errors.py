@@ -1,6 +1,7 @@
 """Putting a failed start into words: what failed, where, what was seen, and what to change."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from shardgym.config.plan import ShardPlan
 from shardgym.errors import SetupFailure, SetupKind, ShardSetupError
@@ -18,11 +19,17 @@ _REMEDIES: dict[SetupKind, str] = {
 
 
 def _failure(status: ReplicaStatus, kind: SetupKind, message: str) -> SetupFailure:
-    return SetupFailure(status.shard, status.replica, status.node_id, status.phase, kind, message)
+    return SetupFailure(
+        status.shard, status.replica, status.node_id, status.phase, kind, message, status.host
+    )
+
+
+def _on(host: str | None) -> str:
+    return f" on {host}" if host else ""
 
 
 def _report(
-    headline: str, failures: Sequence[SetupFailure], remedy: str, log_dir: str | None
+    headline: str, failures: Sequence[SetupFailure], remedy: str, first_status: ReplicaStatus
 ) -> ShardSetupError:
     lines = [headline]
     said: dict[str, str] = {}
@@ -30,10 +37,11 @@ def _report(
         name = f"{failure.shard}/{failure.replica}"
         first = said.setdefault(failure.message, name)
         text = failure.message if first == name or len(failure.message) < 200 else f"the same as {first}"
-        lines.append(f"  {name} on node {(failure.node_id or 'unknown')[:8]}, {text}")
+        lines.append(f"  {name}{_on(failure.host)}, {text}")
     if len(failures) > _MOST_SHOWN:
         lines.append(f"  and {len(failures) - _MOST_SHOWN} more; see this error's `failures`")
-    lines.append(" ".join(filter(None, [remedy, log_dir and f"Log: {log_dir}/"])))
+    log = first_status.log_dir and f"Log: {first_status.log_dir}/{_on(first_status.host)}"
+    lines.append(" ".join(filter(None, [remedy, log])))
     return ShardSetupError("\n".join(lines).rstrip(), failures)
 
 
@@ -53,7 +61,7 @@ def out_of_budget(
     shards = {shard.name for shard in plan.shards if shard.runtime_env}
     if any(status.pid is None and status.shard in shards for status, _ in waiting):
         remedy += " An actor that never starts often has a slow or wrong runtime_env."
-    return _report(headline, failures, remedy, waiting[0][0].log_dir)
+    return _report(headline, failures, remedy, waiting[0][0])
 
 
 def replicas_failed(dead: Sequence[tuple[ReplicaStatus, Death]], total: int) -> ShardSetupError:
@@ -66,18 +74,14 @@ def replicas_failed(dead: Sequence[tuple[ReplicaStatus, Death]], total: int) -> 
         )
         failures.append(_failure(status, death.kind, f"{lead}: {death.reason}"))
     remedy = " ".join(dict.fromkeys(_REMEDIES[f.kind] for f in failures if f.kind in _REMEDIES))
-    return _report(
-        f"{len(failures)} of {total} replicas failed to start.", failures, remedy, dead[0][0].log_dir
-    )
+    return _report(f"{len(failures)} of {total} replicas failed to start.", failures, remedy, dead[0][0])
 
 
 def routes_clash(
     clashes: Sequence[tuple[list[str], str]], statuses: Sequence[ReplicaStatus]
 ) -> ShardSetupError:
     failures = [
-        SetupFailure(
-            status.shard, status.replica, status.node_id, "discovering routes", "routes", " ".join(own)
-        )
+        replace(_failure(status, "routes", " ".join(own)), phase="discovering routes")
         for status in statuses
         if (own := [message for shards, message in clashes if status.shard in shards])
     ]

@@ -3,15 +3,18 @@
 import asyncio
 import atexit
 import faulthandler
+import logging
 import os
 import signal
 import socket
 import sys
 import traceback
+from collections.abc import Callable
 
 from shardgym.backends.registry import create_backend
+from shardgym.process import child
 from shardgym.process.ports import allow_many_sockets
-from shardgym.shards.messages import Failed, Start
+from shardgym.shards.messages import Failed, Note, Start
 from shardgym.shards.worker.frames import FrameReader, frame
 from shardgym.shards.worker.row_loop import RowLoop
 from shardgym.shards.worker.runner import Runner
@@ -42,6 +45,15 @@ def main() -> None:
         # A normal exit would wait for the threads that users' code has left running.
         atexit._run_exitfuncs()
         os._exit(code)
+
+
+class _ToDriver(logging.Handler):
+    def __init__(self, send: Callable[[bytes], object]) -> None:
+        super().__init__()
+        self._send = send
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._send(frame(Note(record.getMessage())))
 
 
 async def _serve(channel: socket.socket, shared: memoryview) -> None:
@@ -79,6 +91,9 @@ async def _serve(channel: socket.socket, shared: memoryview) -> None:
                 message.assignment.imports.install(first=sys.path)
             runner.receive(message)
 
+    # Trouble with the log of a backend's server cannot be told in a log.
+    child.logger.setLevel(logging.WARNING)
+    child.logger.addHandler(_ToDriver(lambda data: loop.call_soon_threadsafe(write, data)))
     runner = Runner(write, shared, create_backend)
     signal.signal(INTERRUPT_SIGNAL, lambda *_: runner.rows.interrupt())
     signal.signal(signal.SIGTERM, on_sigterm)

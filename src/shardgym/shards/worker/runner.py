@@ -145,11 +145,14 @@ class Runner:
                 self.rows.postprocess = pickle.loads(assignment.postprocess)
             self._listener = Listener(start.node_address, assignment.ports)
             self._episodes.secrets = (*assignment.secrets, *filter(None, start.gateway_url.split("/")[-1:]))
+            config = shard.replica_config(assignment.replica, assignment.ports)
+            if assignment.log_dir:  # A relative one would mean another place to each server.
+                config["nemo_gym_log_dir"] = start.log_dir
             context = BackendContext(
                 shard=shard,
                 replica=assignment.replica,
                 ports=assignment.ports,
-                config=shard.replica_config(assignment.replica, assignment.ports),
+                config=config,
                 peers=peers,
                 job_id=assignment.job_id,
                 log_dir=Path(start.log_dir),
