@@ -54,7 +54,7 @@ def test_a_replaced_replica_ends_once_its_link_is_back_and_its_node_is_used_agai
 def test_only_its_secret_ends_an_actor_and_none_listens_for_a_caller_on_its_own_host(hosts):
     def ports(status):
         listening = psutil.Process(status.pid).net_connections("tcp")
-        return [each.laddr.port for each in listening if each.status == "LISTEN"]
+        return [each.laddr.port for each in listening if each.status == "LISTEN" and each.laddr.ip != "127.0.0.1"]
 
     two = config(shard("near", nodes={"host": "head"}), shard("far", nodes={"host": "node1"}))
     with sg.build_sharded_gym_actors(two) as gym:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardgym.backends.base import Catalog
+from shardgym.cluster.head import SilentHeadError
 from shardgym.cluster.protocol import (
     ActorLostError,
     Cluster,
@@ -313,6 +314,8 @@ class Replica:
             )
         except NoRoomError as error:
             return Death(f"No other node has room for the replica. {error}", "placement", reachable=False)
+        except SilentHeadError as error:
+            return Death(str(error), "placement", reachable=False)
         except DisconnectedError:
             raise
         except ClusterError as error:
