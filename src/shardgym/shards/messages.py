@@ -241,6 +241,11 @@ class Listen:
     """Asks for `Listening`."""
 
 
+@dataclass(frozen=True)
+class OpenPort:
+    """Asks for `PortOpened`."""
+
+
 class Reviewed(NamedTuple):
     """The answer to `Review`: the call's true failure."""
 
@@ -249,7 +254,7 @@ class Reviewed(NamedTuple):
 
 
 # Both number the rows of all clients from 1, in the order of sending. They start in that order too, or say `Overtook`.
-ToWorker = Listen | Reviewed | Start | Revive | Rows | CancelRows | Check
+ToWorker = Listen | OpenPort | Reviewed | Start | Revive | Rows | CancelRows | Check
 
 
 # From the worker to the actor.
@@ -313,6 +318,11 @@ class Failed:
     by_rows: bool = False
 
 
+@dataclass(frozen=True)
+class PortOpened:
+    """The worker's port now serves other hosts too."""
+
+
 class Listening(NamedTuple):
     """Where episodes are served, or else why they cannot be."""
 
@@ -330,6 +340,7 @@ class Review(NamedTuple):
 
 FromWorker = (
     Listening
+    | PortOpened
     | Review
     | Results
     | Progress

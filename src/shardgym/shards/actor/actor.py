@@ -37,8 +37,10 @@ from shardgym.shards.messages import (
     Models,
     News,
     Note,
+    OpenPort,
     Overtook,
     PolicyState,
+    PortOpened,
     Progress,
     Ready,
     Refusing,
@@ -85,6 +87,7 @@ class ReplicaActor:
         self._ending: asyncio.Task[None] | None = None
         self._death: Death | None = None
         self._listening: asyncio.Future[Endpoint | str] | None = None
+        self._port_open = asyncio.Event()
         self._tasks = Tasks(lambda failure: self._end(Death(failure.message), 0))
         self._lasting = Tasks(lambda failure: self._end(Death(failure.message), 0))  # Across generations.
 
@@ -171,6 +174,12 @@ class ReplicaActor:
             self._listening = asyncio.get_running_loop().create_future()
             self._worker.send(Listen())
         return await asyncio.shield(self._listening)
+
+    async def open_port(self) -> None:
+        """Have the worker's port serve other hosts too."""
+        if not self._port_open.is_set():
+            self._worker.send(OpenPort())
+            await self._port_open.wait()
 
     async def condemn(self, generation: int, reason: str) -> None:
         """A client has found that this generation does not serve."""
@@ -281,6 +290,9 @@ class ReplicaActor:
                 return
             case Checked():
                 self._checks.answered = True
+                return
+            case PortOpened():
+                self._port_open.set()
                 return
             case Review():
                 self._reviews.take(message)

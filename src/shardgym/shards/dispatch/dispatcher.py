@@ -40,7 +40,7 @@ class Dispatcher:
         self.closed = False
         self.clock = self.loop_thread.loop.time
         self.shard_count = len(settings)
-        self._cluster = cluster
+        self.cluster = cluster
         self._settings = settings
         self._is_owner = is_owner
         self._queues = {
@@ -150,4 +150,4 @@ class Dispatcher:
         if any(status.in_flight for status in statuses) or any(depths.values()):
             self._plan_report()
         with contextlib.suppress(ClusterError):
-            await self._cluster.record(self.metrics.since_last_report(statuses, depths))
+            await self.cluster.record(self.metrics.since_last_report(statuses, depths))

@@ -23,6 +23,8 @@ from shardgym.shards.messages import (
     Listen,
     Models,
     Note,
+    OpenPort,
+    PortOpened,
     Progress,
     Ready,
     Refusing,
@@ -75,6 +77,8 @@ class Runner:
                 self.chores.spawn(self._revive(last_number))
             case Listen():
                 self.chores.spawn(self._episodes.listen(self._backend))
+            case OpenPort():
+                self.chores.spawn(self._open_port())
             case Reviewed():
                 self._episodes.take(message)
             case Start():
@@ -124,6 +128,11 @@ class Runner:
             if is_own_cancellation(error):
                 raise
             self._send(start_failure(error))
+
+    async def _open_port(self) -> None:
+        if self._listener is not None:
+            await self._listener.open_port()
+        self._send(PortOpened())
 
     def _hold(self, seconds: float) -> None:
         self._shared[HELD_UNTIL] = int(min(self._loop.time() + seconds, 1e15) * 1000) if seconds else 0
