@@ -56,17 +56,19 @@ def _call(name: str, number: int, **arguments: Any) -> Row:
 
 
 class ScriptedPolicy:
-    """Serves on a loopback port, from a thread, for as long as its `with` block.
+    """Serves on a port of `host`, from a thread, for as long as its `with` block.
 
     An answer takes `seconds`, and `hanging` requests wait for theirs. While `status` is set, each gets that instead.
     """
 
-    def __init__(self, rows: Iterable[Row] = (), port: int = 0, seconds: float = 0) -> None:
+    def __init__(
+        self, rows: Iterable[Row] = (), port: int = 0, seconds: float = 0, host: str = "127.0.0.1"
+    ) -> None:
         self.requests = self.hanging = 0
         self.seconds = seconds
         self.status: int | None = None
         self.url = ""
-        self.port = port
+        self.host, self.port = host, port
         self._aborted = asyncio.Event()
         self._known = {_prompt(row["responses_create_params"]["input"]): row for row in rows}
 
@@ -135,9 +137,9 @@ class ScriptedPolicy:
         app.add_routes(self.routes())
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=2048).start()
+        await web.TCPSite(self._runner, self.host, self.port, backlog=2048).start()
         self.port = self._runner.addresses[0][1]
-        self.url = f"http://127.0.0.1:{self.port}/v1"
+        self.url = f"http://{self.host}:{self.port}/v1"
 
     def __enter__(self) -> Self:
         self._loop = asyncio.new_event_loop()

@@ -32,7 +32,7 @@ def inside_rig():
 
 
 class Hosts:
-    """The hosts "head", "node1" and "node2". Each is a Ray node with its name as the label `host`."""
+    """Each is a Ray node, with its name as the label `host`, and "head" or "worker" as the label `role`."""
 
     names = tuple(ADDRESSES)
     ray_address = f"{ADDRESSES['head']}:6379"
@@ -156,7 +156,7 @@ class Hosts:
     def start_ray(self, name):
         options = {
             "node-ip-address": ADDRESSES[name],
-            "labels": f"host={name}",
+            "labels": f"host={name},role={'head' if name == 'head' else 'worker'}",
             "num-cpus": self.cpus[name],
             "object-store-memory": self._store_bytes,
             **AGENT_PORTS,

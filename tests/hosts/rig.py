@@ -12,6 +12,7 @@ The hosts share one PID namespace, so a process id means the same on each, and a
 import json
 import os
 import pickle
+import pkgutil
 import secrets
 import shutil
 import subprocess
@@ -62,10 +63,12 @@ def launch(*command, cpus=(4, 4, 4), store_bytes=500_000_000, env=None, **option
 def call(function, *arguments, **options):
     """What `function(hosts, *arguments)` returns on the head of a new rig, with Ray connected.
 
-    The function is imported by name. `options` are those of `launch`. Raises `CalledProcessError`.
+    The function is imported by name, also from a module that is run with `-m`. `options` are those of
+    `launch`. Raises `CalledProcessError`.
     """
+    name = f"{sys.modules[function.__module__].__spec__.name}:{function.__qualname__}"
     with tempfile.TemporaryFile(buffering=0) as file:
-        pickle.dump((function, arguments), file)
+        pickle.dump((name, arguments), file)
         code = f"from {__spec__.name} import _answer; _answer({file.fileno()})"
         launch(sys.executable, "-c", code, pass_fds=[file.fileno()], check=True, **options)
         file.seek(0)
@@ -76,10 +79,10 @@ def _answer(descriptor):
     os.set_inheritable(descriptor, False)
     with open(descriptor, "r+b") as file:
         file.seek(0)
-        function, arguments = pickle.load(file)
+        name, arguments = pickle.load(file)
         hosts = Hosts()
         hosts.connect()
-        result = function(hosts, *arguments)
+        result = pkgutil.resolve_name(name)(hosts, *arguments)
         file.seek(0)
         pickle.dump(result, file)
     sys.stdout.flush()
