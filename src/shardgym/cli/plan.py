@@ -79,9 +79,8 @@ def _settings(shard: "ShardSpec") -> dict[str, Any]:
     from shardgym.config.backend_specs import spec_of
 
     spec = spec_of(shard.backend)
-    keys = ["backend", *spec.keys, "runtime_env", "rollout_timeout", "max_restarts", "max_in_flight"]
-    keys = [
-        key for key in (*keys, *spec.inherited_keys) if key != "config_paths"
-    ]  # That one is shown in the config.
+    common = ("runtime_env", "rollout_timeout", "max_restarts", "restart_window", "max_in_flight")
+    # The config has `config_paths`.
+    keys = [key for key in ("backend", *spec.keys, *common, *spec.inherited_keys) if key != "config_paths"]
     readiness = shard.readiness and asdict(shard.readiness)
     return {**{key: shard.setting(key) for key in keys}, "external_service_readiness": readiness}

@@ -3,11 +3,9 @@
 Rows and results cross as bytes, and errors as data.
 """
 
-import pickle
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from shardgym.backends.base import Catalog
 from shardgym.backends.models import Model
@@ -28,7 +26,6 @@ STUCK_SECONDS = 1.5
 MOST_STRETCH = 10
 WAITING_FOR_SERVICES = "waiting for services"
 CUT_OFF = "cut off"
-_LARGE_BYTES = 100_000
 
 
 # The client, the id of the group's first row, and its size. The ids in a group follow one another.
@@ -67,14 +64,6 @@ class Results(NamedTuple):
         self.failures.append(failure)
         self.payloads.append(payload)
         self.seconds.append(seconds)
-
-
-def out_of_band(payloads: Sequence[Any]) -> list[Any]:
-    """Ray passes the large ones through shared memory uncopied. Repeats stay bytes, which pickle writes once."""
-    large = Counter([id(each) for each in payloads if each and len(each) > _LARGE_BYTES])
-    if not large:
-        return list(payloads)
-    return [pickle.PickleBuffer(each) if large[id(each)] == 1 else each for each in payloads]
 
 
 class PolicyState(NamedTuple):

@@ -50,10 +50,10 @@ from shardgym.shards.messages import (
     Revive,
     Rows,
     Start,
-    out_of_band,
 )
 from shardgym.shards.worker.failures import redacted
 from shardgym.shards.worker.shared_state import CALLS_DUE, CALLS_SERVED, EXECUTING
+from shardgym.shipping import out_of_band
 
 _COLLECT_SECONDS = 2.0
 # A client that is slow to learn of a death is told for this many generations.

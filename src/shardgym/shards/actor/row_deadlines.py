@@ -25,9 +25,9 @@ from shardgym.shards.messages import (
     News,
     Results,
     Rows,
-    out_of_band,
 )
 from shardgym.shards.worker.shared_state import EXECUTING, INTERRUPT, STARTED
+from shardgym.shipping import out_of_band
 
 # A row's clock starts when a tick sees that it has begun, so a quick row never costs a timer.
 _TICK_SECONDS = 0.05

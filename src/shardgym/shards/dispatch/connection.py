@@ -18,7 +18,8 @@ from shardgym.runtime.calls import MOST_BATCH_BYTES, ask
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.control.replica_table import ReplicaRecord
 from shardgym.shards.dispatch.records import Group, QueueSettings, ShardRow
-from shardgym.shards.messages import Death, Hold, News, Results, Rows, death_of_actor, out_of_band
+from shardgym.shards.messages import Death, Hold, News, Results, Rows, death_of_actor
+from shardgym.shipping import out_of_band
 
 # A replica that runs rows in turn is given about this much work ahead. The rest stays free to go elsewhere.
 _LEAD_SECONDS = 0.02
