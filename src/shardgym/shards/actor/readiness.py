@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from shardgym.backends.base import StartError
 from shardgym.config.plan import Readiness, Service
+from shardgym.shards.gateway.loopback import LoopbackHints
 
 # The status and body of a GET. Raises `OSError` if there is no answer.
 Fetch = Callable[[Service], Awaitable[tuple[int, bytes]]]
@@ -29,7 +30,20 @@ async def fetch_over_http(service: Service) -> tuple[int, bytes]:
                 body += chunk
             return response.status, body
     except aiohttp.ClientError as error:
-        raise OSError(str(error) or type(error).__name__) from None
+        kind = ConnectionRefusedError if isinstance(error, aiohttp.ClientConnectorError) else OSError
+        raise kind(str(error) or type(error).__name__) from None
+
+
+def with_hints(fetch: Fetch, hints: LoopbackHints) -> Fetch:
+    """For the gate at the start. A service that has passed it is where it should be."""
+
+    async def fetch_or_explain(service: Service) -> tuple[int, bytes]:
+        try:
+            return await fetch(service)
+        except ConnectionRefusedError as error:
+            raise OSError(f"{error}{hints.explain(service.name, service.url)}") from None
+
+    return fetch_or_explain
 
 
 async def pass_gate(

@@ -119,7 +119,8 @@ class Client:
                 response = await self._poll(_status_url(url, request_id), headers)
             return self._without_key(await _read(response, call))
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            return Setback("unreachable", url.address, type(getattr(error, "os_error", error)).__name__)
+            cause = type(getattr(error, "os_error", error)).__name__
+            return Setback("unreachable", url.address, cause + self.upstream.hint(url.address))
         except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, OSError) as error:
             name = "TimeoutError" if isinstance(error.__cause__, TimeoutError) else "ConnectionResetError"
             return Setback("down", url.address, name)

@@ -15,9 +15,10 @@ from shardgym.backends.models import Model
 from shardgym.outcome import Failure
 from shardgym.process.ports import allow_many_sockets
 from shardgym.runtime.tasks import Tasks
+from shardgym.shards.gateway.loopback import LoopbackHints
 from shardgym.shards.gateway.setbacks import CONNECT_SECONDS
 from shardgym.shards.gateway.traces import RunningRows, Trace
-from shardgym.shards.gateway.upstream import Upstream
+from shardgym.shards.gateway.upstream import Upstream, Url
 from shardgym.shards.messages import PolicyState, Review, Traffic
 from shardgym.shards.worker.shared_state import FIRST_CALL
 
@@ -37,19 +38,24 @@ class Gateway:
 
     rows: RunningRows
 
-    def __init__(self, tasks: Tasks, endpoint_timeout: float, policy: PolicyState) -> None:
+    def __init__(
+        self, tasks: Tasks, endpoint_timeout: float, policy: PolicyState, hints: LoopbackHints | None = None
+    ) -> None:
         self.url = ""
         # Other users of the host can reach the port, and the gateway adds the keys.
         self.secret = secrets.token_hex(16)
         self.on_use: Callable[[], None] = lambda: None  # Called before the first request is read.
         self.tasks = tasks
         self.policy = policy
+        self.hints = hints or LoopbackHints()
+        self.on_doubt: Callable[[], None] = lambda: None  # Called when `doubts` has changed.
         self.upstreams: dict[str, Upstream] = {}
         self.traces: dict[int, Trace] = {}
         # Requests under way that name no running row: the model, the last row begun by then, the time, the outage.
         self.unnamed: dict[object, tuple[Upstream, int, float, Callable[[], Failure | None]]] = {}
         self._call_traces: OrderedDict[int, Trace] = OrderedDict()
         self._unaccounted: dict[Upstream, tuple[float, Failure]] = {}  # The last such failure, and its time.
+        self._doubts: dict[Url, str] = {}
         self._endpoint_timeout = endpoint_timeout
         self._listener: socket.socket | None = None
         self._server: Server | None = None
@@ -80,7 +86,7 @@ class Gateway:
 
     def add(self, models: Iterable[Model]) -> None:
         for model in models:
-            upstream = self.upstreams[model.name] = Upstream(model, self._endpoint_timeout)
+            upstream = self.upstreams[model.name] = Upstream(model, self._endpoint_timeout, self.hints)
             self._apply(upstream, moved=True)
             if model.url_file is not None:
                 self.tasks.spawn(self._follow_file(upstream, model.url_file))
@@ -95,6 +101,31 @@ class Gateway:
             if moved and self.policy.urls:
                 upstream.move_to(self.policy.urls)
             upstream.pause(self.policy.paused)
+        self._try_loopback(upstream)
+
+    @property
+    def doubts(self) -> str:
+        """The loopback URLs at which nothing has listened yet, each with its hint."""
+        return "; ".join(filter(None, self._doubts.values()))
+
+    def _try_loopback(self, upstream: Upstream) -> None:
+        """Without waiting for a row to need them."""
+
+        async def until_it_listens(url: Url) -> None:
+            while url in upstream.urls and not upstream.paused:
+                if (error := await _connection_error(upstream, url.address)) is None:
+                    break
+                if error != self._doubts[url] and url in upstream.urls:
+                    self._doubts[url] = error
+                    self.on_doubt()
+                await asyncio.sleep(_START_POLL_SECONDS)
+            if self._doubts.pop(url):
+                self.on_doubt()
+
+        for url in upstream.urls if self.url else ():
+            if url not in self._doubts and not url.has_answered and self.hints.may_apply(url.address):
+                self._doubts[url] = ""
+                self.tasks.spawn(until_it_listens(url))
 
     async def _follow_file(self, upstream: Upstream, path: str) -> None:
         """As in Gym, a URL that has been withdrawn is used for a grace only: another job may get that host."""
@@ -109,6 +140,7 @@ class Gateway:
                     published_at = clock()
                     if now != seen and not (first and steered):  # Of the two, the later word holds.
                         upstream.move_to([now[0]])
+                        self._try_loopback(upstream)
                 elif clock() - published_at > upstream.model.url_file_grace_seconds and not steered:
                     upstream.move_to([])
                 seen, first = now, False
@@ -211,22 +243,24 @@ async def _absence(upstream: Upstream) -> str | None:
     """Why no URL of the model can be reached, if that may change. As in Gym, an unknown host will not."""
     if not upstream.model.is_gyms:
         return None
-
-    async def error_of(address: str) -> str | None:
-        try:
-            parts = urlsplit(address)
-            async with asyncio.timeout(CONNECT_SECONDS):
-                _, writer = await asyncio.open_connection(
-                    parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
-                )
-            writer.close()
-        except (ValueError, socket.gaierror):
-            return None
-        except OSError as error:
-            return f"{upstream.model.name} cannot reach {address} ({type(error).__name__})"
-        return None
-
-    errors = await asyncio.gather(*(error_of(url.address) for url in upstream.urls))
+    errors = await asyncio.gather(*(_connection_error(upstream, url.address) for url in upstream.urls))
     if not upstream.urls:
         return f"{upstream.model.name} has no URL in {upstream.model.url_file}"
     return "; ".join(filter(None, errors)) if all(errors) else None
+
+
+async def _connection_error(upstream: Upstream, address: str) -> str | None:
+    try:
+        parts = urlsplit(address)
+        async with asyncio.timeout(CONNECT_SECONDS):
+            _, writer = await asyncio.open_connection(
+                parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+            )
+        writer.close()
+    except (ValueError, socket.gaierror):
+        return None
+    except OSError as error:
+        return (
+            f"{upstream.model.name} cannot reach {address} ({type(error).__name__}{upstream.hint(address)})"
+        )
+    return None

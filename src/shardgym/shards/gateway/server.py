@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import hmac
 import socket
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -58,7 +59,8 @@ class Server:
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         gateway = self._gateway
         root, name, path = [*request.raw_path[1:].split("/", 2), "", ""][:3]
-        if root != gateway.secret or (upstream := gateway.upstreams.get(unquote(name))) is None:
+        is_ours = hmac.compare_digest(root.encode(errors="replace"), gateway.secret.encode())
+        if not is_ours or (upstream := gateway.upstreams.get(unquote(name))) is None:
             return _error(404, "The model gateway has no such model.")
         number, last_begun = request.headers.get(ROW_HEADER, ""), gateway.rows.last_begun()
         judging, number = number.endswith(JUDGING), number.removesuffix(JUDGING)

@@ -6,6 +6,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from shardgym.backends.models import Model
+from shardgym.shards.gateway.loopback import LoopbackHints
 from shardgym.shards.gateway.setbacks import Setback
 from shardgym.shards.messages import Traffic
 
@@ -26,6 +27,7 @@ class Url:
     address: str
     down: bool = False
     silent: bool = False
+    has_answered: bool = False
     rests_until: float = 0.0
     heard_at: float = 0.0
     last_turn: int = 0
@@ -49,7 +51,7 @@ class Url:
 
 
 class Upstream:
-    def __init__(self, model: Model, endpoint_timeout: float) -> None:
+    def __init__(self, model: Model, endpoint_timeout: float, hints: LoopbackHints | None = None) -> None:
         self.model = model
         self.endpoint_timeout = endpoint_timeout
         self.urls: list[Url] = []
@@ -58,6 +60,7 @@ class Upstream:
         self.seconds = 0.0
         self.answered_at = 0.0
         self.failed_last = False
+        self._hints = hints or LoopbackHints()
         self._clock = asyncio.get_running_loop().time
         self._changed = asyncio.Event()
         self._turn = 0
@@ -72,6 +75,11 @@ class Upstream:
     @property
     def holds_requests(self) -> bool:
         return self.paused or self._outage is not None
+
+    def hint(self, address: str) -> str:
+        """For a URL that takes no connection. One that has answered, or is paused, is where it should be."""
+        known = self.paused or any(url.address == address and url.has_answered for url in self.urls)
+        return "" if known else self._hints.explain(self.model.name, address)
 
     def count(self, failed: bool, seconds: float) -> None:
         """Take the end of a request."""
@@ -133,6 +141,7 @@ class Upstream:
 
     def note_answer(self, url: Url) -> None:
         url.down = url.silent = False
+        url.has_answered = True
         url.rests_until, url.heard_at = 0.0, self._clock()
         self.answered_at, self._outage = url.heard_at, None
 
