@@ -1,6 +1,5 @@
 """What a backend is given, and what it provides."""
 
-import socket
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -76,7 +75,7 @@ def _ignore(*args: object) -> None:
     pass
 
 
-async def _no_port(serve: object) -> Endpoint:
+async def _no_port(serve: object, *, is_open: bool = True) -> Endpoint:
     raise StartError("This BackendContext was made without `listen`.")
 
 
@@ -118,7 +117,7 @@ class BackendContext:
     ticket: Callable[[], Ticket] = Ticket
     refuse: Callable[[str], None] = _ignore
     lose: Callable[[str, bool, bool], None] = _ignore
-    listen: Callable[[Callable[[socket.socket], None]], Awaitable[Endpoint]] = _no_port
+    listen: Callable[..., Awaitable[Endpoint]] = _no_port
 
 
 class StartError(ShardGymError):

@@ -6,10 +6,15 @@ delivered, and neither side unpickles anything until it has seen the other's.
 
 import socket
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from shardgym.backends.addresses import LOOPBACK, is_loopback, is_this_host
+
 SECRET_BYTES = 32
+_FIRST_BYTES = 4096
+# A larger buffer is kept only while the messages need it.
+_MOST_KEPT_BYTES = 32 * 2**20
 # The size of the body, and for a vector env's request the seconds that it may take.
 _HEADER = struct.Struct("<Qd")
 # A host that has died closes no socket. Its kernel's silence ends the connection after a minute.
@@ -29,6 +34,12 @@ class Endpoint:
     port: int
     key: bytes = field(repr=False)
     proof: bytes = field(repr=False)
+
+    def nearby(self) -> "Endpoint | None":
+        """The same on loopback, if the worker is on this host. If not, its actor has to `open_port` first."""
+        if is_loopback(self.host):
+            return self
+        return replace(self, host=LOOPBACK) if is_this_host(self.host) else None
 
 
 def tune(own: Any) -> None:
@@ -51,7 +62,7 @@ class Inbox:
 
     def __init__(self, trusted: bool = False) -> None:
         self.trusted = trusted
-        self._buffer = memoryview(bytearray(4096))
+        self._buffer = memoryview(bytearray(_FIRST_BYTES))
         self._taken = self._filled = self._needed = 0
 
     def space(self) -> memoryview:
@@ -59,6 +70,8 @@ class Inbox:
         rest = self._buffer[self._taken : self._filled]
         if self._needed > len(self._buffer):
             self._buffer = memoryview(bytearray(self._needed + self._needed // 8))
+        elif self._taken and not rest and self._needed <= _MOST_KEPT_BYTES < len(self._buffer):
+            self._buffer, self._needed = memoryview(bytearray(_FIRST_BYTES)), 0
         elif not self._taken:
             return self._buffer[self._filled :]
         self._buffer[: len(rest)] = rest

@@ -1,19 +1,25 @@
 """Opening a vector env on a running `gymnasium` shard."""
 
 import asyncio
+import contextlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from shardgym.backends.base import Catalog
 from shardgym.backends.gymnasium.wire import Offer
+from shardgym.cluster.protocol import ClusterError
 from shardgym.config.fields import did_you_mean
 from shardgym.errors import ClosedError, ShardConfigError
+from shardgym.runtime.calls import ask_briefly
 from shardgym.shards.control.restart_policy import restart_wait_seconds
 from shardgym.shards.dispatch.dispatcher import Dispatcher
 from shardgym.vector.fleet import ReplicaView
 
 if TYPE_CHECKING:
     from shardgym.vector.env import ShardVectorEnv
+
+# The vector env asks again until its own deadline.
+_OPENING_SECONDS = 2.0
 
 
 class _RunningShard:
@@ -38,6 +44,14 @@ class _RunningShard:
         given_up = status.state == "failed"
         detail = status.detail if given_up or record.death is None else record.death.reason
         return ReplicaView(record.generation, None, given_up, detail)
+
+    def open_port(self, replica: int) -> bool:
+        cluster, actor = self._dispatcher.cluster, self._dispatcher.table.of(self.name)[replica].actor
+        with contextlib.suppress(ClusterError):
+            if actor is not None:
+                cluster.loop_thread.run(ask_briefly(cluster, actor, _OPENING_SECONDS, "open_port"))
+                return True
+        return False
 
     def pause(self, seconds: float) -> None:
         # On the loop, so that a fake cluster's time passes too.

@@ -50,6 +50,9 @@ class Shard(Protocol):
     def replica(self, replica: int) -> ReplicaView:
         """Raises `ClosedError` once the shards have been shut down."""
 
+    def open_port(self, replica: int) -> bool:
+        """Have the replica serve other hosts than its own. False if it has not done so within a short wait."""
+
     def pause(self, seconds: float) -> None:
         """Wait for the replicas to change."""
 
@@ -233,8 +236,11 @@ class Fleet:
             raise self.lost({connection: Failure("crashed", why)}, "to the network", remedy)
         if now >= deadline:
             return None
+        if (nearby := view.endpoint.nearby()) is None and not self.shard.open_port(connection.replica):
+            complaints[connection] = "Its worker is busy, or its actor does not answer."
+            return None
         try:
-            connection.dial(view.endpoint, view.generation)
+            connection.dial(nearby or view.endpoint, view.generation)
         except OSError as error:
             complaints[connection] = f"Cannot connect: {error}."
             failing_since.setdefault(view.endpoint, now)

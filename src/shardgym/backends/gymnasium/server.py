@@ -41,7 +41,7 @@ class SliceServer:
 
     async def listen(self) -> Endpoint:
         """Raises `StartError` if there is no port."""
-        endpoint = await self._context.listen(self._adopt)
+        endpoint = await self._context.listen(self._adopt, is_open=False)
         self._life = asyncio.create_task(asyncio.Event().wait())
         self._life.add_done_callback(lambda _: self._hang_up())
         return endpoint
