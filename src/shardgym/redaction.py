@@ -18,7 +18,8 @@ _COLUMN_NAME = re.compile(
 )
 _SECRET_SECTION = re.compile(r"(^|_)headers$", re.IGNORECASE)
 _IN_URL = re.compile(
-    r"://[^/\s:@]*:(?P<password>[^/\s@]+)@|[?&][\w-]*(?:key|token|secret|sig|signature)=(?P<query>[^&\s'\"]+)",
+    r"://[^/\s:@]*:(?P<password>[^/\s@]+)@|[?&][\w-]*(?:key|token|secret|sig|signature)=(?P<query>[^&\s'\"]+)"
+    r"|/shardgym-key-(?P<path>[\w-]+)",
     re.IGNORECASE,
 )
 
@@ -48,7 +49,7 @@ def _secrets(value: Any, secret: bool) -> Iterator[str]:
             yield value
             yield value.removeprefix("Bearer ").removeprefix("Basic ").strip()
         for match in _IN_URL.finditer(value):
-            yield match["password"] or match["query"]
+            yield match["password"] or match["query"] or match["path"]
 
 
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
@@ -59,7 +60,7 @@ def redact(text: str, secrets: Iterable[str] = ()) -> str:
 
 
 def _mask_in_url(match: re.Match[str]) -> str:
-    start, end = match.span("password" if match["password"] else "query")
+    start, end = match.span(match.lastgroup or 0)
     return match.string[match.start() : start] + MASK + match.string[end : match.end()]
 
 

@@ -24,6 +24,7 @@ _OUR_PACKS = tuple(
         "rules.data",
         "rules.capacity",
         "rules.host",
+        "rules.reach",
         "trainer.env_rules",
         "trainer.recipe_rules",
     )

@@ -62,14 +62,18 @@ def preload(for_servers: bool) -> None:
 
 
 def resolve(
-    reply_fd: int, config: Mapping[str, Any], peers: Mapping[str, Mapping[str, Any]], gateway_url: str
+    reply_fd: int,
+    config: Mapping[str, Any],
+    peers: Mapping[str, Mapping[str, Any]],
+    gateway_url: str,
+    node_address: str,
 ) -> None:
     """Write the inventory or an error, the peers' entries, and any reason not to fork, to a file."""
     from shardgym.backends.nemo_gym import resolving
 
     reply: dict[str, Any] = {"hazard": os.environ.get("SHARDGYM_FORK_HAZARD"), "peers": {}}
     try:
-        reply["inventory"] = resolving.take_inventory(config, gateway_url)
+        reply["inventory"] = resolving.take_inventory(config, gateway_url, node_address)
         if reply["inventory"].dangling():
             reply["peers"] = {name: resolving.entry_names(peer) for name, peer in peers.items()}
     except Exception as error:

@@ -79,6 +79,7 @@ class _Head(HeadServer):  # type: ignore[misc]
 
 
 def serve(instances: Sequence[Mapping[str, Any]]) -> None:
+    patches.guard_port()
     _, thread, head = _Head.run_webserver()
     head.set_server_instances(list(instances))
     head.mark_ready()

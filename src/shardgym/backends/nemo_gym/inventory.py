@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardgym.backends.addresses import is_loopback
 from shardgym.backends.models import Model
+from shardgym.backends.nemo_gym.door import KEY_PREFIX
 
 HEAD = "head_server"
 # The head server's routes for a row's captures, before and after the row.
@@ -12,6 +14,9 @@ CLEAR_PATH = "/shardgym/clear"
 FINISH_PATH = "/shardgym/finish"
 # What stands for a policy that was not given. Nothing is ever served there.
 NO_POLICY = {"policy_base_url": "http://127.0.0.1:1/no-policy/v1", "policy_model_name": "no-policy-given"}
+# What stands for the replica's node in a check.
+NODE_ADDRESS = "<node's address>"
+KEY_CHARACTERS = 32
 # The config travels in one environment variable, which Linux limits to 128 KiB with its name.
 MOST_CONFIG_BYTES = 128 * 1024 - len("NEMO_GYM_CONFIG_DICT=") - 1
 
@@ -19,6 +24,11 @@ MOST_CONFIG_BYTES = 128 * 1024 - len("NEMO_GYM_CONFIG_DICT=") - 1
 def port_mark(server: str) -> str:
     """What stands for a server's port in `Inventory.yaml`."""
     return f"shardgym_port_{server.encode().hex()}_"
+
+
+def host_mark(server: str) -> str:
+    """The same for a host that differs from the server's `address`."""
+    return f"shardgym_host_{server.encode().hex()}_"
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,8 @@ class Server:
     """`folder` is None if the server's code is not found. `port` is set only if the config pins it.
 
     `uses_ray` says that it submits tasks. It joins Ray unless its `ray_enabled` is False.
+    It listens on `host`, which `host_setting` has chosen unless we did, and is called at `address`.
+    `remote_callers` are the servers whose Ray tasks or sandboxes call it.
     """
 
     name: str
@@ -51,6 +63,18 @@ class Server:
     example_file: str | None = None
     venv: str = ""
     venv_command: str = ""
+    address: str = ""
+    host_setting: str | None = None
+    remote_callers: tuple[str, ...] = ()
+
+    @property
+    def is_open(self) -> bool:
+        return not is_loopback(self.host)
+
+    @property
+    def needs_key(self) -> bool:
+        """A container may share our loopback, and run as another user."""
+        return self.is_open or bool(self.remote_callers)
 
     @property
     def is_model(self) -> bool:
@@ -114,15 +138,26 @@ class Inventory:
     models: tuple[Model, ...] = ()
     without_policy: tuple[str, ...] = ()
     dormant: frozenset[str] = frozenset()
+    server_key: str | None = field(default=None, repr=False)
 
     @property
     def launched(self) -> dict[str, Server]:
         left_out = {*self.relays, *self.dormant}
         return {name: server for name, server in self.servers.items() if name not in left_out}
 
-    def render(self, ports: Mapping[str, int], *, for_models: bool = False) -> str:
-        """The text that a server gets as its config."""
-        text = (for_models and self.model_yaml) or self.yaml
+    def render(self, reader: str, ports: Mapping[str, int], keys: Mapping[str, str]) -> str:
+        """The text that this server gets as its config.
+
+        Gym's servers make every URL as `http://{host}:{port}`, so a key that follows the port goes wherever they
+        send the URL. The head server, which gives its config out, and the model servers get none.
+        """
+        own = self.servers.get(reader)
+        text = (own is not None and own.is_model and self.model_yaml) or self.yaml
+        for name, server in self.servers.items():
+            text = text.replace(host_mark(name), server.host if name == reader else server.address)
+            if name in keys and name != reader and own is not None and not own.is_model:
+                port = f"port: {port_mark(name)}"
+                text = text.replace(port, f"{port}{KEY_PREFIX}{keys[name]}")
         for name, port in {**dict.fromkeys(self.dormant, 1), **ports}.items():
             text = text.replace(port_mark(name), str(port))
         return text
@@ -130,7 +165,10 @@ class Inventory:
     @property
     def config_bytes(self) -> int:
         ports = dict.fromkeys([HEAD, *self.servers], 65535)
-        return max(len(self.render(ports, for_models=which).encode()) for which in (False, True))
+        keys = {name: "k" * KEY_CHARACTERS for name, server in self.servers.items() if server.needs_key}
+        # One of each kind, and one that gets every key if there is such.
+        readers = {(server.is_model, server.needs_key): name for name, server in self.servers.items()}
+        return max(len(self.render(name, ports, keys).encode()) for name in (HEAD, *readers.values()))
 
     def dangling(self) -> list[tuple[Server, Reference]]:
         """The references that no server of this shard answers to."""

@@ -15,6 +15,7 @@ from shardgym.backends.nemo_gym.inventory import Inventory
 from shardgym.backends.nemo_gym.venvs import main_interpreter, main_venv
 from shardgym.config.plan import ShardSpec
 from shardgym.process.child import module_command, spawn
+from shardgym.process.memory_files import memory_file
 
 IMPORT_SECONDS = 120.0
 _SECONDS_PER_SHARD = 5.0
@@ -108,7 +109,7 @@ def _in_child(shards: Sequence[ShardSpec], with_files: bool) -> dict[str, Resolv
     env.pop("NEMO_GYM_CONFIG_DICT", None)
     limit_seconds = IMPORT_SECONDS + _SECONDS_PER_SHARD * len(shards)
     # The configs hold keys, so they cross in a file that has no name.
-    with tempfile.TemporaryDirectory(prefix="shardgym-check-") as folder, tempfile.TemporaryFile() as file:
+    with tempfile.TemporaryDirectory(prefix="shardgym-check-") as folder, memory_file() as file:
         pickle.dump(({shard.name: {**_STAND_INS, **shard.config} for shard in shards}, with_files), file, 5)
         file.flush()
         command = module_command(interpreter.python, _CHILD, file.fileno())

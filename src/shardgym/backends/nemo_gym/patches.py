@@ -23,13 +23,17 @@ RESOURCES_VARIABLE = "SHARDGYM_RESOURCES_SERVER"
 OFFER_PATH = "/shardgym/offer"
 SESSION_PATH = "/shardgym/session"
 RELEASE_PATH = "/shardgym/release"
+#: It holds a server's port, its keys, and the secrets to keep out of its log, as JSON.
+DOOR_VARIABLE = "SHARDGYM_DOOR"
+#: The `host` of a server that has none of its own, after `lenient_parser`.
+UNCHOSEN_HOST = "shardgym-unchosen-host"
 _STATISTICS = ("pandas", "scipy", "wandb")
 
 
 def lenient_parser() -> Any:
-    """Gym's parser, which here lets a dangling reference pass.
+    """Gym's parser, which here lets a dangling reference pass, and leaves the choice of hosts to us.
 
-    Gym stops at the first, and misses those in lists. `Inventory` finds them all.
+    Gym stops at the first such reference, and misses those in lists. `Inventory` finds them all.
     """
     from nemo_gym import global_config
 
@@ -38,7 +42,9 @@ def lenient_parser() -> Any:
             original = global_config.is_server_ref
             global_config.is_server_ref = lambda value: None
             try:
-                return super().validate_and_populate_defaults(*args, **options)
+                return super().validate_and_populate_defaults(
+                    *args, **options | {"default_host": UNCHOSEN_HOST}
+                )
             finally:
                 global_config.is_server_ref = original
 
@@ -101,6 +107,33 @@ def patch_server() -> None:
     """Call this before a server builds its app."""
     carry_rows()
     add_session_routes()
+    guard_port()
+
+
+def guard_port() -> None:
+    """Put a `Door` before all that uvicorn serves on the server's port, in each of its workers too."""
+    import uvicorn
+
+    if DOOR_VARIABLE not in os.environ:
+        return
+    port, keys, secrets = json.loads(os.environ[DOOR_VARIABLE])
+    load = uvicorn.Config.load
+
+    def load_behind_door(config: Any) -> None:
+        load(config)
+        if config.port == port:
+            door = _sibling("door")
+            door.hide_in_output(secrets)
+            config.loaded_app = door.Door(config.loaded_app, keys)
+
+    uvicorn.Config.load = load_behind_door  # type: ignore[assignment,method-assign]
+
+
+def _sibling(name: str) -> Any:
+    """By its path, as a server that is launched as Gym does cannot import our package."""
+    spec: Any = importlib.util.spec_from_file_location(name, Path(__file__).with_name(f"{name}.py"))
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
 
 
 def carry_rows() -> None:
@@ -183,11 +216,6 @@ def _is_gymnasium(server: Any) -> bool:
 
 def _offer_of(server: Any, endpoints: dict[str, Any]) -> dict[str, Any]:
     """The fields of `resources.Offer`."""
-    # By its path, as a server that is launched as Gym does cannot import our package.
-    spec: Any = importlib.util.spec_from_file_location(
-        "session_use", Path(__file__).with_name("session_use.py")
-    )
-    spec.loader.exec_module(analysis := importlib.util.module_from_spec(spec))
     verifier = endpoints.get("/verify") or getattr(server, "verify", None)
     closer = getattr(server, "close_resources_session", None)
     return {
@@ -195,7 +223,7 @@ def _offer_of(server: Any, endpoints: dict[str, Any]) -> dict[str, Any]:
         "is_gymnasium": _is_gymnasium(server),
         "closes": closer is not None and not closer.__module__.startswith("nemo_gym."),
         "mode": getattr(getattr(server, "config", None), "REVERIFY_MODE", "unknown"),
-        **analysis.session_use(type(server), verifier, endpoints.values()),
+        **_sibling("session_use").session_use(type(server), verifier, endpoints.values()),
     }
 
 

@@ -1,5 +1,6 @@
 """Choosing ports, and telling our server from a stranger that listens on one."""
 
+import asyncio
 import contextlib
 import socket
 from collections.abc import Collection
@@ -7,6 +8,7 @@ from collections.abc import Collection
 import psutil
 
 from shardgym.backends.base import StartError
+from shardgym.backends.nemo_gym.door import KEY_PREFIX
 from shardgym.backends.nemo_gym.inventory import HEAD, Inventory
 from shardgym.process import tree
 from shardgym.process.ports import claim, is_free
@@ -70,3 +72,26 @@ def listens(pid: int, port: int) -> bool:
                 if connection.status == psutil.CONN_LISTEN and connection.laddr.port == port:
                     return True
     return False
+
+
+async def accepts(host: str, port: int) -> bool:
+    try:
+        async with asyncio.timeout(1):
+            transport, _ = await asyncio.get_running_loop().create_connection(asyncio.Protocol, host, port)
+    except OSError:
+        return False
+    # A port in the ephemeral range can connect to itself.
+    echo = transport.get_extra_info("sockname") == transport.get_extra_info("peername")
+    transport.abort()
+    return not echo
+
+
+async def is_guarded(host: str, port: int) -> bool | None:
+    """Whether the server refuses an empty key, as a `Door` does. None if it does not answer yet."""
+    with contextlib.suppress(OSError):
+        async with asyncio.timeout(1):
+            reader, writer = await asyncio.open_connection(host, port)
+            with contextlib.closing(writer):
+                writer.write(f"GET {KEY_PREFIX} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
+                return b" 401 " in line if (line := await reader.readline()) else None
+    return None

@@ -1,7 +1,7 @@
 """What a server's source says about Ray. Nothing is imported, as its packages may be in another venv."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 _RAY_ENABLED = re.compile(r"^\s+ray_enabled\b[^=\n]*=\s*(True|False)", re.MULTILINE)
@@ -15,13 +15,18 @@ def declared(file: Path, roots: Sequence[Path], seen: frozenset[Path] = frozense
     source = file.read_text(errors="replace")
     if found := _RAY_ENABLED.findall(source):
         return "True" in found
+    inherited = (
+        declared(path, roots, seen | {file}) for path in imported_servers(source, roots) if path not in seen
+    )
+    return next((value for value in inherited if value is not None), None)
+
+
+def imported_servers(source: str, roots: Sequence[Path]) -> Iterator[Path]:
+    """The files of other servers from which this source imports."""
     paths = (
         root / f"{module.replace('.', '/')}.py" for module in _OTHER_SERVER.findall(source) for root in roots
     )
-    inherited = (
-        declared(path, roots, seen | {file}) for path in paths if path.is_file() and path not in seen
-    )
-    return next((value for value in inherited if value is not None), None)
+    return (path for path in paths if path.is_file())
 
 
 def submits_tasks(entrypoint: Path) -> bool:

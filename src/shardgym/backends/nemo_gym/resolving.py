@@ -18,9 +18,19 @@ from nemo_gym.config_types import ConfigError
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from shardgym.backends.addresses import LOOPBACK
 from shardgym.backends.nemo_gym import patches, ray_use
 from shardgym.backends.nemo_gym.collector_settings import read_collector
-from shardgym.backends.nemo_gym.inventory import HEAD, NO_POLICY, Inventory, Reference, Server, port_mark
+from shardgym.backends.nemo_gym.hosts import choose_hosts, take_server_key
+from shardgym.backends.nemo_gym.inventory import (
+    HEAD,
+    NO_POLICY,
+    NODE_ADDRESS,
+    Inventory,
+    Reference,
+    Server,
+    port_mark,
+)
 from shardgym.backends.nemo_gym.model_servers import reroute
 
 _AGENT, _RESOURCES, _MODEL, _ENVIRONMENT = _TYPES = (
@@ -83,13 +93,16 @@ def describe_error(error: Exception) -> str:
     return f"{type(error).__name__}: {text}"
 
 
-def take_inventory(config: Mapping[str, Any], gateway_url: str = "") -> Inventory:
+def take_inventory(
+    config: Mapping[str, Any], gateway_url: str = "", node_address: str = NODE_ADDRESS
+) -> Inventory:
     """Resolve one replica's config. Reads files only. Raises what Gym raises."""
     env_before = dict(os.environ)
     head = {"port": _UNASSIGNED_PORT, **config.get(HEAD, {})}
-    # The head server hands out the config, keys included, to anyone who asks.
     stand_ins = _stand_ins(config)
-    parsed = parse({**config, **stand_ins, HEAD: {**head, "host": "127.0.0.1"}})
+    # The head server hands out the config, keys included.
+    parsed = parse({**config, **stand_ins, HEAD: {**head, "host": LOOPBACK}})
+    server_key = take_server_key(parsed)
     reuse_venvs = bool(parsed.skip_venv_if_present)
     # Gym would take a half-built venv for a finished one; `venvs.py` decides instead.
     parsed.skip_venv_if_present = False
@@ -103,6 +116,7 @@ def take_inventory(config: Mapping[str, Any], gateway_url: str = "") -> Inventor
         elif not parsed[name] or any(key in _TYPES for key in parsed[name]):
             idle.append(str(name))
     parsed.skip_venv_if_present = reuse_venvs
+    servers = choose_hosts(parsed, servers, node_address)
     relays = _relays(servers)
     fronts, sources, refused = _routes(parsed, servers)
     fronts = {route: relays.get(front, front) for route, front in fronts.items()}
@@ -113,7 +127,7 @@ def take_inventory(config: Mapping[str, Any], gateway_url: str = "") -> Inventor
         node = parsed[server.name][server.type][server.implementation]
         node.port = port_mark(relays.get(server.name, server.name))
         if server.name in relays:
-            node.host = servers[relays[server.name]].host
+            node.host = servers[relays[server.name]].address
     parsed[HEAD].port = port_mark(HEAD)
     parsed.disallowed_ports = [port_mark(name) for name in (HEAD, *servers) if name not in relays]
     env = {name: value for name, value in os.environ.items() if env_before.get(name) != value}
@@ -136,6 +150,7 @@ def take_inventory(config: Mapping[str, Any], gateway_url: str = "") -> Inventor
         relays=relays,
         collector=read_collector(parsed, servers, fronts),
         yaml=OmegaConf.to_yaml(parsed),
+        server_key=server_key,
     )
     if stand_ins:
         without_policy, dormant = _lacking_policy(parsed, inventory)
@@ -213,7 +228,7 @@ def _server(name: str, parsed: DictConfig) -> Server | None:
         implementation=implementation,
         entrypoint=values["entrypoint"],
         folder=folder and str(folder),
-        host=values.get("host") or parsed.get("default_host") or "127.0.0.1",
+        host=values.get("host") or patches.UNCHOSEN_HOST,
         port=_pinned(values.get("port")),
         num_workers=int(values.get("num_workers") or 1),
         uses_ray=ray_use.submits_tasks(script) if script and ray_enabled is None else bool(ray_enabled),

@@ -5,23 +5,25 @@ import contextlib
 import json
 import os
 import pickle
-import tempfile
+import secrets
 import time
 from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from shardgym.backends.addresses import LOOPBACK
 from shardgym.backends.base import RESOURCES, BackendContext, StartCrashError, StartError
 from shardgym.backends.models import JUDGING, ROW_HEADER
 from shardgym.backends.nemo_gym.in_gym import KNOWN_VERSIONS
-from shardgym.backends.nemo_gym.inventory import HEAD, Inventory, Server
-from shardgym.backends.nemo_gym.patches import CARRY_VARIABLE, RESOURCES_VARIABLE
-from shardgym.backends.nemo_gym.ports import PortBook, listens
+from shardgym.backends.nemo_gym.inventory import HEAD, KEY_CHARACTERS, Inventory, Server
+from shardgym.backends.nemo_gym.patches import CARRY_VARIABLE, DOOR_VARIABLE, RESOURCES_VARIABLE
+from shardgym.backends.nemo_gym.ports import PortBook, accepts, is_guarded, listens
 from shardgym.backends.nemo_gym.problems import find_problems, ray_mismatch
 from shardgym.backends.nemo_gym.venvs import PER_SERVER, Interpreter, main_interpreter, prepare_venv
 from shardgym.process.child import Child, spawn
 from shardgym.process.forking import ForkServer
+from shardgym.process.memory_files import memory_file
 
 _IN_GYM = "shardgym.backends.nemo_gym.in_gym"
 _IN_HEAD = "shardgym.backends.nemo_gym.in_head"
@@ -52,6 +54,7 @@ class Stack:
         self._hazard: str | None = None
         self._hosts: dict[str, str] = {}
         self._ports: dict[str, int] = {}
+        self._keys: dict[str, str] = {}
         self._pythons: dict[str, Interpreter] = {}
         self._parent_of: dict[str, ForkServer] = {}
         # Gym sets these from its working directory at import; the servers must inherit one value.
@@ -78,15 +81,13 @@ class Stack:
         """Set `inventory`. Raises `StartError` with every problem of the config."""
         context = self._context
         config = {"policy_api_key": "unused", **_NO_LIMITS, **context.config}
-        if config.get("use_absolute_ip") or not config.get("default_host"):
-            config["default_host"] = context.node_address
         # Without this, each server that uses Ray starts a cluster of its own.
         config.setdefault("ray_head_node_address", context.cluster_address)
         parent = self._parents[self._main]
-        with tempfile.TemporaryFile() as file:
+        with memory_file() as file:
             child = parent.fork(
                 f"{_IN_GYM}:resolve",
-                [config, context.peers, context.gateway_url],
+                [config, context.peers, context.gateway_url, context.node_address],
                 log=context.log_dir / "resolve.log",
                 pass_fds=[file.fileno()],
             )
@@ -122,9 +123,10 @@ class Stack:
             name: self._parent(self._pythons[name]) for name in self._choose_forked(self._pythons)
         }
         self._parent_of[HEAD] = self._parents[self._main]
-        self._hosts = {
-            **{name: server.host for name, server in self.inventory.launched.items()},
-            HEAD: "127.0.0.1",
+        servers = self.inventory.launched
+        self._hosts = {**{name: server.address for name, server in servers.items()}, HEAD: LOOPBACK}
+        self._keys = {
+            name: secrets.token_hex(KEY_CHARACTERS // 2) for name in servers if servers[name].needs_key
         }
         taken: set[int] = set()
         while True:
@@ -209,17 +211,36 @@ class Stack:
                     if "address already in use" in child.log_tail().lower():
                         raise _PortTakenError(name, ports[name])
                     raise await self._death(f"Server {name}", child, self._parent_of.get(name))
-                if name in waiting and child.pid and await _accepts(hosts[name], ports[name]):
+                if name in waiting and child.pid and await accepts(hosts[name], ports[name]):
                     if listens(child.pid, ports[name]):
-                        waiting.remove(name)
-                    elif await _accepts(hosts[name], ports[name]):  # Not ours, which has just died.
+                        if await self._is_shut(name):
+                            waiting.remove(name)
+                    elif await accepts(hosts[name], ports[name]):  # Not ours, which has just died.
                         raise _PortTakenError(name, ports[name])
+
+    async def _is_shut(self, name: str) -> bool:
+        """Whether strangers on other hosts are known to be kept out. Raises `StartError` if they are not."""
+        server = self.inventory.servers.get(name)
+        guarded = (
+            server is None or not server.is_open or await is_guarded(self._hosts[name], self._ports[name])
+        )
+        if guarded is False:
+            raise StartError(
+                f"Server {name} would serve any host that asks, as it does not run on Gym's uvicorn, where we "
+                "guard it. Start it with run_webserver(), or set its host to 127.0.0.1."
+            )
+        return bool(guarded)
 
     def _start(self, name: str) -> Child:
         inventory, parent = self.inventory, self._parent_of.get(name)
         server = inventory.servers.get(name)
-        config = inventory.render(self._ports, for_models=server is not None and server.is_model)
-        env = {**inventory.env, "NEMO_GYM_CONFIG_DICT": config}
+        keys = [key for key in (self._keys.get(name), inventory.server_key) if key and server]
+        hidden = list(filter(None, (self._context.gateway_url.rpartition("/")[2], inventory.server_key)))
+        env = {
+            **inventory.env,
+            "NEMO_GYM_CONFIG_DICT": inventory.render(name, self._ports, self._keys),
+            DOOR_VARIABLE: json.dumps([self._ports[name], keys, hidden]),
+        }
         log = self._context.log_dir / f"{name.replace('/', '_')}.log"
         if server is None:
             instances = [self._instance(each, self._ports[each.name]) for each in inventory.launched.values()]
@@ -273,15 +294,3 @@ class Stack:
         for parent in self._parents.values():
             parent.close()
         self._book.release()
-
-
-async def _accepts(host: str, port: int) -> bool:
-    try:
-        async with asyncio.timeout(1):
-            transport, _ = await asyncio.get_running_loop().create_connection(asyncio.Protocol, host, port)
-    except OSError:
-        return False
-    # A port in the ephemeral range can connect to itself.
-    echo = transport.get_extra_info("sockname") == transport.get_extra_info("peername")
-    transport.abort()
-    return not echo
