@@ -100,6 +100,26 @@ def test_plain_and_remote_classes_start_inside_and_outside_a_group(ray, worker_c
         ray.kill(actors[-1])
 
 
+def test_an_actor_keeps_its_class_and_options_and_may_be_given_a_pool(ray):
+    @ray.remote(num_cpus=0.5, max_restarts=1, concurrency_groups={"io": 1})
+    class Judge:
+        async def __init__(self, pool):
+            self.pool = pool
+
+        @ray.method(num_returns=2, concurrency_group="io")
+        async def score(self, item):
+            return type(self).__name__, (await self.pool.asubmit(item)).value
+
+    with sg.WorkerPool(abs) as pool:
+        judge = launcher.build_actor(Judge, pool)
+        try:
+            assert ray.get(judge.score.remote(-1), timeout=60) == ["Judge", 1]
+        finally:
+            ray.kill(judge)
+        with pytest.raises(TypeError, match="pool"):
+            launcher.build_actor(Judge)
+
+
 def test_a_request_that_its_bundle_cannot_hold_is_a_typed_error(ray, worker_cls):
     group = group_of(ray, {"CPU": 2}, {"CPU": 1})
     for cls, options, words in [

@@ -5,10 +5,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from shardgym.cluster.ray import private
 from shardgym.config import arguments
 from shardgym.config.fields import shown
 from shardgym.cpu_actors.cursor import ALL_REMAINING, BundleCursor
-from shardgym.cpu_actors.launcher import START_TIMEOUT_SECONDS, CPUActorLauncher, bundles_of, fit, launch
+from shardgym.cpu_actors.launcher import (
+    START_TIMEOUT_SECONDS,
+    CPUActorLauncher,
+    ask_head,
+    bundles_of,
+    fit,
+    launch,
+)
 from shardgym.errors import ShardConfigError
 
 if TYPE_CHECKING:
@@ -75,8 +83,8 @@ class AutoCPUWorkers:
         arguments.positive("start_timeout", start_timeout, zero=True)
         declared = ray_groups.declared_resources(remote_class)
         extras = {name: amount for name, amount in declared.items() if name not in ("CPU", "memory")}
-        specs = bundles_of(pg)
-        seating = cls._seating(ray_groups.group_id(pg), len(specs))
+        specs = bundles_of(pg, start_timeout)
+        seating = cls._seating(ray_groups.group_id(pg), len(specs), start_timeout)
         bundles = seating.cursor.claim(num_workers, start_bundle_idx)
         try:
             seats = [(bundle, fit(extras, specs, bundle)) for bundle in bundles]
@@ -93,6 +101,7 @@ class AutoCPUWorkers:
         """Kill the workers, and make their bundles free. An actor that holds no bundle is left alone."""
         from shardgym.cluster.ray import groups as ray_groups
 
+        private.refuse_client()
         listed = list(workers) if isinstance(workers, Iterable) else [workers]
         for worker in listed:
             if ray_groups.actor_id(worker) is None:
@@ -100,20 +109,26 @@ class AutoCPUWorkers:
                     f"release takes a list of actor handles, and got {shown(worker)} in it."
                 )
         with cls._lock:
-            for worker in listed:
-                key = ray_groups.actor_id(worker)
-                for seating in cls._groups.values():
-                    if key in seating.bundles:
-                        ray_groups.kill([worker])
-                        seating.cursor.release([seating.bundles.pop(key)])
+            seated = [
+                (worker, seating.cursor, seating.bundles.pop(key))
+                for worker, key in zip(listed, map(ray_groups.actor_id, listed), strict=True)
+                for seating in cls._groups.values()
+                if key in seating.bundles
+            ]
+        ray_groups.kill([worker for worker, _, _ in seated])
+        for _, cursor, bundle in seated:
+            cursor.release([bundle])
 
     @classmethod
-    def _seating(cls, group_id: str, size: int) -> _Seating:
+    def _seating(cls, group_id: str, size: int, start_timeout: float) -> _Seating:
         from shardgym.cluster.ray import groups as ray_groups
 
         with cls._lock:
-            if group_id not in cls._groups:
-                for removed in cls._groups.keys() - ray_groups.live_groups().keys():
-                    del cls._groups[removed]
-                cls._groups[group_id] = _Seating(BundleCursor(size))
-            return cls._groups[group_id]
+            known = set(cls._groups)
+        removed = (
+            set() if group_id in known else known - ask_head(ray_groups.live_groups, start_timeout).keys()
+        )
+        with cls._lock:
+            for key in removed:
+                cls._groups.pop(key, None)
+            return cls._groups.setdefault(group_id, _Seating(BundleCursor(size)))

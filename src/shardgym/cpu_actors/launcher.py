@@ -1,17 +1,19 @@
 """Placement groups for CPU workers, and plain actors inside or outside them."""
 
 import contextlib
+import functools
 import threading
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from shardgym.cluster import exit_hooks
+from shardgym.cluster import exit_hooks, head
 from shardgym.cluster.embedded.connecting import ClusterUse, connect
 from shardgym.cluster.protocol import ClusterError
+from shardgym.cluster.ray import departure, private
 from shardgym.config import arguments
 from shardgym.config.fields import shown
 from shardgym.cpu_actors.cursor import BundleError, bundle_range
-from shardgym.errors import ShardConfigError, WorkerStartError
+from shardgym.errors import PoolTimeoutError, ShardConfigError, WorkerStartError
 from shardgym.placement.fit import Demand
 from shardgym.placement.packing import pack
 from shardgym.placement.resources import Resources
@@ -20,6 +22,8 @@ from shardgym.runtime.worker_bundles import group_wait_seconds, never_fits, rese
 
 if TYPE_CHECKING:
     from shardgym.config.resources import CPUResourcesConfig
+
+T = TypeVar("T")
 
 START_TIMEOUT_SECONDS = 600.0
 
@@ -36,8 +40,8 @@ class CPUActorLauncher:
         """
         demand = Demand.of("worker", config)
         seconds = group_wait_seconds(pg_ready_timeout)
-        _EmbeddedRoom.reclaim()
-        use = connect(demand.total)
+        _EmbeddedRoom.reclaim(seconds)
+        use = connect(demand.total, seconds)
         try:
             group = _reserve(demand, seconds)
         except BaseException:
@@ -128,7 +132,7 @@ def _build(
     if actor_memory is not None:
         asked["memory"] = arguments.size("actor_memory", actor_memory, zero=True)
     if pg is not None:
-        specs = bundles_of(pg)
+        specs = bundles_of(pg, start_timeout)
         bundles = bundle_range(len(specs), 0 if start_bundle_idx is None else start_bundle_idx, num_workers)
         seats = [(bundle, fit(asked, specs, bundle)) for bundle in bundles]
         return launch(remote_class, args, kwargs, pg, seats, start_timeout)
@@ -136,8 +140,8 @@ def _build(
         raise BundleError("A bundle index was given without a placement group. Give pg= too.")
     demand = Demand.of_workers("worker", num_workers, Resources.from_ray({"CPU": 1, **asked}), "SPREAD")
     with contextlib.ExitStack() as undo:
-        undo.callback(connect(demand.total).release)
-        _refuse_the_impossible(demand)
+        undo.callback(connect(demand.total, start_timeout).release)
+        ask_head(lambda: _refuse_the_impossible(demand), start_timeout)
         actors = launch(remote_class, args, kwargs, None, [(-1, demand.need)] * num_workers, start_timeout)
         undo.pop_all()
     return actors
@@ -163,12 +167,16 @@ class _EmbeddedRoom:
                 cls._uses[ray_groups.group_id(group)] = use
 
     @classmethod
-    def reclaim(cls) -> None:
+    def reclaim(cls, seconds: float) -> None:
         with cls._lock:
             if cls._uses and exit_hooks.ray_is_connected():
                 from shardgym.cluster.ray import groups as ray_groups
 
-                for removed in cls._uses.keys() - ray_groups.live_groups().keys():
+                try:
+                    live = head.ask(ray_groups.live_groups, seconds)
+                except head.SilentHeadError as error:
+                    raise PoolTimeoutError(f"The placement group was not made. {error}") from None
+                for removed in cls._uses.keys() - live.keys():
                     cls._uses.pop(removed).release()
 
 
@@ -191,13 +199,26 @@ def _refuse_the_impossible(demand: Demand) -> None:
         raise never_fits(demand, explain(demand.bundles, nodes, demand.strategy))
 
 
-def bundles_of(pg: Any) -> list[dict[str, float]]:
+def ask_head(function: Callable[[], T], start_timeout: float) -> T:
+    """The result of a step of a launch. Raises `WorkerStartError` if Ray's head is silent."""
+    try:
+        return head.ask(function, start_timeout)
+    except head.SilentHeadError as error:
+        raise WorkerStartError(f"The workers were not started. {error}") from None
+
+
+def bundles_of(pg: Any, start_timeout: float) -> list[dict[str, float]]:
     """The resources of each bundle. Raises `BundleError` for anything but a live placement group."""
     from shardgym.cluster.ray import groups as ray_groups
 
+    private.refuse_client()
     if not ray_groups.is_group(pg):
         raise BundleError(f"pg must be a Ray placement group, not {shown(pg)}.")
-    specs = ray_groups.live_bundles(pg) if exit_hooks.ray_is_connected() else None
+    specs = (
+        ask_head(lambda: ray_groups.live_bundles(pg), start_timeout)
+        if exit_hooks.ray_is_connected()
+        else None
+    )
     if specs is None:
         raise BundleError("The placement group was removed, or its cluster is gone. Build a new one.")
     return specs
@@ -225,12 +246,16 @@ def launch(
     start_timeout: float,
 ) -> list[Any]:
     """An actor for each bundle and size in `seats`, or none at all. Raises `WorkerStartError`."""
+    from shardgym.cluster.ray import cpu_class
     from shardgym.cluster.ray import groups as ray_groups
 
+    private.bound_farewell(head.tell)
+    departure.watch(CPUActorLauncher)  # For good, as the caller ends the actors with Ray's own calls.
+    start = functools.partial(ray_groups.start_actor, cpu_class.prepared(remote_class), args, kwargs)
     actors: list[Any] = []
     try:
         for bundle, need in seats:
-            actors.append(ray_groups.start_actor(remote_class, args, kwargs, need, pg, bundle))
+            actors.append(ask_head(functools.partial(start, need, pg, bundle), start_timeout))
         try:
             late = ray_groups.wait_until_built(actors, start_timeout) if start_timeout else []
         except ClusterError as error:

@@ -7,9 +7,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from shardgym.cluster import exit_hooks
+from shardgym.cluster import exit_hooks, head
 from shardgym.cluster.embedded.connecting import connect
 from shardgym.cluster.protocol import ClusterError
+from shardgym.cluster.ray import private
 from shardgym.config.fields import shown
 from shardgym.cpu_actors.capacity import Capacity, shortfall
 from shardgym.errors import CPUCapacityError, ShardConfigError
@@ -68,7 +69,10 @@ class CPUResourceManager:
         logger.info("%s", _report([*demands, *unplaced], capacity))
 
     def _register_all(
-        self, pools: Mapping[str, "CPUResourcesConfig"], nodes: Sequence[Node] | None = None
+        self,
+        pools: Mapping[str, "CPUResourcesConfig"],
+        nodes: Sequence[Node] | None = None,
+        seconds: float = 0,
     ) -> dict[str, "CPUResourcesConfig"]:
         with self._lock:
             added: dict[str, CPUResourcesConfig] = {}
@@ -81,7 +85,9 @@ class CPUResourceManager:
                     repeat += 1
                     used = f"{name}#{repeat}"
                 added[used] = config.model_copy()
-            self._check(self._pools | added, f"Cannot register the CPU pool {', '.join(added)}.", nodes)
+            self._check(
+                self._pools | added, f"Cannot register the CPU pool {', '.join(added)}.", nodes, seconds
+            )
             self._pools |= added
             return added
 
@@ -90,9 +96,13 @@ class CPUResourceManager:
             self._pools = {name: pool for name, pool in self._pools.items() if added.get(name) is not pool}
 
     def _check(
-        self, pools: Mapping[str, "CPUResourcesConfig"], headline: str, nodes: Sequence[Node] | None = None
+        self,
+        pools: Mapping[str, "CPUResourcesConfig"],
+        headline: str,
+        nodes: Sequence[Node] | None = None,
+        seconds: float = 0,
     ) -> None:
-        capacity, unplaced = self._survey() if nodes is None else (_capacity_of(nodes), [])
+        capacity, unplaced = self._survey(seconds) if nodes is None else (_capacity_of(nodes), [])
         demands = [*(Demand.of(name, config) for name, config in pools.items()), *unplaced]
         found = fit(demands, capacity.for_pools())
         if not found.proven:
@@ -103,22 +113,25 @@ class CPUResourceManager:
                 "Lower num_workers, num_cpus_per_worker or cpu_memory_per_worker, or add nodes."
             )
 
-    def _survey(self) -> tuple[Capacity, list[Demand]]:
+    def _survey(self, seconds: float = 0) -> tuple[Capacity, list[Demand]]:
         """The cluster now, and the bundles of accelerators and shards that still wait for a node."""
+        private.refuse_client()
         if not exit_hooks.ray_is_connected():
             if os.environ.get("RAY_ADDRESS", "").strip() in ("", "local"):
                 raise ClusterError(
                     "CPUResourceManager checks pools against a Ray cluster, and none is connected. "
                     "Call ray.init() first, or set RAY_ADDRESS."
                 )
-            connect(Resources())
+            connect(Resources(), seconds)
+        private.bound_farewell(head.tell)
         from shardgym.cluster.ray import groups as ray_groups
         from shardgym.cluster.ray import state as ray_state
 
         accelerators: dict[str, Resources] = {}
         shards: dict[str, Resources] = {}
         unplaced: list[Demand] = []
-        for key, group in ray_groups.live_groups().items():
+        groups, nodes = head.ask(lambda: (ray_groups.live_groups(), ray_state.live_nodes()), seconds)
+        for key, group in groups.items():
             if group.holds_shards or key in self._accelerator_ids:
                 held = shards if group.holds_shards else accelerators
                 waiting: Counter[Resources] = Counter()
@@ -131,7 +144,7 @@ class CPUResourceManager:
                 unplaced += [
                     Demand.of_workers(name, number, need, group.strategy) for need, number in waiting.items()
                 ]
-        return Capacity(ray_state.live_nodes(), accelerators, shards), unplaced
+        return Capacity(nodes, accelerators, shards), unplaced
 
 
 def _group_ids(groups: Any) -> frozenset[str]:
@@ -197,13 +210,13 @@ def register_cpu_resources(name: str, config: "CPUResourcesConfig") -> str:
 
 
 def register_plan_pools(
-    pools: Mapping[str, "CPUResourcesConfig"], nodes: Sequence[Node] | None = None
+    pools: Mapping[str, "CPUResourcesConfig"], nodes: Sequence[Node] | None = None, seconds: float = 0
 ) -> Callable[[], None]:
     """Register all of a plan's pools or none, and return the undo. Blocks. Raises `CPUCapacityError`.
 
     They go to the manager of the process, or else to one of their own. For a cluster that is not Ray,
-    give its `nodes`: the pools must then fit into what is free.
+    give its `nodes`: the pools must then fit into what is free. `seconds` bounds the wait for Ray's head.
     """
     manager = get_cpu_resource_manager() or CPUResourceManager()
-    added = manager._register_all(pools, nodes) if pools else {}
+    added = manager._register_all(pools, nodes, seconds) if pools else {}
     return lambda: manager._withdraw(added)

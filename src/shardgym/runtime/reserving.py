@@ -11,6 +11,7 @@ from shardgym.placement.fit import Demand, fit
 from shardgym.placement.packing import pack
 from shardgym.placement.resources import NODE_ID_LABEL, Bundle, Node
 from shardgym.placement.shortfall import explain
+from shardgym.runtime.head_deadline import HeadDeadline
 
 logger = logging.getLogger(__name__)
 
@@ -56,12 +57,14 @@ async def reserve(
     """Reserve the bundles on usable nodes, leaving room for those `beside` them if that can be done.
 
     Ray releases only whole groups. So bundles that may be given back one by one are reserved `apart`.
-    Raises `NoRoomError`, and then holds nothing.
+    Raises `NoRoomError`, and then holds nothing; or `ClusterError`, and the caller then closes the session.
     """
     loop = asyncio.get_running_loop()
     deadline = loop.time() + timeout_seconds
     bundles, strategy = demand.bundles, demand.strategy
-    claim = _Claim(cluster, strategy, purpose)
+    # A replica that moves has a deadline of its own, and outwaits a head that is away for a while.
+    head = cluster if wait_for_nodes else HeadDeadline(cluster, deadline)
+    claim = _Claim(head, strategy, purpose)
     patience = _FIRST_PATIENCE_SECONDS
     fresh = False
     told = False
@@ -73,7 +76,7 @@ async def reserve(
 
     try:
         while True:
-            everyone = await cluster.nodes()
+            everyone = await head.nodes()
             nodes = [node for node in everyone if usable(node)]
             by_id = {node.id: node for node in nodes}
             if (ids := await claim.wait(0)) is not None:
@@ -86,7 +89,7 @@ async def reserve(
                 ideal = None
             else:
                 ideal = pack(bundles, nodes, strategy)
-                if ideal.impossible and not wait_for_nodes and not await cluster.autoscales():
+                if ideal.impossible and not wait_for_nodes and not await head.autoscales():
                     raise NoRoomError(explain(bundles, nodes, strategy), impossible=True)
             cpu_only = ideal is None or (
                 ideal.node_ids is not None and not _strays(bundles, ideal.node_ids, by_id)
@@ -158,7 +161,7 @@ def _open_requests(
 class _Claim:
     """The reservations for one list of requests, which are not ours to keep yet."""
 
-    def __init__(self, cluster: Cluster, strategy: str, purpose: Purpose) -> None:
+    def __init__(self, cluster: Cluster | HeadDeadline, strategy: str, purpose: Purpose) -> None:
         self._cluster = cluster
         self._strategy = strategy
         self._purpose = purpose

@@ -4,6 +4,7 @@ import contextlib
 import os
 from typing import Any
 
+from shardgym.cluster.head import SilentHeadError
 from shardgym.cluster.protocol import Cluster, Purpose
 from shardgym.config import arguments
 from shardgym.errors import CPUCapacityError, PoolTimeoutError
@@ -27,6 +28,10 @@ async def reserve_for_workers(cluster: Cluster, demand: Demand, seconds: float, 
     """A placed group. Raises `CPUCapacityError` or `PoolTimeoutError`, and then holds nothing."""
     try:
         return (await reserve(cluster, demand, seconds, purpose=purpose)).reservation
+    except SilentHeadError as error:
+        raise PoolTimeoutError(
+            f"The placement group for {demand.workers} CPU worker(s) was not made. {error}"
+        ) from None
     except NoRoomError as error:
         if error.impossible:
             raise never_fits(demand, str(error)) from None

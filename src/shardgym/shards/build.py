@@ -128,7 +128,7 @@ def _connect(
 
     need = total_need([bundle for demand in demands_of(plan, layouts) for bundle in demand.bundles])
     try:
-        use = connect(need)
+        use = connect(need, plan.placement_timeout)
     except ClusterError as error:
         raise setup_errors.not_placed(plan, layouts, error) from None
     undo.callback(use.release)
@@ -147,6 +147,6 @@ def _register_pools(
     from shardgym.cpu_actors.manager import register_plan_pools
 
     try:
-        return register_plan_pools(plan.cpu_pools, nodes)
+        return register_plan_pools(plan.cpu_pools, nodes, plan.placement_timeout)
     except RuntimeError as error:
         raise setup_errors.not_placed(plan, layouts, error) from error

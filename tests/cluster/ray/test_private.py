@@ -126,6 +126,29 @@ def test_the_signs_of_an_autoscaler(ray_cluster):
         internal_kv._internal_kv_del(ray_constants.DEBUG_AUTOSCALING_STATUS)
 
 
+def test_a_drivers_ways_in_and_out(ray_cluster):
+    script = """
+import os, sys, ray
+from ray._private import ray_constants, worker
+
+private.refuse_client()
+seen = []
+worker._maybe_modify_runtime_env = lambda *_: seen.append(ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV)
+private.init_in_place(private.latest_address(), _node_ip_address="127.0.0.1")
+assert seen == [False] and ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV
+assert len(private.node_sockets()) == 2 and all(map(os.path.exists, private.node_sockets()))
+assert private.plain_class(ray.remote(type("Judge", (), {}))).__bases__ == (object,)
+assert private.visibility_variable("GPU") == "CUDA_VISIBLE_DEVICES" and not private.visibility_variable("zone")
+farewells = []
+for _ in range(2):
+    private.bound_farewell(lambda call: farewells.append(call()))
+sys.excepthook(ValueError, ValueError(), None)
+ray.shutdown()
+assert len(farewells) == 3
+"""
+    holds(script, env={"RAY_ADDRESS": ray_cluster.address})
+
+
 def test_the_count_of_gpus():
     script = """
 from ray._private.accelerators import get_accelerator_manager_for_resource as manager

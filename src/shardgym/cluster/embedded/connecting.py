@@ -3,11 +3,9 @@
 import logging
 import math
 import os
-import socket
 import threading
-from urllib.parse import urlsplit
 
-from shardgym.cluster import exit_hooks
+from shardgym.cluster import exit_hooks, head
 from shardgym.cluster.embedded.local import LocalCluster
 from shardgym.cluster.protocol import ClusterError
 from shardgym.cluster.ray import private
@@ -49,16 +47,23 @@ class ClusterUse:
                 cluster.shutdown()
 
 
-def connect(need: Resources, address: str | None = None) -> ClusterUse:
-    """Make sure that Ray is connected. An embedded cluster gets room for `need`. Raises `ClusterError`."""
+def connect(need: Resources, deadline_seconds: float = 0) -> ClusterUse:
+    """Make sure that Ray is connected. An embedded cluster gets room for `need`. Raises `ClusterError`.
+
+    A head that is to be joined is waited for no longer than the caller's deadline, if it has one.
+    """
+    private.refuse_client()
     with _Embedded.lock:
         if _Embedded.cluster is None:
-            address = address or os.environ.get("RAY_ADDRESS", "").strip()
+            address = os.environ.get("RAY_ADDRESS", "").strip()
             if exit_hooks.ray_is_connected():
+                private.bound_farewell(head.tell)
                 return ClusterUse(need, embedded=False)
             # To Ray, `local` means a new cluster on this machine.
             if address not in ("", "local"):
-                _join(address)
+                private.refuse_client(address)
+                _join(address, deadline_seconds)
+                private.bound_farewell(head.tell)
                 return ClusterUse(need, embedded=False)
             node = _node_for(need, private.gpus_here() if need.gpus else 0)
             _Embedded.cluster = LocalCluster([node.to_ray()])
@@ -83,21 +88,13 @@ def _node_for(need: Resources, gpus: int) -> Resources:
     return Resources(cpus, gpus, max(need.memory, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")))
 
 
-def _join(address: str) -> None:
-    import ray
-
+def _join(address: str, deadline_seconds: float) -> None:
+    seconds = min(head.patience(deadline_seconds), _CONNECT_TIMEOUT_SECONDS)
     remedy = "Check the address and that the cluster runs, or give none for an embedded cluster."
-    if address.startswith("ray://"):
-        raise ClusterError(
-            f"{address} is a Ray Client address. Run on a node of the cluster, with its head's address."
-        )
     try:
-        if address != "auto":
-            # Ray itself would retry a dead address for many minutes.
-            parts = urlsplit(f"//{address}")
-            if parts.port is None:
-                raise ValueError("an address has the form HOST:PORT")
-            socket.create_connection((parts.hostname, parts.port), _CONNECT_TIMEOUT_SECONDS).close()
-        ray.init(address, logging_level=logging.WARNING)
+        # Ray itself would retry a dead address for many minutes.
+        head.knock(private.latest_address() if address == "auto" else address, seconds)
+        private.init_in_place(address)
     except Exception as error:
-        raise ClusterError(f"Cannot join Ray at {address}: {error}. {remedy}") from error
+        why = f"its head has not answered for {seconds:g} s" if isinstance(error, TimeoutError) else error
+        raise ClusterError(f"Cannot join Ray at {address}: {why}. {remedy}") from error

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import itertools
 import json
-import logging
 import os
 import secrets
 import select
@@ -18,8 +17,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from shardgym.cluster import exit_hooks
+from shardgym.cluster.head import tell
 from shardgym.cluster.protocol import ClusterError
-from shardgym.cluster.ray import private
+from shardgym.cluster.ray import departure, private
 from shardgym.config.fields import Section, did_you_mean
 from shardgym.errors import ConfigProblem, ShardConfigError
 from shardgym.process.child import Child
@@ -49,6 +49,7 @@ class LocalCluster:
         if isinstance(nodes, Mapping) or not nodes:
             raise ShardConfigError("local_cluster takes a non-empty list of nodes, such as [{'CPU': 4}].")
         head, *others = node_options(nodes)
+        private.refuse_client()
         if exit_hooks.ray_is_connected():
             raise ClusterError("This process is already connected to Ray. Call ray.shutdown() first.")
         self.address = ""
@@ -96,7 +97,9 @@ class LocalCluster:
             self._await_node(*booting)
         self._undo.callback(ray.shutdown)
         with _own_sigterm_handler(), _one_exporter():
-            ray.init(self.address, logging_level=logging.WARNING, _node_ip_address="127.0.0.1")
+            private.init_in_place(self.address, _node_ip_address="127.0.0.1")
+        private.bound_farewell(tell)
+        departure.note_own_cluster()
         self._undo.callback(exit_hooks.run_all)
         atexit.register(self.shutdown)
         self._undo.callback(atexit.unregister, self.shutdown)

@@ -10,6 +10,7 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from shardgym.cluster import head
 from shardgym.cluster.protocol import Purpose
 from shardgym.cluster.ray import private
 from shardgym.cluster.ray.errors import translate
@@ -84,13 +85,13 @@ def remove_orphans() -> None:
     alive = private.live_worker_ids() if owners else ()
     for key, owner in owners.items():
         if owner not in alive:
-            remove(PlacementGroup(ray.PlacementGroupID.from_hex(key)))
+            ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(key)))
 
 
 def remove(group: Any) -> None:
     # With no Ray connected the group is gone already, and the call would start a cluster.
     if ray.is_initialized():
-        ray.util.remove_placement_group(group)
+        head.tell(lambda: ray.util.remove_placement_group(group))
 
 
 def is_actor_class(value: object) -> bool:
@@ -144,6 +145,5 @@ def actor_id(value: Any) -> str | None:
 
 
 def kill(actors: Sequence[Any]) -> None:
-    if ray.is_initialized():
-        for actor in actors:
-            ray.kill(actor)
+    if actors and ray.is_initialized():
+        head.tell(lambda: [ray.kill(actor) for actor in actors])

@@ -5,9 +5,15 @@ Ray is imported inside the functions, as some run in a process that must set it 
 
 import contextlib
 import json
+import logging
 import os
-from collections.abc import Collection, Iterator, Mapping
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
+
+from shardgym.cluster.protocol import ClusterError
+
+UV_RUN_VARIABLE = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
 
 # Ray's connection in this process.
 
@@ -18,6 +24,68 @@ def connection() -> object:
 
     # The first driver of each cluster has the same id.
     return (global_worker.node.session_name, global_worker.worker_id) if global_worker.connected else None
+
+
+def refuse_client(address: str = "") -> None:
+    """Raises `ClusterError` if this process is a Ray Client, or would become one at this address."""
+    client = sys.modules.get("ray.util.client")
+    if client is not None and client.ray.is_connected():
+        address = f"ray://{client.ray.get_context().client_worker._conn_str}"
+    if address.startswith("ray://"):
+        raise ClusterError(
+            f"{address} is a Ray Client address. Run on a node of the cluster, with its head's address."
+        )
+
+
+def init_in_place(address: str, **options: Any) -> None:
+    """`ray.init`, which under `uv run` would upload the working directory and run each actor in a copy."""
+    import ray
+    from ray._private import ray_constants
+
+    was_enabled = ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV
+    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = ray_constants.env_bool(UV_RUN_VARIABLE, False)
+    try:
+        ray.init(address, logging_level=logging.WARNING, **options)
+    finally:
+        ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = was_enabled
+
+
+def latest_address() -> str:
+    """What `auto` stands for. Raises `ConnectionError`."""
+    from ray._private import services
+
+    return str(services.canonicalize_bootstrap_address("auto"))
+
+
+def node_sockets() -> list[str]:
+    """The Unix sockets by whose end this process's node learns of its death."""
+    from ray._private.worker import global_worker
+
+    return [global_worker.node.raylet_socket_name, global_worker.node.plasma_store_socket_name]
+
+
+def bound_farewell(run: Callable[[Callable[[], object]], None]) -> None:
+    """Have `run` make the calls with which a driver leaves, in `ray.shutdown` and after an uncaught exception.
+
+    Each waits for the head, with no deadline.
+    """
+    from ray._private.state import state
+    from ray._private.worker import global_worker
+
+    class Subscriber:
+        def __init__(self, inner: Any) -> None:
+            self.bounded = inner
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(self.bounded, name)
+
+        def close(self) -> None:
+            run(self.bounded.close)
+
+    for name in ("gcs_error_subscriber", "gcs_log_subscriber"):
+        if (inner := getattr(global_worker, name, None)) is not None and not hasattr(inner, "bounded"):
+            setattr(global_worker, name, Subscriber(inner))
+    state.add_worker = lambda *args: run(lambda: type(state).add_worker(state, *args))  # type: ignore[method-assign]
 
 
 def is_actor_or_task() -> bool:
@@ -75,6 +143,14 @@ def gpus_here() -> int:
     return found if visible is None else min(found, len(visible))
 
 
+def visibility_variable(resource: str) -> str | None:
+    """The variable that selects this node's accelerators of a kind, such as `GPU`."""
+    from ray._private.accelerators import get_accelerator_manager_for_resource
+
+    manager = get_accelerator_manager_for_resource(resource)
+    return None if manager is None else manager.get_visible_accelerator_ids_env_var()
+
+
 # The state of the connected cluster. Ray's public state API needs its API server.
 
 
@@ -112,6 +188,11 @@ def autoscaler_node_types() -> Collection[str]:
 def declared_options(remote_class: Any) -> Mapping[str, Any]:
     """The arguments of the class's `ray.remote(...)`."""
     return dict(remote_class._default_options)
+
+
+def plain_class(remote_class: Any) -> Any:
+    """The class that `ray.remote` was given."""
+    return remote_class.__ray_actor_class__
 
 
 def actor_id(actor: Any) -> str:

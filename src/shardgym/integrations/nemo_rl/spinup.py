@@ -7,8 +7,9 @@ from typing import Any
 import ray
 
 from shardgym import ShardConfigError, ShardSetupError, build_sharded_gym_actors
+from shardgym.cluster.ray.private import refuse_client
 from shardgym.config.fields import Section
-from shardgym.errors import ConfigProblem
+from shardgym.errors import ConfigProblem, ShardGymError
 from shardgym.integrations.masking import FailureStreak, MaskingRule
 from shardgym.integrations.nemo_rl import experts, media, recipe
 from shardgym.integrations.nemo_rl.actor import end_with, new_actor
@@ -53,6 +54,10 @@ def spinup_nemo_gym_actor(
     plan = recipe.plan_of(block)
     if not ray.is_initialized():
         raise ShardSetupError("No Ray is connected. Call NeMo RL's init_ray() first.")
+    try:
+        refuse_client()
+    except ShardGymError as error:
+        raise ShardSetupError(str(error)) from None
     plan = recipe.with_gym_venv(plan)
     if block.get("dry_run"):
         build_sharded_gym_actors(

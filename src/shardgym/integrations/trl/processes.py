@@ -1,7 +1,6 @@
 """One set of shards, or one pool, for all the processes of `accelerate`."""
 
 import contextlib
-import logging
 import os
 import pickle
 import socket
@@ -10,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from shardgym import ShardSet, WorkerPool
-from shardgym.cluster.ray.private import driver_settings
+from shardgym.cluster.ray.private import driver_settings, init_in_place, refuse_client
 from shardgym.errors import ShardSetupError
 from shardgym.outcome import Failure
 
@@ -87,11 +86,12 @@ def _accept(invitation: _Invitation, undo: contextlib.ExitStack) -> Any:
         )
     import ray
 
+    refuse_client()
     if not ray.is_initialized():
         loopback = {}
         if is_embedded:
             undo.enter_context(driver_settings(invitation.settings))
             loopback = {"_node_ip_address": "127.0.0.1"}
-        ray.init(invitation.address, logging_level=logging.WARNING, **loopback)
+        init_in_place(invitation.address, **loopback)
         undo.callback(ray.shutdown)
     return pickle.loads(invitation.copy)

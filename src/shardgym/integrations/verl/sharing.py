@@ -20,6 +20,7 @@ from typing import Any, ClassVar, TypeVar
 import ray
 
 from shardgym import ClosedError, Failure, Outcome, ShardConfigError, ShardGymError, ShardSetupError
+from shardgym.cluster.ray.private import refuse_client
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +73,8 @@ class Shared:
 
     @classmethod
     def of(cls, settings: object, start: Callable[[], Any]) -> "Shared":
-        """Raises `ShardConfigError` outside Ray."""
+        """Raises `ShardConfigError` outside Ray, and `ClusterError` in a Ray Client."""
+        refuse_client()
         if not ray.is_initialized():
             raise ShardConfigError(
                 "This process is not connected to Ray, as verl's actors are. "
