@@ -17,8 +17,9 @@ TAIL_BYTES = 16_384
 ECHO_BYTES = 2**20
 _READ_BYTES = 2**16
 _BACKLOG_BYTES = 8 * 2**20
-# The longest that one write to the disk holds up a child whose backlog is full, or the news of its end.
+# The longest that one write to the disk holds up a child whose backlog is full, and the news of its end.
 _PATIENCE_SECONDS = 0.25
+_LAST_PATIENCE_SECONDS = 1.0
 _HUNG_SECONDS = 5.0
 # A child that prints line by line would otherwise wake both threads for each.
 _READ_PAUSE_SECONDS = 0.002
@@ -66,7 +67,7 @@ class Scribe:
         with self._changed:
             self._closing = True
             self._changed.notify_all()
-            self._await_writer(lambda: not self._backlog and self._busy_since is None)
+            self._await_writer(lambda: not self._backlog and self._busy_since is None, _LAST_PATIENCE_SECONDS)
 
     def _keep_reading(self) -> None:
         poller = select.poll()
@@ -96,7 +97,7 @@ class Scribe:
             with contextlib.suppress(OSError):
                 os.pwrite(self._tail_fd, self._tail, 0)
         with self._changed:
-            if not self._await_writer(lambda: len(self._backlog) < _BACKLOG_BYTES):
+            if not self._await_writer(lambda: len(self._backlog) < _BACKLOG_BYTES, _PATIENCE_SECONDS):
                 del self._backlog[: len(data)]
                 self._dropped += len(data)
                 self._say_slow()
@@ -104,9 +105,9 @@ class Scribe:
             self._changed.notify_all()
         return len(data)
 
-    def _await_writer(self, is_done: Callable[[], bool]) -> bool:
+    def _await_writer(self, is_done: Callable[[], bool], seconds: float) -> bool:
         while not is_done():
-            left = (self._busy_since or time.monotonic()) + _PATIENCE_SECONDS - time.monotonic()
+            left = (self._busy_since or time.monotonic()) + seconds - time.monotonic()
             if left <= 0:
                 return False
             self._changed.wait(left)
