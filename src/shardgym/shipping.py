@@ -5,30 +5,63 @@ import dis
 import importlib.util
 import inspect
 import io
+import math
 import os
 import pickle
 import site
 import sys
 import threading
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 from shardgym.outcome import Failure
 
+#: The most that the pickle of one row, item, result or call's arguments may take.
+MOST_VALUE_BYTES = 256 * 2**20
+
 _CODE = (type, FunctionType, TypeVar)
 # A pickler's memo never shrinks, so one that has written more than this would be slow to use again.
 _MOST_REUSED_BYTES = 4096
+_LARGE_BYTES = 100_000
+
+
+class TooLargeError(ValueError):
+    """A value's pickle is above `MOST_VALUE_BYTES`. Its message says all that a failure needs."""
+
+
+class _Sink:
+    """Takes a pickle in parts. A large buffer comes as it is, so that refusing it costs no copy."""
+
+    __slots__ = ("parts", "size", "what")
+
+    def __init__(self, what: str | None = None) -> None:
+        self.parts: list[bytes | memoryview] = []
+        self.size = 0
+        self.what = what
+
+    def write(self, part: Any) -> None:
+        if type(part) is pickle.PickleBuffer:
+            part = part.raw()
+        self.size += len(part)
+        if self.size > MOST_VALUE_BYTES and self.what is not None:
+            self.parts.clear()
+            raise TooLargeError(
+                f"The {self.what} takes at least {math.ceil(self.size / 2**20)} MiB when pickled, and the limit "
+                f"is {MOST_VALUE_BYTES // 2**20} MiB. Put large data in a file or a store, and pass its name."
+            )
+        self.parts.append(part)
 
 
 class _DataPickler(pickle.Pickler):
     """Refuses a class or function of `__main__`, which is another module in the receiver."""
 
     def __init__(self) -> None:
-        self.parts: list[bytes] = []
-        super().__init__(SimpleNamespace(write=self.parts.append), 5)
+        self.sink = _Sink()
+        super().__init__(self.sink, 5)
 
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, _CODE) and value.__module__ == "__main__":
@@ -40,26 +73,51 @@ class _DataPickler(pickle.Pickler):
 _idle_picklers: list[_DataPickler] = []
 
 
-def dumps(value: object) -> bytes:
-    """Pickle a row or a result: quick for plain data, and complete for closures and `__main__`."""
+def dumps(value: object, what: str | None = None) -> bytes:
+    """Pickle a row or a result: quick for plain data, and complete for closures and `__main__`.
+
+    With `what`, the word for the value, it raises `TooLargeError` as soon as the limit is passed.
+    """
     try:
         pickler = _idle_picklers.pop()
     except IndexError:
         pickler = _DataPickler()
+    sink = pickler.sink
+    sink.what = what
     try:
         pickler.dump(value)
-        data = b"".join(pickler.parts)
+        data = b"".join(sink.parts)
     except (pickle.PicklingError, AttributeError, TypeError):
         pass
     else:
-        if len(data) <= _MOST_REUSED_BYTES:
-            pickler.parts.clear()
+        if sink.size <= _MOST_REUSED_BYTES:
+            sink.parts.clear()
+            sink.size = 0
             pickler.clear_memo()
             _idle_picklers.append(pickler)
         return data
     import cloudpickle
 
-    return bytes(cloudpickle.dumps(value, 5))
+    sink.parts.clear()
+    cloudpickle.dump(value, sink := _Sink(what), 5)
+    return b"".join(sink.parts)
+
+
+def dumps_parts(value: object) -> list[bytes | memoryview]:
+    """The pickle of plain data, in which each large payload is a part of its own, and has not been copied."""
+    pickle.dump(value, sink := _Sink(), 5)
+    return sink.parts
+
+
+def out_of_band(payloads: Sequence[Any]) -> list[Any]:
+    """Ray passes the large ones through shared memory uncopied. Repeats stay bytes, which pickle writes once.
+
+    They arrive as views, which have to pass through here again before they can be pickled.
+    """
+    if sum(map(len, filter(None, payloads))) <= _LARGE_BYTES:
+        return list(payloads)
+    large = Counter([id(each) for each in payloads if each and len(each) > _LARGE_BYTES])
+    return [pickle.PickleBuffer(each) if large[id(each)] == 1 else each for each in payloads]
 
 
 def dumps_code(value: object) -> bytes:
@@ -122,6 +180,8 @@ def failure_of(error: BaseException, words: str) -> Failure:
     if from_signal_handler(error):
         raise error
     failure = Failure.from_exception(error)
+    if isinstance(error, TooLargeError):
+        return failure
     return replace(failure, message=f"{words}: {failure.message}")
 
 

@@ -142,7 +142,7 @@ def test_holders_take_turns_at_leases(cluster, start):
     order = []
 
     async def hold(name, pool):
-        async with pool.lease() as worker:
+        async with pool.lease(wait_timeout=1e6) as worker:  # Time races on until the holder's first call.
             order.append(name)
             assert (await worker.arun({"sleep": 5})).ok
 

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 from shardgym.cluster.loop_thread import LoopThread
 from shardgym.runtime.ledger import Ledger, Row, settle
+from shardgym.runtime.read_ahead import ReadAhead
 from shardgym.runtime.streams import Stream
 
 
@@ -18,6 +19,10 @@ class InTens(Stream):
         Row(self, index, b"").result = pickle.dumps(value)
         if len(self.open_rows) == 10:
             settle(list(self.open_rows.values()))
+        return 0
+
+    def queue_again(self, rows):
+        pass
 
     def count(self, rows, outcomes):
         pass
@@ -34,6 +39,6 @@ def test_a_source_that_turns_slow_does_not_hold_back_outcomes_that_are_there(mon
     now = 0
     monkeypatch.setattr("shardgym.runtime.streams.time", SimpleNamespace(monotonic=lambda: now))
     engine = SimpleNamespace(loop_thread=LoopThread.shared(), ledger=Ledger(), closed=False, cancel=id)
-    stream = InTens(engine, source(), None, None).outcomes()
+    stream = InTens(engine, source(), None, None, ReadAhead.for_replicas(1)).outcomes()
     assert [next(stream).value for _ in range(30)] == list(range(30))
     assert now == 2  # One slow row before each of the later two batches.

@@ -2,6 +2,8 @@
 
 import math
 
+from shardgym.runtime.read_ahead import MOST_HELD_BYTES
+
 # A trip to an actor costs up to 4 ms on a busy machine, so a batch of this length spends under 1% on it.
 _BATCH_SECONDS = 0.5
 # While holders share the workers, an item of one may have to wait for a batch of another.
@@ -9,7 +11,6 @@ _CONTENDED_BATCH_SECONDS = 0.05
 # A batch that is shorter than this is not worth splitting for the sake of balance.
 _SHORT_BATCH_SECONDS = 0.02
 _MOST_ITEMS = 4096
-_MOST_UNREAD_BYTES = 256 * 2**20
 _LEAST_BUDGET_SECONDS = 0.02
 _MOST_BUDGET_SECONDS = 0.75
 
@@ -47,5 +48,5 @@ class Pace:
 
     def window(self) -> int:
         """How many items of one stream keep every worker in full batches, unless their results would pile up."""
-        affordable = int(_MOST_UNREAD_BYTES / self._workers / max(self._result_bytes, 1))
+        affordable = int(MOST_HELD_BYTES / self._workers / max(self._result_bytes, 1))
         return self._workers * max(2, min(4 * self._items_in(_BATCH_SECONDS), affordable))

@@ -91,10 +91,15 @@ class PoolEngine(abc.ABC):
         self.closed, self._ends_when_collected = True, False
         try:
             if wait:
-                self.loop_thread.run(self._drain())
+                self.loop_thread.run(self._finish_items())
         finally:
             with self._lock:
                 self._undo.close()
+
+    async def _finish_items(self) -> None:
+        for call in {row.call for row in self.ledger.open_rows()}:
+            call.catch_up()
+        await self._drain()
 
     def abandon(self) -> None:
         """Shut down without blocking, as a finalizer must."""

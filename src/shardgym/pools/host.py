@@ -14,7 +14,6 @@ from shardgym.pools import journal, memory
 from shardgym.pools.journal import Request, Results
 from shardgym.pools.processes import Parent, Recipe, WarmParent, Worker
 from shardgym.process.child import describe_exit
-from shardgym.shipping import import_path
 
 HEARTBEAT_SECONDS = 1.0
 _TICK_SECONDS = 0.1
@@ -27,19 +26,27 @@ _LEAST_PAUSE_SECONDS = 1e-4
 class Started(NamedTuple):
     pid: int
     host_pid: int
-    node_id: str | None
+    node_id: str | None = None
+    host: str | None = None
+    log_dir: str | None = None
+
+
+class NotStarted(NamedTuple):
+    failure: Failure
+    host: str | None
 
 
 class Report(NamedTuple):
     """The results of the next items of a batch.
 
     With `running`, the item after those is under way, and a further report follows. No other item of the
-    batch has started, or will. Without `alive`, the worker is being replaced.
+    batch has started, or will. Without `alive`, the worker is being replaced. `warning` is about its log.
     """
 
     results: Results
     running: bool = False
     alive: bool = True
+    warning: str = ""
 
 
 class Host:
@@ -59,23 +66,25 @@ class Host:
         self._weighed_at = 0.0
 
     @classmethod
-    def in_actor(cls, site: Site, recipe: Recipe) -> "Host":
+    def in_actor(cls, site: Site, recipe: Recipe, number: int) -> "Host":
         if site.simulation is not None:
             return cls(site.simulation.warm_parent(site, recipe), site)
-        # The actor's own path has its runtime env. The owner's adds what lies on a shared file system.
-        return cls(WarmParent(recipe, import_path()), site)
+        return cls(WarmParent.of_actor(recipe, number), site)
 
-    async def ready(self) -> Started | Failure:
+    async def ready(self) -> Started | NotStarted:
         """Wait for a worker that can take a batch, and start one if need be."""
+        site = self._site
         if self._starting is None and not self._is_sound():
             self._starting = asyncio.create_task(self._start())
         if self._starting is not None:
             failure = await self._starting
             self._starting = None
             if failure is not None:
-                return failure
-        pid, site = self._worker.pid if self._worker else 0, self._site
-        return Started(pid, os.getpid(), None) if site is None else Started(pid, site.pid, site.node_id)
+                return NotStarted(failure, None if site is None else site.host)
+        pid = self._worker.pid if self._worker else 0
+        if site is None:
+            return Started(pid, os.getpid())
+        return Started(pid, site.pid, site.node_id, site.host, self._parent.log_dir)
 
     async def run(self, request: Request) -> Report | None:
         """Start a batch, and `follow` it."""
@@ -94,7 +103,7 @@ class Host:
             return None
         if isinstance(report, Exception):
             raise report
-        return report
+        return report._replace(warning=warning) if (warning := self._parent.warning()) else report
 
     async def check(self) -> bool:
         """Whether the idle worker lives, and is within its memory cap."""

@@ -1,12 +1,16 @@
 """How a pool reaches its hosts: in this process, or in Ray actors."""
 
+import asyncio
 import contextlib
 from typing import Any, Protocol
 
+from shardgym.cluster.head import SilentHeadError
 from shardgym.cluster.protocol import ActorSpec, Cluster, ClusterError, MethodError
+from shardgym.cluster.silence import answer_within
+from shardgym.pools.cuts import ask_across
 from shardgym.pools.host import Host
 from shardgym.pools.processes import CLOSE_GRACE_SECONDS, WarmParent
-from shardgym.runtime.calls import ask
+from shardgym.runtime.calls import ask_briefly
 
 _CLOSE_SECONDS = CLOSE_GRACE_SECONDS + 3
 
@@ -49,11 +53,23 @@ class ActorConnection:
         self._cluster = cluster
         self._spec = spec
         self._actor: Any = None
+        self._spawning: asyncio.Task[Any] | None = None
 
     async def call(self, method: str, *args: Any, seconds: float) -> Any:
         if self._actor is None:
-            self._actor = await self._cluster.spawn(self._spec)
-        return await ask(self._cluster, self._actor, seconds, method, *args)
+            self._actor = await self._spawn(seconds)
+        return await ask_across(self._cluster, self._actor, seconds, method, *args)
+
+    async def _spawn(self, seconds: float) -> Any:
+        """One that outlasts the wait is taken up by the next, as its actor would fill the bundle."""
+        spawning = self._spawning = self._spawning or asyncio.create_task(self._cluster.spawn(self._spec))
+        try:
+            return await answer_within(
+                seconds, asyncio.shield(spawning), lambda: SilentHeadError.after(seconds)
+            )
+        finally:
+            if spawning.done():
+                self._spawning = None
 
     async def reset(self) -> None:
         actor, self._actor = self._actor, None
@@ -62,7 +78,9 @@ class ActorConnection:
                 await self._cluster.kill(actor)
 
     async def close(self) -> None:
+        if self._spawning is not None:  # The session ends whatever comes of it.
+            self._spawning.cancel()
         if self._actor is not None:
             with contextlib.suppress(ClusterError):
-                await self.call("close", seconds=_CLOSE_SECONDS)
+                await ask_briefly(self._cluster, self._actor, _CLOSE_SECONDS, "close")
         await self.reset()

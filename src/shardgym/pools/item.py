@@ -8,13 +8,19 @@ from shardgym.runtime.ledger import Call, Row, fail
 
 # An item that was with this many lost workers may be what ends them. It gets one last try, alone.
 SUSPECT_LOSSES = 2
+# Cuts are not an item's fault. But one that takes each of its hosts off the network has to end somewhere.
+MOST_EXCUSED_LOSSES = 10
 
 
 class Item(Row):
-    """Its maker sets `read_at`, by the loop's clock. A constructor of its own would slow every item down."""
+    """Its maker sets `read_at`, by the loop's clock. A constructor of its own would slow every item down.
 
-    __slots__ = ("read_at",)
+    `excused` is set once it has been started again through no fault of its own.
+    """
 
+    __slots__ = ("excused", "read_at")
+
+    excused: int
     read_at: float
 
 
@@ -27,8 +33,21 @@ class Submission(Call):
 
 
 def is_suspect(item: Row) -> bool:
-    """An item's `attempts` is one more than the number of workers that were lost while they had it."""
-    return item.attempts > SUSPECT_LOSSES
+    """An item's `attempts` is one more than the number of times that it was lost."""
+    return item.attempts - getattr(item, "excused", 0) > SUSPECT_LOSSES
+
+
+def lose(items: Iterable[Item], excused: bool) -> tuple[list[Item], list[Item]]:
+    """Count a loss against each item. Returns those that get another attempt, and those that have had their last."""
+    again, spent = [], []
+    for item in items:
+        before = getattr(item, "excused", 0)
+        if before >= MOST_EXCUSED_LOSSES if excused else is_suspect(item):
+            spent.append(item)
+        else:
+            item.attempts, item.excused = item.attempts + 1, before + excused
+            again.append(item)
+    return again, spent
 
 
 def is_awaited(item: Row) -> bool:

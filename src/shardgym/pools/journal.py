@@ -5,13 +5,15 @@ Neither ever blocks on the other, results outlive a crash, and the number of rec
 """
 
 import fcntl
+import mmap
 import os
 import pickle
 import struct
-import tempfile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardgym.outcome import Failure
+from shardgym.process.memory_files import memory_file
+from shardgym.shipping import out_of_band
 
 # What the host rings.
 RUN, CLOSE = b"R", b"C"
@@ -20,7 +22,11 @@ DONE, OVER_MEMORY = b"D", b"M"
 
 # Whether the payload is a value and not a failure, the monotonic time, and the payload's length.
 HEADER = struct.Struct("<?dQ")
+# Before each part of a request: its pickle, and then each large payload.
+_PART_SIZE = struct.Struct("<Q")
 
+# A worker leaves the rest of a batch once its results take more than this.
+MOST_RESULT_BYTES = 16 * 2**20
 _MOST_COPIED_BYTES = 2**16
 
 
@@ -53,19 +59,19 @@ class Request(NamedTuple):
     budget_seconds: float
     method: str | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Request, (out_of_band(self.payloads), *self[1:])
+
 
 def scratch_file() -> int:
     """A descriptor that appends to a file with no name."""
-    if hasattr(os, "memfd_create"):
-        fd = os.memfd_create("shardgym-pool")
-    else:
-        with tempfile.TemporaryFile() as file:
-            fd = os.dup(file.fileno())
+    with memory_file() as file:
+        fd = os.dup(file.fileno())
     fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
     return fd
 
 
-def append(fd: int, data: bytes) -> None:
+def append(fd: int, data: bytes | memoryview) -> None:
     written = os.write(fd, data)
     while written < len(data):
         written += os.write(fd, memoryview(data)[written:])
@@ -91,6 +97,18 @@ def read_from(fd: int, offset: int = 0) -> bytes:
     return b"".join(parts)
 
 
+def read_request(fd: int) -> Request:
+    """The worker's end. Large payloads are views of the file, which the host leaves alone until the worker rings."""
+    size = os.fstat(fd).st_size
+    is_large = size > _MOST_COPIED_BYTES
+    view = memoryview(mmap.mmap(fd, size, prot=mmap.PROT_READ) if is_large else os.pread(fd, size, 0))
+    parts, end = [], 0
+    while (start := end + _PART_SIZE.size) <= size:
+        end = start + _PART_SIZE.unpack_from(view, end)[0]
+        parts.append(view[start:end])
+    return Request(*pickle.loads(parts[0], buffers=parts[1:]))
+
+
 class Journal:
     """The host's end. `began` is when the worker took up the request, and `latest` when it last wrote."""
 
@@ -101,10 +119,13 @@ class Journal:
         self._offset = 0
 
     def write(self, request: Request) -> None:
-        data = pickle.dumps(tuple(request), 5)
+        large: list[pickle.PickleBuffer] = []
+        data = pickle.dumps((out_of_band(request.payloads), *request[1:]), 5, buffer_callback=large.append)
         self.clear()
-        append(self.fd, data)
-        self._offset = len(data)
+        for part in (memoryview(data), *(each.raw() for each in large)):
+            append(self.fd, _PART_SIZE.pack(len(part)))
+            append(self.fd, part)
+            self._offset += _PART_SIZE.size + len(part)
 
     def clear(self) -> None:
         os.ftruncate(self.fd, 0)

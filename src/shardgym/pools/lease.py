@@ -68,7 +68,7 @@ class Lease:
         index, loop_thread = next(self._indices), self._engine.loop_thread
         call = LeaseCall(Request([], limit, limit, method), index, self._new_reply())
         try:
-            call.request.payloads.append(dumps(value))
+            call.request.payloads.append(dumps(value, "item" if method is None else "call's input"))
         except BaseException as error:
             fail(call.rows, failure_of(error, UNPICKLABLE))
         else:

@@ -212,7 +212,7 @@ class WorkerPool:
         return Lease(self._engine, arguments.positive("wait_timeout", seconds), self._limit)
 
     def status(self) -> list[WorkerStatus]:
-        """For each worker: `worker`, `state`, `node_id`, `pid`, `host_pid` and `restarts`."""
+        """For each worker: `worker`, `state`, `host`, `node_id`, `pid`, `host_pid`, `restarts` and `log_dir`."""
         return self._engine.status()
 
     def metrics(self) -> dict[str, float]:

@@ -22,6 +22,7 @@ class PoolQueue:
         self.pace = self.own.pace
         self.clock = loop_thread.loop.time
         self.turns = Turns(self.own, self.clock)
+        self.hosts_warned_of: set[str | None] = set()
         self._workers = workers
         self._wake = Wakeup(loop_thread, tasks.guarded(self.stir))
         self._refusal: Failure | None = None
@@ -49,7 +50,7 @@ class PoolQueue:
         """Whether a running item should be killed and queued again, as its holder is gone or may be."""
         others_wait = share.parked and (self.has_items() or self._has_leases())
         # A holder that lives, and is often silent, has to get its outcome in the end.
-        return share.ended or (others_wait and not is_suspect(item))
+        return share.ended or (others_wait and item.attempts <= SUSPECT_LOSSES)
 
     def has_items(self) -> bool:
         return self.turns.next_for_items() is not None
@@ -117,7 +118,7 @@ class PoolQueue:
         call = None
         while queue and len(batch) < size and room > 0:
             item = queue[0]
-            item_bytes, suspect = len(item.payload), item.attempts > SUSPECT_LOSSES
+            item_bytes, suspect = len(item.payload), item.attempts > SUSPECT_LOSSES and is_suspect(item)
             # A worker loads a batch whole, so a large item would count against the memory of those before it.
             if batch and (suspect or item_bytes > room):
                 break
@@ -126,7 +127,9 @@ class PoolQueue:
                     break
                 call = item.call if item.call.is_wanted() else None
             queue.popleft()
-            if call is not None:
+            if call is not None and call.is_behind:
+                call.set_aside([item])
+            elif call is not None:
                 batch.append(item)
                 room = 0 if suspect else room - item_bytes
         self.stir()

@@ -1,20 +1,20 @@
 """The caller's side of an item: pickling it, and waiting for its outcome alone or in a stream."""
 
 import functools
-from collections.abc import AsyncIterable, Iterable
-from typing import Any
+from collections.abc import AsyncIterable, Iterable, Sequence
+from typing import Any, cast
 
 from shardgym.cluster.reply import Reply
 from shardgym.outcome import Outcome
 from shardgym.pools.engine import PoolEngine
 from shardgym.pools.item import Item, Submission
 from shardgym.runtime.ledger import Row, fail
+from shardgym.runtime.read_ahead import MOST_HELD_BYTES, ReadAhead
 from shardgym.runtime.streams import Stream, outcome_of
 from shardgym.shipping import dumps, failure_of
 
 UNLOADABLE = "The result cannot be unpickled"
 UNPICKLABLE = "The item cannot be pickled"
-_MOST_PENDING_BYTES = 256 * 2**20
 
 
 class Single(Submission):
@@ -29,7 +29,7 @@ class Single(Submission):
 
     def send(self, index: int, value: Any) -> None:
         try:
-            payload = dumps(value)
+            payload = dumps(value, "item")
         except BaseException as error:
             outcome = Outcome(index, failure=failure_of(error, UNPICKLABLE))
             self._engine.metrics.count_one(outcome)
@@ -78,32 +78,30 @@ class Items(Stream):
     MASKS = True
 
     def __init__(self, engine: PoolEngine, items: Any, timeout: float, holder: object) -> None:
-        super().__init__(engine, items, timeout, holder)
+        super().__init__(engine, items, timeout, holder, ReadAhead(engine.workers, MOST_HELD_BYTES))
         if isinstance(items, Iterable) or not isinstance(items, AsyncIterable):
             self._source = iter(items)
         self._queue = engine.queue
         self._metrics = engine.metrics
         self._clock = engine.loop_thread.loop.time
-        self._least_window = 2 * engine.workers
-        self._pending_bytes = 0
 
     def window(self) -> int:
-        return self._least_window if self._pending_bytes > _MOST_PENDING_BYTES else self._queue.pace.window()
+        return self._queue.pace.window()
 
-    def send(self, index: int, value: Any) -> None:
+    def send(self, index: int, value: Any) -> int:
         try:
-            payload = dumps(value)
+            payload = dumps(value, "item")
         except BaseException as error:
             failure = failure_of(error, UNPICKLABLE)
             fail([Row(self, index, b"", 1)], failure)
-            return
+            return 0
         item = Item(self, index, payload, 1)
         item.read_at = self._clock()
         self._queue.put(item)
-        self._pending_bytes += len(payload)
-        if self._pending_bytes > _MOST_PENDING_BYTES:
-            self._window = self._least_window
+        return len(payload)
+
+    def queue_again(self, rows: Sequence[Row]) -> None:
+        self._queue.put(cast(Item, rows[0]))
 
     def count(self, rows: list[Row], outcomes: list[Outcome]) -> None:
-        self._pending_bytes -= sum([len(row.payload) for row in rows])
         self._metrics.count(outcomes)

@@ -10,10 +10,11 @@ from typing import Any, Literal
 from shardgym.cluster.protocol import ActorLostError, ClusterError
 from shardgym.errors import WorkerStartError
 from shardgym.outcome import Failure
+from shardgym.pools.cuts import CutError
 from shardgym.pools.finishing import finish
-from shardgym.pools.host import Report
+from shardgym.pools.host import NotStarted, Report
 from shardgym.pools.host_connection import HostConnection
-from shardgym.pools.item import Item, is_suspect
+from shardgym.pools.item import Item, is_suspect, lose
 from shardgym.pools.journal import Request
 from shardgym.pools.lease_state import LeaseState
 from shardgym.pools.queue import PoolQueue
@@ -43,6 +44,8 @@ class WorkerStatus:
     pid: int | None = None
     host_pid: int | None = None
     restarts: int = 0
+    host: str | None = None
+    log_dir: str | None = None
 
 
 class Slot:
@@ -69,6 +72,12 @@ class Slot:
     def status(self) -> WorkerStatus:
         return replace(self._status, state=self.state)
 
+    @property
+    def name(self) -> str:
+        """With the host where it ran last."""
+        status = self._status
+        return f"Pool worker {status.worker}" + (f" on {status.host}" if status.host else "")
+
     async def serve(self) -> None:
         """Run until cancelled."""
         while True:
@@ -80,10 +89,15 @@ class Slot:
                 await self.connection.reset()
                 if not isinstance(error, ClusterError | WorkerStartError):
                     raise
-                logger.warning("Pool worker %d was lost, and is replaced: %s", self._status.worker, error)
+                logger.warning("%s was lost, and is replaced: %s", self.name, error)
 
     async def _call(self, method: str, *args: Any) -> Any:
-        return await self.connection.call(method, *args, seconds=_ANSWER_SECONDS)
+        answer = await self.connection.call(method, *args, seconds=_ANSWER_SECONDS)
+        warned = self._queue.hosts_warned_of  # A host's workers share its disk.
+        if isinstance(answer, Report) and answer.warning and self._status.host not in warned:
+            warned.add(self._status.host)
+            logger.warning("%s: %s", self.name, answer.warning)
+        return answer
 
     async def _bring_up(self) -> None:
         """Try until a worker is ready. After a few failures the slot is `down`, and is not waited for."""
@@ -105,7 +119,7 @@ class Slot:
                 return
             if not down and (failures >= _MOST_FAILED_STARTS or clock() >= give_up_at):
                 self.state, down = "down", True
-                logger.error("Pool worker %d is down, and is retried: %s", self._status.worker, self.problem)
+                logger.error("%s is down, and is retried: %s", self.name, self.problem)
             self._on_change()
             await self.connection.reset()
             tries += 1
@@ -115,8 +129,9 @@ class Slot:
     async def _await_worker(self) -> None:
         # The host's own deadline says more, so it gets the time to pass first.
         started = await self.connection.call("ready", seconds=self._start_timeout + 10)
-        if isinstance(started, Failure):
-            raise WorkerStartError(f"{started}\n{started.traceback or ''}".rstrip())
+        if isinstance(started, NotStarted):
+            self._status, failure = replace(self._status, host=started.host), started.failure
+            raise WorkerStartError(f"{failure}\n{failure.traceback or ''}".rstrip())
         before = self._status
         if (started.pid, started.host_pid) != (before.pid, before.host_pid):
             restarts = before.restarts + (before.pid is not None)
@@ -177,7 +192,7 @@ class Slot:
                     held[0].queued_seconds = began - held[0].read_at  # For an end that brings no report.
                 if running and queue.must_give_way(share, held[0]):
                     await self._call("dismiss")
-                    held[0].attempts += 1
+                    lose(held, excused=True)
                     return False
                 report = await self._call("follow")
         except asyncio.CancelledError:
@@ -188,24 +203,23 @@ class Slot:
             if not isinstance(error, ClusterError):
                 held = []  # The supervisor fails them.
                 raise
-            if running:
-                fail(held, Failure("crashed", f"The worker was lost while it ran the item. {error}"))
+            is_cut = isinstance(error, CutError)
+            if running and not is_cut:
+                fail(held, Failure("crashed", f"{self.name} was lost while it ran the item. {error}"))
             elif sent:
-                self._lose(share, held, str(error))
+                self._lose(share, held, str(error), excused=is_cut)
             held = [] if sent else held
             raise
         finally:
             queue.put_back(share, held)
 
-    def _lose(self, share: Share, items: list[Item], reason: str) -> None:
-        """Queue items again that are not known to have started."""
-        if is_suspect(items[0]):
-            times = items[0].attempts
-            fail(items, Failure("crashed", f"{times} workers were lost while they had the item. {reason}"))
-            return
-        for item in items:
-            item.attempts += 1
-        self._queue.put_back(share, items)
+    def _lose(self, share: Share, items: list[Item], reason: str, excused: bool = False) -> None:
+        """Queue items again that are not known to have ended their worker."""
+        again, spent = lose(items, excused)
+        for item in spent:
+            message = f"{item.attempts} workers were lost while they had the item. {self.name} was the last."
+            fail([item], Failure("crashed", f"{message} {reason}"))
+        self._queue.put_back(share, again)
 
     async def _lend(self, share: Share, lease: LeaseState) -> None:
         self.state = "starting"
@@ -225,6 +239,9 @@ class Slot:
             alive = await self._serve_lease(lease)
         except asyncio.CancelledError:
             lease.end(SHUT_DOWN)
+            raise
+        except ClusterError as error:
+            lease.end(Failure("crashed", f"{_STATE_LOST.message} {self.name} was lost. {error}"))
             raise
         finally:
             lease.end(_STATE_LOST)

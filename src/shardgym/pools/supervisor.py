@@ -62,7 +62,7 @@ class PoolSupervisor(PoolEngine):
         if cluster is None:
             from shardgym.cluster.embedded.connecting import connect
 
-            self._undo.callback(connect(demand.total).release)
+            self._undo.callback(connect(demand.total, seconds).release)
             from shardgym.cluster.ray.cluster import RayCluster
 
             cluster = RayCluster()
@@ -72,7 +72,7 @@ class PoolSupervisor(PoolEngine):
         exit_hooks.add(self.shutdown)
         self._undo.callback(exit_hooks.remove, self.shutdown)
         specs = [
-            ActorSpec(Host.in_actor, (recipe,), group, n, demand.need, label=f"{name}/{n}")
+            ActorSpec(Host.in_actor, (recipe, n), group, n, demand.need, label=f"{name}/{n}")
             for n in range(self.workers)
         ]
         self._start([ActorConnection(session, spec) for spec in specs], recipe)
@@ -95,7 +95,7 @@ class PoolSupervisor(PoolEngine):
             self._changed.clear()
             await self._changed.wait()  # Each slot's first start has a deadline.
             if failed := next((slot for slot in self.slots if slot.problem), None):
-                raise WorkerStartError(f"Pool worker {failed.status.worker} did not start: {failed.problem}")
+                raise WorkerStartError(f"{failed.name} did not start: {failed.problem}")
             if self._fault is not None:
                 raise WorkerStartError(self._fault.message)
 
@@ -149,7 +149,9 @@ class PoolSupervisor(PoolEngine):
     def _on_change(self) -> None:
         self._changed.set()
         if all(slot.state == "down" for slot in self.slots):
-            self.queue.refuse(Failure("crashed", f"No worker of the pool starts: {self.slots[0].problem}"))
+            first = self.slots[0]
+            message = f"No worker of the pool starts. {first.name}: {first.problem}"
+            self.queue.refuse(Failure("crashed", message))
         else:
             self.queue.refuse(None)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from shardgym.outcome import Failure
+from shardgym.shipping import TooLargeError
 
 UNLOADABLE_ITEM = "The item cannot be unpickled in the worker: "
 UNPICKLABLE_RESULT = "The result cannot be pickled: "
@@ -36,4 +37,6 @@ class Target:
 
 def pickled_failure(error: BaseException, blame: str = "") -> bytes:
     failure = Failure.from_exception(error)
-    return pickle.dumps(dataclasses.replace(failure, message=blame + failure.message))
+    if not isinstance(error, TooLargeError):
+        failure = dataclasses.replace(failure, message=blame + failure.message)
+    return pickle.dumps(failure)

@@ -20,7 +20,6 @@ from shardgym.pools.seed_origins import SeedOrigins
 from shardgym.pools.target import UNLOADABLE_ITEM, UNPICKLABLE_RESULT, Target, pickled_failure
 from shardgym.shipping import Imports, dumps
 
-_MOST_RESULT_BYTES = 16 * 2**20
 # An item that is quicker than this has touched a few megabytes at most.
 _PEAK_CHECK_SECONDS = 0.001
 
@@ -71,7 +70,7 @@ def serve(file: int, bell: int, crash_log: int, memory_cap: int | None) -> None:
     over = memory_cap is not None and memory.has_peaked_over(memory_cap)
     os.write(bell, journal.OVER_MEMORY if over else journal.DONE)
     while (order := os.read(bell, 1)) == journal.RUN and worker is not None:
-        os.write(bell, worker.run(*pickle.loads(journal.read_from(file))))
+        os.write(bell, worker.run(*journal.read_request(file)))
     if order == journal.CLOSE and worker is not None:
         worker.close()
 
@@ -89,7 +88,7 @@ class _Worker:
         function = self._target.function(method)
         started = journal.record(self._file, time.monotonic(), True, b"")
         stop_at = started + budget
-        room = _MOST_RESULT_BYTES
+        room = journal.MOST_RESULT_BYTES
         for payload in payloads:
             ok, data = self._run_one(function, payload)
             signal.alarm(0)  # One that the item left set would ring in the next.
@@ -118,7 +117,7 @@ class _Worker:
             if type(value) is CoroutineType:
                 value = self._finish(value)
             blame = UNPICKLABLE_RESULT
-            return True, dumps(value)
+            return True, dumps(value, "result")
         except BaseException as error:
             return False, pickled_failure(error, blame)
 

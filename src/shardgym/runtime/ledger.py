@@ -3,7 +3,7 @@
 import abc
 import itertools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from shardgym.outcome import Failure
 
@@ -52,8 +52,10 @@ class Call(abc.ABC):
 
     Both touch `open_rows` in single steps, which the GIL keeps whole. A call that is `cancelled` wants no more
     work done. If it has a `refusal` too, its caller still waits, and each open row gets that failure.
+    While it `is_behind`, too many of its results wait to be read, and its rows are `set_aside` as they leave a queue.
     """
 
+    is_behind = False
     priority: float = 0
     refusal: Failure | None = None
 
@@ -65,6 +67,13 @@ class Call(abc.ABC):
     def is_wanted(self) -> bool:
         """Asked as a row leaves its queue. If not, the row is dropped."""
         return not self.cancelled
+
+    def set_aside(self, rows: "Sequence[Row]") -> None:
+        """Keep these rows, which go together, and queue them again later. On the loop."""
+        raise NotImplementedError
+
+    def catch_up(self) -> None:  # noqa: B027
+        """Queue again what was set aside. On the loop."""
 
     @abc.abstractmethod
     def deliver(self, rows: list[Row]) -> None:

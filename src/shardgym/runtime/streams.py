@@ -8,10 +8,12 @@ import abc
 import asyncio
 import contextlib
 import functools
+import math
+import operator
 import pickle
 import queue
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterator, Sized
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterator, Sequence, Sized
 from dataclasses import replace
 from threading import get_ident
 from typing import Any, Protocol
@@ -22,10 +24,12 @@ from shardgym.errors import ClosedError
 from shardgym.outcome import Failure, Outcome, reward_mask
 from shardgym.runtime.async_source import AsyncSource
 from shardgym.runtime.ledger import Call, Ledger, Row, fail
+from shardgym.runtime.read_ahead import ReadAhead
 from shardgym.runtime.readers import AsyncReader, Reader, Wait
 from shardgym.shipping import failure_of, from_signal_handler
 
 _END = object()
+_PAYLOAD, _RESULT = operator.attrgetter("payload"), operator.attrgetter("result")
 # While outcomes wait, the source is left after this long.
 _FEED_SECONDS = 0.01
 # Replacing the rows that were just given out may take longer, or a quick engine would run dry.
@@ -58,8 +62,11 @@ class Stream(Call):
     MASKS = False
     #: A group of this many rows that has been begun is read to its end.
     group_size = 1
+    rows_per_value = 1
 
-    def __init__(self, engine: Engine, source: Any, timeout: float | None, holder: object) -> None:
+    def __init__(
+        self, engine: Engine, source: Any, timeout: float | None, holder: object, ahead: ReadAhead
+    ) -> None:
         super().__init__(timeout)
         self.reading_thread: int | None = None
         self._engine = engine
@@ -67,10 +74,11 @@ class Stream(Call):
         self._has_end = isinstance(source, Sized)
         self._is_list = self._has_end and not isinstance(source, AsyncIterable)
         self._holder = holder
+        self._ahead = ahead
         self._settled: queue.SimpleQueue[list[Row]] = queue.SimpleQueue()
         self._wake: Callable[[], object] = lambda: None
         self._delivered = self._taken = 0  # Rows.
-        self._window = 0
+        self._window = 0.0
         self._read = 0
         self._yielded = 0
         self._top_up_to = 0
@@ -83,8 +91,12 @@ class Stream(Call):
         """Another value is read while fewer than this have been read and not yet yielded."""
 
     @abc.abstractmethod
-    def send(self, index: int, value: Any) -> None:
-        """Make a `Row`, and give it to the engine or else `fail` it."""
+    def send(self, index: int, value: Any) -> int:
+        """Make a `Row`, and give it to the engine or else `fail` it. Returns the bytes that are now held for it."""
+
+    @abc.abstractmethod
+    def queue_again(self, rows: Sequence[Row]) -> None:
+        """Give the engine rows that were set aside. On the loop."""
 
     @abc.abstractmethod
     def count(self, rows: list[Row], outcomes: list[Outcome]) -> None:
@@ -93,6 +105,10 @@ class Stream(Call):
     def gather(self, outcomes: list[Outcome]) -> list[Any]:
         """The items that these outcomes complete."""
         return outcomes
+
+    def freed_bytes(self, rows: list[Row], items: list[Any]) -> int:
+        """How much of what `send` has returned is let go with these rows and items."""
+        return sum(map(len, map(_PAYLOAD, rows)))
 
     def flush(self) -> None:
         """The source has ended: send what is held back."""
@@ -188,8 +204,23 @@ class Stream(Call):
     def deliver(self, rows: list[Row]) -> None:
         count = len(rows)  # Apart, as another thread could cut in at a call.
         self._delivered += count
+        if size := _result_bytes(rows):  # Only the loop brings results.
+            self._ahead.arrived_bytes += size
+            # A pool that drains as it shuts down must not wait for a reader.
+            if self._ahead.unread_bytes > self._ahead.most_bytes and not self._engine.closed:
+                self.is_behind = True
         self._settled.put(rows)
         self._wake()
+
+    def set_aside(self, rows: Sequence[Row]) -> None:
+        self._ahead.aside.add(rows)
+
+    def catch_up(self, most_open: float = math.inf) -> None:
+        self.is_behind = False
+        aside = self._ahead.aside
+        while aside.count and len(self.open_rows) - aside.count < most_open:
+            if (rows := aside.take())[0].index in self.open_rows:
+                self.queue_again(rows)
 
     def _demand_news(self) -> None:
         if self._delivered == (seen := self._taken):
@@ -218,15 +249,28 @@ class Stream(Call):
             self._engine.cancel(self)
 
     def _begin_round(self) -> None:
-        self._window = self.window()
+        ahead = self._ahead
+        if self.is_behind:
+            ahead.narrow()
+        elif self._settled.empty():
+            ahead.widen()
+        if (self.is_behind or ahead.aside.count) and (
+            ahead.unread_bytes <= ahead.most_bytes / 2 or self._settled.empty()
+        ):
+            self._engine.loop_thread.post(self.catch_up, ahead.most_open)
+        self._window = min(self.window(), ahead.most_open / self.rows_per_value)
         self._round_began = time.monotonic()
 
     def _wants_row(self) -> bool:
         read = self._read
-        if read - self._yielded < self._window and (
-            self._settled.empty()
-            or time.monotonic() - self._round_began
-            < (_TOP_UP_SECONDS if read < self._top_up_to else _FEED_SECONDS)
+        if (
+            (pending := read - self._yielded) < self._window
+            and (self._ahead.room_bytes > 0 or pending < self._ahead.least_rows * self.group_size)
+            and (
+                self._settled.empty()
+                or time.monotonic() - self._round_began
+                < (_TOP_UP_SECONDS if read < self._top_up_to else _FEED_SECONDS)
+            )
         ):
             return self._reading
         return self._reading and read % self.group_size != 0
@@ -252,7 +296,7 @@ class Stream(Call):
                 ClosedError(f"{self.CLOSED} after {self._read} rows, with more still to come.")
             )
         else:
-            self.send(self._read, value)
+            self._ahead.room_bytes -= self.send(self._read, value)
             self._read += 1
 
     def _stop_reading(self, error: Exception | None) -> None:
@@ -266,9 +310,14 @@ class Stream(Call):
         self._taken += len(rows)
         self.count(rows, outcomes)
         items = self.gather(outcomes)
+        self._ahead.take(len(rows), _result_bytes(rows), self.freed_bytes(rows, items))
         self._yielded += len(items)
         self._top_up_to = self._read + len(items)
         return items
+
+
+def _result_bytes(rows: list[Row]) -> int:
+    return sum(map(len, filter(None, map(_RESULT, rows))))
 
 
 def outcome_of(row: Row, unloadable: str, masks: bool = False) -> Outcome:

@@ -98,9 +98,11 @@ class FakePoolWorker:
     async def _run(self, request: Request) -> None:
         function = self._target.function(request.method)
         began = started = self._record(True, b"")
+        room = journal.MOST_RESULT_BYTES
         for payload in request.payloads:
-            ended = self._record(*await _run_one(function, payload))
-            if ended >= min(began + request.budget_seconds, started + request.limit_seconds):
+            ok, data = await _run_one(function, payload)
+            ended, room = self._record(ok, data), room - len(data)
+            if ended >= min(began + request.budget_seconds, started + request.limit_seconds) or room < 0:
                 return
             started = ended
 
@@ -119,7 +121,7 @@ class FakePoolWorker:
         self.rang = b""
         self._news.clear()
         if self._process.alive and order == journal.RUN:
-            self._begin(self._run(Request(*pickle.loads(journal.read_from(self.journal.fd)))))
+            self._begin(self._run(journal.read_request(self.journal.fd)))
         elif self._process.alive:
             self._begin(self._close())
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from shardgym.cluster.protocol import ActorUnreachableError, ClusterError, DisconnectedError
 from shardgym.outcome import Failure
+from shardgym.pools.cuts import CutError, ask_across
 from shardgym.pools.engine import PoolEngine
 from shardgym.pools.lease_state import LeaseState
 from shardgym.pools.metrics import Census
@@ -16,7 +17,7 @@ from shardgym.pools.sharing.broker import SILENCE_SECONDS, converse, patience_se
 from shardgym.pools.sharing.copy_queue import CopyQueue
 from shardgym.pools.slot import WorkerStatus
 from shardgym.runtime.beacon import BeaconHolder
-from shardgym.runtime.calls import ask
+from shardgym.runtime.calls import ask_briefly
 from shardgym.runtime.ledger import Call, fail
 from shardgym.runtime.tasks import Tasks
 
@@ -104,18 +105,18 @@ class Borrower(PoolEngine):
         self.queue.fail_everything(failure)
 
     async def _ask(self, seconds: float, method: str, *args: Any) -> Any:
-        return await ask(self._ticket.cluster, self._ticket.broker, seconds, method, *args)
+        return await ask_across(self._ticket.cluster, self._ticket.broker, seconds, method, *args)
 
     async def _serve(self) -> None:
-        reason = "a task of shardgym has failed"  # If this is not the first run.
+        loss = ClusterError("a task of shardgym has failed")  # If this is not the first run.
         while (refusal := await self._join()) is None:
             # Only now: had the owner gone, the items would be `cancelled`, and no attempt of theirs.
             self._beacon.put_out()
-            self.queue.start_over(reason)
+            self.queue.start_over(str(loss), isinstance(loss, CutError))
             try:
                 await converse(self._send(), self._receive())
             except ClusterError as error:
-                reason = str(error)
+                loss = error
         self._why_closed = refusal
         self._end(Failure("cancelled", refusal))
 
@@ -177,5 +178,7 @@ class Borrower(PoolEngine):
             await self._tasks.stop()
             self._end(_SHUT_DOWN)
             with contextlib.suppress(ClusterError):  # Then the broker goes by our silence.
-                await self._ask(_GRACE_SECONDS, "leave", self._name)
+                await ask_briefly(
+                    self._ticket.cluster, self._ticket.broker, _GRACE_SECONDS, "leave", self._name
+                )
         await self._beacon.wait_until_out()

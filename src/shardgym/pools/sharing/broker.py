@@ -11,9 +11,9 @@ from collections.abc import Coroutine
 from typing import Any, NamedTuple
 
 from shardgym.cluster.protocol import Site
-from shardgym.pools.sharing.letters import ToCopy, ToOwner
+from shardgym.pools.sharing.letters import Sack, ToCopy, ToOwner
 
-# The broker answers every second, but a call may carry many megabytes.
+# The broker answers every second. It shares its node with the owner, which may be very busy.
 SILENCE_SECONDS = 120.0
 _POLL_SECONDS = 1.0
 # A copy that is silent for this long may be dead, so its items wait until it is heard again.
@@ -74,7 +74,9 @@ class Broker:
             await _poll(connection.news)
         if connection is None or name not in self._connections:
             return None
-        letters, connection.to_copy = connection.to_copy, []
+        letters = Sack().fill_from(connection.to_copy)
+        if connection.to_copy:
+            connection.news.set()
         return FromOwner(letters, self._clock() - self._owner_heard_at)
 
     async def send_to_copies(self, letters: dict[str, list[ToCopy]]) -> None:
@@ -92,14 +94,16 @@ class Broker:
         await _poll(self._news)
         if epoch != self._epoch:  # The owner has given up on this call.
             return {}
-        entries = {}
+        entries, sack = {}, Sack()
         for name, connection in list(self._connections.items()):
             silence = self._clock() - connection.heard_at
             if silence > self._patience_seconds:
                 await self.leave(name)
             else:
-                entries[name] = FromCopy(connection.to_owner, silence > _PARK_SECONDS)
-                connection.to_owner = []
+                entries[name] = FromCopy(sack.fill_from(connection.to_owner), silence > _PARK_SECONDS)
+                if entries[name].letters and sack.is_full:  # The others come first in the next call.
+                    self._connections[name] = self._connections.pop(name)
+                    self._news.set()
         return entries
 
 

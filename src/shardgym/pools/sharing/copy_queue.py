@@ -3,17 +3,18 @@
 import asyncio
 import itertools
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from concurrent.futures import Future
 from typing import Any
 
 from shardgym.cluster.loop_thread import LoopThread, Wakeup
 from shardgym.outcome import Failure
 from shardgym.pools.batching import Pace
-from shardgym.pools.item import Item, fail_waiting, is_awaited, is_suspect
+from shardgym.pools.item import Item, fail_waiting, is_awaited, lose
 from shardgym.pools.results import Single
 from shardgym.pools.sharing import letters
 from shardgym.pools.sharing.copy_leases import CopyLeases
+from shardgym.runtime.calls import MOST_BATCH_BYTES
 from shardgym.runtime.ledger import fail, settle
 from shardgym.runtime.tasks import Tasks
 
@@ -104,8 +105,13 @@ class CopyQueue:
         items: list[Item] = []
         count, size, window = self._sent, self._sent_bytes, self.pace.window()
         while self._items and (count < self._least_sent or (count < window and size < _MOST_SENT_BYTES)):
+            if size - self._sent_bytes >= MOST_BATCH_BYTES:
+                self.news.set()
+                break
             item = self._items.popleft()
-            if is_awaited(item):
+            if item.call.is_behind:
+                item.call.set_aside([item])
+            elif is_awaited(item):
                 items.append(item)
                 item.queued_seconds = self._clock() - item.read_at
                 count, size = count + 1, size + len(item.payload)
@@ -125,20 +131,33 @@ class CopyQueue:
         self._sent += sign * len(items)
         self._sent_bytes += sign * sum([len(item.payload) for item in items])
 
-    def read(self, letter: letters.Started | letters.Settled | letters.Granted) -> None:
+    def read(self, letter: letters.Started | letters.Settled | letters.Returned | letters.Granted) -> None:
         if isinstance(letter, letters.Started):
             self._ask_if_wanted(letter.parcel)
+        elif isinstance(letter, letters.Returned):
+            self._take_back(letter)
         elif isinstance(letter, letters.Settled) and letter.parcel in self._parcels:
             self._read_results(letter)
         else:
             self.leases.read(letter)
 
-    def _read_results(self, letter: letters.Settled) -> None:
-        parcel = self._parcels[letter.parcel]
-        items = [parcel.pop(result[0]) for result in letter.results]
+    def _take_out(self, number: int, indices: Iterable[int]) -> list[Item]:
+        parcel = self._parcels[number]
+        items = list(map(parcel.pop, indices))
         if not parcel:
-            del self._parcels[letter.parcel]
+            del self._parcels[number]
         self._count(items, -1)
+        return items
+
+    def _take_back(self, letter: letters.Returned) -> None:
+        if letter.parcel in self._parcels:
+            for item in reversed(self._take_out(letter.parcel, letter.attempts)):
+                item.attempts += letter.attempts[item.index] - 1
+                self._items.appendleft(item)
+            self.stir()
+
+    def _read_results(self, letter: letters.Settled) -> None:
+        items = self._take_out(letter.parcel, [result[0] for result in letter.results])
         answered = letters.fill_in(items, letter)
         ran = [item for item in answered if item.result is not None]
         self.pace.observe(
@@ -148,16 +167,14 @@ class CopyQueue:
         if self._items:
             self.news.set()
 
-    def start_over(self, reason: str) -> None:
+    def start_over(self, reason: str, is_cut: bool) -> None:
         """The connection is lost, and the owner drops all that came on it. Items go again, and held leases end."""
         items = self._sent_items()
         self._parcels.clear()
         self._count(items, -1)
         self.leases.start_over(reason)
         message = f"The connection to the pool's owner was lost each time that the item was sent: {reason}"
-        fail(filter(is_suspect, items), Failure("crashed", message))
-        again = [item for item in items if item.index in item.call.open_rows]
-        for item in again:
-            item.attempts += 1
+        again, spent = lose([item for item in items if item.index in item.call.open_rows], excused=is_cut)
+        fail(spent, Failure("crashed", message))
         self._items.extendleft(reversed(again))
         self.stir()

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from shardgym.cluster.head import LEAST_SILENCE_SECONDS
 from shardgym.cluster.protocol import ActorSpec, Cluster, ClusterError
 from shardgym.cluster.reply import Reply
 from shardgym.outcome import Failure
@@ -13,7 +15,7 @@ from shardgym.pools.lease_state import LeaseCall, LeaseState
 from shardgym.pools.sharing import letters
 from shardgym.pools.sharing.broker import SILENCE_SECONDS, Broker, FromCopy, converse, patience_seconds
 from shardgym.runtime.beacon import outlive
-from shardgym.runtime.calls import ask
+from shardgym.runtime.calls import MOST_BATCH_BYTES, ask
 from shardgym.runtime.ledger import Call, Row
 from shardgym.runtime.tasks import Tasks
 
@@ -28,11 +30,14 @@ _LINGER_SECONDS = 0.02
 
 
 class _Parcel(Call):
+    """Once its results far outweigh its items, the rest go back to the copy, which knows how many it can take."""
+
     def __init__(self, loan: "_Loan", letter: letters.Run) -> None:
         super().__init__(letter.timeout)
         self._loan = loan
         self._number = letter.parcel
         self._owes_news = letter.is_submitted
+        self._room_bytes = MOST_BATCH_BYTES + letters.size_of(letter)
 
     def is_wanted(self) -> bool:
         if self._owes_news and not self.cancelled:
@@ -41,7 +46,14 @@ class _Parcel(Call):
         return not self.cancelled
 
     def deliver(self, rows: list[Row]) -> None:
+        self._room_bytes -= sum([len(row.result or b"") for row in rows])
+        self.is_behind = self._room_bytes < 0
         self._loan.report(self._number, rows)
+
+    def set_aside(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            if self.open_rows.pop(row.index, None) is not None:
+                self._loan.send_back(self._number, row)
 
 
 class _Loan:
@@ -102,6 +114,16 @@ class _Loan:
 
     def report(self, number: int, rows: list[Row]) -> None:
         self._write(letters.Settled.of(number, rows))
+        self._forget_if_done(number)
+
+    def send_back(self, number: int, row: Row) -> None:
+        last = self.outbox[-1] if self.outbox else None
+        if not isinstance(last, letters.Returned) or last.parcel != number:
+            self._write(last := letters.Returned(number, {}))
+        last.attempts[row.index] = row.attempts
+        self._forget_if_done(number)
+
+    def _forget_if_done(self, number: int) -> None:
         if number in self._parcels and not self._parcels[number].open_rows:
             self._forget(number)
 
@@ -130,6 +152,7 @@ class Lender:
         self._opening: asyncio.Task[Any] | None = None
         self._loans: dict[str, _Loan] = {}
         self._epoch = 0
+        self._is_closed = False
         self._news = asyncio.Event()
         self._tasks = Tasks(lambda failure: None)  # Each connection is dropped, and its copy sends again.
 
@@ -144,7 +167,8 @@ class Lender:
     async def _open(self) -> Any:
         patience = patience_seconds(self._supervisor.wait_timeout)
         broker = await self._cluster.spawn(ActorSpec(Broker, (patience,), revived=True))
-        self._tasks.keep_running(lambda: self._serve(broker))
+        if not self._is_closed:
+            self._tasks.keep_running(lambda: self._serve(broker))
         return broker
 
     async def _serve(self, broker: Any) -> None:
@@ -164,10 +188,13 @@ class Lender:
         while True:
             await self._news.wait()
             self._news.clear()
-            mail = {}
-            for name, loan in self._loans.items():
-                if loan.outbox:
-                    mail[name], loan.outbox = loan.outbox, []
+            mail, sack = {}, letters.Sack()
+            for name, loan in list(self._loans.items()):
+                if loan.outbox and not sack.is_full:
+                    mail[name] = sack.fill_from(loan.outbox)
+                    if sack.is_full:  # The others come first in the next call.
+                        self._loans[name] = self._loans.pop(name)
+                        self._news.set()
             if mail:
                 await ask(self._cluster, broker, SILENCE_SECONDS, "send_to_copies", mail)
 
@@ -199,9 +226,11 @@ class Lender:
 
     async def close(self) -> None:
         """End every copy's work. Safe to repeat."""
+        self._is_closed = True
         if self._opening is not None:
-            with contextlib.suppress(ClusterError):
-                broker = await asyncio.shield(self._opening)
+            # Under a silent head it does not open. The session then ends whatever comes of it.
+            with contextlib.suppress(ClusterError, TimeoutError):
+                broker = await asyncio.wait_for(asyncio.shield(self._opening), LEAST_SILENCE_SECONDS)
                 await self._tasks.stop()
                 await self._cluster.kill(broker)
             self._opening = None

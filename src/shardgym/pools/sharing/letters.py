@@ -8,6 +8,7 @@ from shardgym.outcome import Failure
 from shardgym.pools.journal import Request
 from shardgym.pools.metrics import Census
 from shardgym.pools.slot import WorkerStatus
+from shardgym.runtime.calls import MOST_BATCH_BYTES
 from shardgym.runtime.ledger import Row
 
 R = TypeVar("R", bound=Row)
@@ -85,10 +86,48 @@ def fill_in(rows: Sequence[R], letter: Settled) -> list[R]:
     return answered
 
 
+class Returned(NamedTuple):
+    """Items that the owner will not run unless they come again: their indices, and their attempts."""
+
+    parcel: int
+    attempts: dict[int, int]
+
+
 class Granted(NamedTuple):
     lease: int
     refusal: Failure | None
 
 
 ToOwner = Run | Cancel | TakeLease | CallLease | ReturnLease | AskCensus
-ToCopy = Started | Settled | Granted | Census
+ToCopy = Started | Settled | Returned | Granted | Census
+L = TypeVar("L", bound=ToOwner | ToCopy)
+
+
+def size_of(letter: ToOwner | ToCopy) -> int:
+    """The bytes of its items or results."""
+    if isinstance(letter, Run):
+        return sum(map(len, letter.payloads.values()))
+    if isinstance(letter, Settled):
+        return sum([len(result[1] or b"") for result in letter.results])
+    return sum(map(len, letter.request.payloads)) if isinstance(letter, CallLease) else 0
+
+
+class Sack:
+    """The room in one call. The letter that fills it still goes, so one of any size does."""
+
+    def __init__(self) -> None:
+        self._room_bytes = MOST_BATCH_BYTES
+
+    @property
+    def is_full(self) -> bool:
+        return self._room_bytes <= 0
+
+    def fill_from(self, waiting: list[L]) -> list[L]:
+        """Take out the first letters."""
+        count = 0
+        while count < len(waiting) and self._room_bytes > 0:
+            self._room_bytes -= size_of(waiting[count])
+            count += 1
+        taken = waiting[:count]
+        del waiting[:count]
+        return taken

@@ -1,10 +1,13 @@
 """The streams of `run_rollouts` and `run_groups`: how far they read ahead, and how they form groups."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from shardgym.outcome import Failure, Outcome
 from shardgym.runtime.ledger import Row
+from shardgym.runtime.read_ahead import ReadAhead
 from shardgym.runtime.streams import Stream
 from shardgym.shards.dispatch import sending
 from shardgym.shards.dispatch.arguments import Terms
@@ -35,7 +38,10 @@ class _ShardStream(Stream):
     UNLOADABLE = sending.UNLOADABLE
 
     def __init__(self, sender: sending.Sender, rows: Any) -> None:
-        super().__init__(sender.dispatcher, rows, sender.terms.timeout, sender)
+        replicas = len(sender.dispatcher.table.records)
+        bounded = sender.terms.max_pending is None
+        ahead = ReadAhead.for_replicas(replicas) if bounded else ReadAhead(replicas, math.inf)
+        super().__init__(sender.dispatcher, rows, sender.terms.timeout, sender, ahead)
         self.priority = sender.terms.priority
         self.group_size = sender.terms.group_size
         self._sender = sender
@@ -54,6 +60,10 @@ class _ShardStream(Stream):
         super().leave()
         self._sender.forget_deadline()
 
+    def queue_again(self, rows: Sequence[Row]) -> None:
+        if (group := cast(ShardRow, rows[0]).group) is not None:
+            self._sender.dispatcher.submit(group)
+
     def fail_open_rows(self, refusal: Failure) -> None:
         self._sender.dispatcher.cancel(self)
 
@@ -71,14 +81,17 @@ class Rollouts(_ShardStream):
         # A group is begun only if all of it fits.
         return self._row_window() if most is None else most - self.group_size + 1
 
-    def send(self, index: int, value: Any) -> None:
+    def send(self, index: int, value: Any) -> int:
+        size = 0
         if rows := self._sender.open_rows(self, index, value):
+            size = len(rows[0].payload)
             if self.group_size == 1:
                 self._sender.submit(rows)
-                return
+                return size
             self._forming.setdefault(rows[0].shard, []).extend(rows)
         if not (index + 1) % self.group_size:
             self.flush()
+        return size
 
     def flush(self) -> None:
         while self._forming:
@@ -88,7 +101,8 @@ class Rollouts(_ShardStream):
 class Groups(_ShardStream):
     def __init__(self, sender: sending.Sender, rows: Any) -> None:
         super().__init__(sender, rows)
-        self._repeats = sender.terms.repeats
+        self._repeats = self.rows_per_value = sender.terms.repeats
+        self._sizes: dict[int, int] = {}
         self._unfinished: dict[int, Group] = {}
         self._held = 0  # The outcomes in them.
 
@@ -96,10 +110,16 @@ class Groups(_ShardStream):
         # Outcomes that wait for a slow peer take no slot, and must not keep other groups from one.
         return self._sender.terms.max_pending or (self._row_window() + self._held) // self._repeats + 1
 
-    def send(self, index: int, value: Any) -> None:
+    def send(self, index: int, value: Any) -> int:
         self._unfinished[index] = Group(index, value, [])
         if rows := self._sender.open_rows(self, index * self._repeats, value):
+            # The repeats share one pickle. The row itself is kept for its group, if no list keeps it anyway.
+            self._sizes[index] = len(rows[0].payload) * (1 if self._is_list else 2)
             self._sender.submit(rows)
+        return self._sizes.get(index, 0)
+
+    def freed_bytes(self, rows: list[Row], items: list[Any]) -> int:
+        return sum([self._sizes.pop(group.index, 0) for group in items])
 
     def gather(self, outcomes: list[Outcome]) -> list[Group]:
         whole = []

@@ -37,7 +37,7 @@ class Sender:
         try:
             shard, route = self._router.find(value.row if type(value) is Verification else value, self._route)
             if (failure := call.refusal) is None:
-                payload = dumps(value)
+                payload = dumps(value, "row")
                 if repeats == 1:
                     return [ShardRow(call, index, payload, 0, shard, route)]
                 return [ShardRow(call, index + place, payload, 0, shard, route) for place in range(repeats)]

@@ -53,12 +53,16 @@ class Connection:
         """A worker that is busy answers late. Episodes wait for it only within their own deadlines."""
         try:
             endpoint: Endpoint | str = await cluster.call(self.record.actor, "episode_endpoint")
+            if isinstance(endpoint, Endpoint):
+                if (nearby := endpoint.nearby()) is None:
+                    await cluster.call(self.record.actor, "open_port")
+                endpoint = nearby or endpoint
         except ClusterError as error:
-            endpoint = f"Its actor does not answer: {error}"
+            endpoint = f"Its actor on {self.record.status.host} does not answer: {error}"
         if isinstance(endpoint, str):
             self._on_lost(self, endpoint)
             return
-        where = f"{endpoint.host}, port {endpoint.port}"
+        where = f"{self.record.status.host} ({endpoint.host}, port {endpoint.port})"
         channel = self._channel = Channel(
             self._take,
             lambda why: self._on_lost(self, f"The connection to {where} was lost: {why}."),

@@ -42,7 +42,7 @@ class Episode:
         try:
             held.shard, held.route = router.find(row, named)
             held.timeout = seconds or holder.settings[held.shard].rollout_timeout
-            held.row = dumps(row)
+            held.row = dumps(row, "row")
         except NoRouteError as error:
             self._refusal = Failure("unroutable", str(error))
         except BaseException as error:
@@ -133,7 +133,8 @@ class Episode:
         ask = Ask(self._held, verb)
         ask.failure = self._refusal
         try:
-            ask.payload = dumps(arguments) if verb not in (OPEN, RESET) and ask.failure is None else None
+            if verb not in (OPEN, RESET) and ask.failure is None:
+                ask.payload = dumps(arguments, "call's input")
         except BaseException as error:
             ask.failure = failure_of(error, f"The arguments of {verb}() cannot cross between processes")
         ask.done = ask.failure is not None

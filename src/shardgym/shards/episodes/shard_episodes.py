@@ -19,11 +19,14 @@ logger = logging.getLogger(__name__)
 
 _CLOSED = Failure("cancelled", "The episode was closed.")
 _INTERRUPTED = Failure("crashed", "The episode has ended, as the wait for one of its calls was cancelled.")
-_FROZEN = Failure(
-    "crashed",
-    f"The call is past its timeout, and its worker has been silent for {SILENT_SECONDS:g} s. "
-    "An env holds the GIL, or the node is cut off.",
-)
+
+
+def _frozen(connection: Connection) -> Failure:
+    return Failure(
+        "crashed",
+        f"The call is past its timeout, and its worker on {connection.record.status.host} has been silent for "
+        f"{connection.silent_beats * BEAT_SECONDS:g} s. An env holds the GIL, or that host is cut off.",
+    )
 
 
 class ShardEpisodes:
@@ -211,7 +214,7 @@ class ShardEpisodes:
                     if now - held.sent_at > held.timeout + SILENT_SECONDS or held.closers is not None:
                         connection.send(held, CLOSE, None)  # In case it thaws.
                         self._unflushed.add(connection)
-                        self._end(held, _FROZEN)
+                        self._end(held, _frozen(connection))
             if connection.waiting:
                 self._keep_beating()
         for held in list(self._queue):

@@ -40,15 +40,23 @@ class Batch(NamedTuple):
 
 
 class Channel(asyncio.BufferedProtocol):
-    """One end of a connection. With a `proof`, the other end has to show that first."""
+    """One end of a connection. With a `proof`, the other end has to show that first.
+
+    `on_part` is called when bytes have come that complete no message.
+    """
 
     def __init__(
-        self, on_message: Callable[[Any], None], on_lost: Callable[[str], None], proof: bytes | None = None
+        self,
+        on_message: Callable[[Any], None],
+        on_lost: Callable[[str], None],
+        proof: bytes | None = None,
+        on_part: Callable[[], None] = lambda: None,
     ) -> None:
         self.transport: asyncio.Transport | None = None
         self._heard = False
         self._on_message = on_message
         self._on_lost = on_lost
+        self._on_part = on_part
         self._proof = proof or b""
         self._inbox = Inbox(trusted=proof is None)
 
@@ -75,6 +83,8 @@ class Channel(asyncio.BufferedProtocol):
                 self._inbox.trusted = True
             else:
                 raise ConnectionError("a stranger answered")
+        if nbytes:
+            self._on_part()
 
     def take_heard(self) -> bool:
         """Whether bytes have come since the last time."""

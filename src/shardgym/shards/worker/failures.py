@@ -19,7 +19,7 @@ def row_failure(error: BaseException) -> tuple[Failure, bytes | None]:
         return Failure.from_exception(error), None
     kept = getattr(error.failure, "result", None)
     try:
-        return plain_failure(error.failure), None if kept is None else dumps(kept)
+        return plain_failure(error.failure), None if kept is None else dumps(kept, "result")
     except BaseException:
         return plain_failure(error.failure), None
 

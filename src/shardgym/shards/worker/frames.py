@@ -6,12 +6,16 @@ import struct
 from typing import Any
 
 from shardgym.outcome import Failure
-from shardgym.shards.messages import Results
+from shardgym.shards.messages import Results, Rows
+from shardgym.shipping import dumps_parts
 
 _HEADER = struct.Struct("<Q")
 
 
 def frame(message: object) -> bytes:
+    if type(message) is Rows:
+        parts = dumps_parts(message)
+        return b"".join([_HEADER.pack(sum(map(len, parts))), *parts])
     body = pickle.dumps(message, 5)
     return _HEADER.pack(len(body)) + body
 

@@ -161,7 +161,7 @@ class RunningRows:
                 else:
                     result = self.backend.run(row, route)
                 if self.postprocess is None and type(result) in _PLAIN_RESULTS:
-                    ending = mask_of(result), dumps(result)
+                    ending = mask_of(result), dumps(result, "result")
                 else:
                     rest = self._finish(row, result)
                     try:
@@ -201,16 +201,19 @@ class RunningRows:
     async def _run_async(self, number: int, overtakes: bool, route: str, payload: bytes) -> None:
         if not overtakes:
             self._shared[STARTED] = number
-        await self._settle(number, self._loop.time(), self._run(route, payload))
+        work = self._run(route, payload)
+        del payload
+        await self._settle(number, self._loop.time(), work)
 
     async def _run(self, route: str, payload: bytes) -> tuple[Failure | None, bytes | None]:
         row = pickle.loads(payload)
+        del payload  # The row may run for long.
         if type(row) is Verification:
             return await self._finish(row.row, self._verify(row, route))
         result = self.backend.run(row, route)
         if self.postprocess is None and type(result) is types.CoroutineType:
             result = await result
-            return mask_of(result), dumps(result)
+            return mask_of(result), dumps(result, "result")
         return await self._finish(row, result)
 
     def _verify(self, asked: Verification, route: str) -> Any:
@@ -241,12 +244,12 @@ class RunningRows:
         if inspect.isawaitable(result):
             result = await self._on_loop(result)
         if mask := mask_of(result):
-            return mask, dumps(result)
+            return mask, dumps(result, "result")
         if self.postprocess is not None:
             result = self.postprocess(row, result)
             if inspect.isawaitable(result):
                 result = await self._on_loop(result)
-        return reward_mask(result), dumps(result)
+        return reward_mask(result), dumps(result, "result")
 
     async def _on_loop(self, awaitable: Any) -> Any:
         if self.backend.serial:

@@ -121,15 +121,15 @@ class Call:
         """Raises for a result of the wrong shape."""
         verb = self.verb
         if verb == VERIFY:
-            return mask_of(as_score(result)), dumps(result)
+            return mask_of(as_score(result)), dumps(result, "result")
         if (shape := _SHAPES.get(verb)) is None:
-            return None, dumps(result) if verb == CALL else None
+            return None, dumps(result, "result") if verb == CALL else None
         if not isinstance(result, tuple | list) or len(result) != len(shape):
             given = (
                 f"{len(result)} values" if isinstance(result, tuple | list) else f"a {type(result).__name__}"
             )
             raise TypeError(f"{verb}() must return ({', '.join(shape)}), not {given}.")
-        payload = dumps(result if isinstance(result, tuple) else tuple(result))
+        payload = dumps(result if isinstance(result, tuple) else tuple(result), "result")
         if verb == RESET:
             self.episode.was_reset = True
         elif not _is_reward(result[1]):

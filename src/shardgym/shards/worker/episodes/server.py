@@ -68,7 +68,11 @@ class EpisodeServer:
         if self._load != before and not self._telling:
             self._telling = True
             self.tasks.call_later(_LOAD_SECONDS, self._tell_load)
-        if not self._beating and self.host.is_busy:
+        if self.host.is_busy:
+            self.keep_beating()
+
+    def keep_beating(self) -> None:
+        if not self._beating:
             self._beating = True
             self.tasks.call_later(BEAT_SECONDS, self._beat)
 
@@ -80,7 +84,9 @@ class EpisodeServer:
 
     def _beat(self) -> None:
         self._beating = False
-        self.unflushed.update(holder for holder in self.holders if holder.episodes)
+        self.unflushed.update(
+            holder for holder in self.holders if holder.channel.take_heard() or holder.episodes
+        )
         self._flush()
 
     def hang_up(self) -> None:
@@ -95,7 +101,9 @@ class EpisodeServer:
 class _Holder:
     def __init__(self, server: EpisodeServer) -> None:
         self.episodes: dict[int, Hosted] = {}
-        self.channel = Channel(server.tasks.guarded(self._take), server.tasks.guarded(self.leave))
+        # A holder cannot see how its large message gets on, and would take the wait for our silence.
+        guarded = server.tasks.guarded
+        self.channel = Channel(guarded(self._take), guarded(self.leave), on_part=server.keep_beating)
         self.told_load = -1
         self._server = server
         self._answers: list[Answer] = []

@@ -48,7 +48,7 @@ class EpisodeService:
             self._server = EpisodeServer(backend, self._shared, self._loop_thread, self.secrets, review, fail)
         try:
             adopt = functools.partial(self._post, self._server.adopt)
-            self._endpoint = self._endpoint or await backend.context.listen(adopt)
+            self._endpoint = self._endpoint or await backend.context.listen(adopt, is_open=False)
         except StartError as error:
             self._send(Listening(str(error)))
         else:
