@@ -18,6 +18,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
+from shardgym import own_modules
 from shardgym.outcome import Failure
 
 #: The most that the pickle of one row, item, result or call's arguments may take.
@@ -120,8 +121,11 @@ def out_of_band(payloads: Sequence[Any]) -> list[Any]:
     return [pickle.PickleBuffer(each) if large[id(each)] == 1 else each for each in payloads]
 
 
-def dumps_code(value: object) -> bytes:
-    """Pickle functions and classes. Those that the receiver cannot import go whole."""
+def dumps_code(value: object, named: Iterable[str] = ()) -> bytes:
+    """Pickle functions and classes. Those that the receiver cannot import go whole.
+
+    The user's own modules go too, for a node that lacks them: those that the value needs, and those `named`.
+    """
     import cloudpickle
 
     modules: set[str] = set()
@@ -137,7 +141,8 @@ def dumps_code(value: object) -> bytes:
 
     Pickler(buffer := io.BytesIO(), 5).dump(value)
     files = _shadowed({name.partition(".")[0] for name in modules} - {"__main__"})
-    return pickle.dumps(_FromFiles(files, buffer.getvalue())) if files else buffer.getvalue()
+    sources = own_modules.collect([*named, *sorted(modules)])
+    return pickle.dumps(_FromFiles(files, sources, buffer.getvalue()))
 
 
 def _shadowed(names: set[str]) -> dict[str, str]:
@@ -154,16 +159,18 @@ def _is_from(spec: ModuleSpec | None, file: str) -> bool:
 
 @dataclass(frozen=True)
 class _FromFiles:
-    """Unpickles as `data` does, with these top-level modules taken from these files."""
+    """Unpickles as `data` does, with these top-level modules taken from these files, and these sources at hand."""
 
     files: dict[str, str]
+    sources: dict[str, own_modules.Source]
     data: bytes
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.load, (self.files, self.data)
+        return self.load, (self.files, self.sources, self.data)
 
     @staticmethod
-    def load(files: dict[str, str], data: bytes) -> Any:
+    def load(files: dict[str, str], sources: dict[str, own_modules.Source], data: bytes) -> Any:
+        own_modules.offer(sources)
         if missing := {name: file for name, file in files.items() if name not in sys.modules}:
             sys.meta_path.insert(0, Imports((), missing))
         for name, file in files.items():

@@ -48,6 +48,8 @@ class BackendSpec:
     required: Mapping[str, str] = field(default_factory=dict)
     #: Its keys in the block, which `overrides` may change for a shard.
     inherited_keys: Mapping[str, Reader] = field(default_factory=dict)
+    #: What it reads from the driver's disk, which a node may not see. Its replicas get these as further keys.
+    from_driver: Callable[[ShardSpec], Mapping[str, Any]] = lambda shard: {}
     actor_cpus: float = 1
     #: Whether its servers need a slice of ports. If ports are short, other shards then give up theirs.
     needs_ports: bool = False

@@ -28,8 +28,11 @@ def assign(
     for shard in plan.shards:
         alike = plan.shards if spec_of(shard.backend).sees_peers else ()
         peers = {one.name: one.config for one in alike if one.backend == shard.backend and one is not shard}
-        shard = _with_main_class(shard)
-        shipments[shard.name] = _pickled((shard, peers), shard.path)
+        names = (spec_of(shard.backend).backend, shard.entrypoint, shard.env_id)
+        modules = [name.partition(":")[0] for name in names if isinstance(name, str) and ":" in name]
+        settings = {**shard.settings, **spec_of(shard.backend).from_driver(shard)}
+        shard = dataclasses.replace(_with_main_class(shard), settings=settings)
+        shipments[shard.name] = _pickled((shard, peers), shard.path, modules)
     shipped = None if postprocess is None else _pickled(postprocess, "postprocess")
     hidden = find_secrets([_secret_holders(shard) for shard in plan.shards] + [env])
     cwd, imports = os.getcwd(), Imports.of_this_process(with_installed=False)
@@ -85,9 +88,9 @@ def _with_main_class(shard: ShardSpec) -> ShardSpec:
         ) from None
 
 
-def _pickled(value: object, path: str) -> bytes:
+def _pickled(value: object, path: str, modules: Sequence[str] = ()) -> bytes:
     try:
-        return dumps_code(value)
+        return dumps_code(value, modules)
     except Exception as error:
         message = (
             f"cannot be pickled, so it cannot reach the replicas: {error}. Create that object there instead."
