@@ -5,6 +5,7 @@ import pickle
 import pytest
 
 import shardgym as sg
+from shardgym.runtime import read_ahead
 from shardgym.runtime.calls import MOST_BATCH_BYTES, MOST_TRANSFER_SECONDS
 from shardgym.shipping import dumps
 from shardgym.testing import FakeCluster
@@ -196,3 +197,14 @@ def test_results_that_wait_for_a_call_outlive_their_worker(cluster):
         cluster.after(0.5, lambda: cluster.cut(node, 2))
         cluster.after(1.5, lambda: cluster.kill_worker("env"))
         assert kinds(gym.run_rollouts(numbered(12, do="large", sleep=1))) == ["ok"] * 12
+
+
+def test_results_for_a_reader_that_is_behind_stay_in_the_replica_and_hold_up_no_other(cluster, monkeypatch):
+    monkeypatch.setattr(read_ahead, "MOST_HELD_BYTES", 0)  # That leaves the 32 MiB for one replica.
+    with build(cluster) as gym:
+        stream = gym.run_rollouts([{"sleep": 1}, *numbered(60, do="large", sleep=2)])
+        next(stream)
+        cluster.advance(5)
+        assert gym.status()[0].in_flight > 35
+        assert kinds(gym.run_rollouts([{"do": "large", "n": 1}])) == ["ok"] and cluster.now < 8
+        assert sorted(out.value["blob"][0] for out in stream) == list(range(60))

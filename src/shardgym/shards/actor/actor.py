@@ -194,10 +194,16 @@ class ReplicaActor:
         self._generations[generation].mailboxes.pop(client, None)
 
     async def collect(
-        self, generation: int, client: str, wait_seconds: float, hold: Hold | None, rows: Rows
+        self,
+        generation: int,
+        client: str,
+        wait_seconds: float,
+        hold: Hold | None,
+        unwanted: Collection[int],
+        rows: Rows,
     ) -> News:
         await self.submit(generation, client, rows, ())
-        news = await self._generations[generation].collect(client, wait_seconds, hold)
+        news = await self._generations[generation].collect(client, wait_seconds, hold, unwanted)
         news.results.payloads[:] = out_of_band(news.results.payloads)
         return news
 

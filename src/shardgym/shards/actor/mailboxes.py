@@ -1,9 +1,8 @@
 """What waits in a replica's actor for each client, and the call that fetches it."""
 
 import asyncio
-import bisect
-import itertools
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from shardgym.outcome import Failure
@@ -41,16 +40,19 @@ class Mailbox:
         durations.append(seconds)
         self.waits.append(wait)
 
-    def take_batch(self) -> tuple[Results, list[float]]:
-        """The first results with their waits, up to the most that one call carries."""
+    def take_batch(self, unwanted: Collection[int]) -> tuple[Results, list[float]]:
+        """The first results that are wanted, with their waits, up to the most that one call carries."""
         results, waits = self.results, self.waits
-        sizes = [len(payload) if payload else 0 for payload in results.payloads]
-        if sum(sizes) <= MOST_BATCH_BYTES:
-            self.results, self.waits = Results.empty(), []
+        self.results, self.waits = Results.empty(), []
+        if not unwanted and sum(map(len, filter(None, results.payloads))) <= MOST_BATCH_BYTES:
             return results, waits
-        count = max(1, bisect.bisect(list(itertools.accumulate(sizes)), MOST_BATCH_BYTES))
-        self.results, self.waits = Results._make(each[count:] for each in results), waits[count:]
-        return Results._make(each[:count] for each in results), waits[:count]
+        taken, size = Mailbox(), 0
+        for row_id, failure, payload, seconds, wait in zip(*results, waits, strict=True):
+            wanted = row_id not in unwanted
+            size += len(payload) if wanted and payload else 0
+            goes = wanted and (size <= MOST_BATCH_BYTES or not taken.waits)
+            (taken if goes else self).put(row_id, failure, payload, seconds, wait)
+        return taken.results, taken.waits
 
     async def await_news(self, seconds: float) -> None:
         self.news.clear()

@@ -240,16 +240,19 @@ class RowDeadlines:
         arrival = self._rows[number]
         return arrival.waits[number - arrival.first]
 
-    async def collect(self, client: str, wait_seconds: float, known_hold: Hold | None) -> News:
-        """All that has happened for the client. A lone result never waits."""
+    async def collect(
+        self, client: str, wait_seconds: float, known_hold: Hold | None, unwanted: Collection[int]
+    ) -> News:
+        """What has happened for the client, but for the results of `unwanted` rows. A lone result never waits."""
         mailbox = self.mailboxes.open(client)
         as_known = known_hold == self._hold and not self.mailboxes.has_new_rival(client)
-        if not (mailbox.results.ids or mailbox.returned) and self._death is None and as_known:
+        has_results = any(row_id not in unwanted for row_id in mailbox.results.ids)
+        if not (has_results or mailbox.returned) and self._death is None and as_known:
             await mailbox.await_news(wait_seconds)
         may_gather = self.serial and self._death is None and not mailbox.urgent
         if may_gather and 0 < len(mailbox.results.ids) < len(mailbox.numbers):
             await mailbox.await_news(min(_GATHER_SECONDS, wait_seconds))
-        results, waits = mailbox.take_batch()
+        results, waits = mailbox.take_batch(() if self.ending else unwanted)
         mailbox.urgent = bool(mailbox.results.ids)
         returned, mailbox.returned = mailbox.returned, []
         if mailbox.is_empty:

@@ -29,6 +29,8 @@ _LONG_LEAD_SECONDS = 0.3
 _SLOW_ROW_SECONDS = 0.25
 # Larger rows go by a call of their own, so that results do not wait for them.
 _MOST_CARRIED_BYTES = 100_000
+# While results are left in the replica, we look this often whether their reader has caught up.
+_BEHIND_SECONDS = 0.1
 
 
 class Connection:
@@ -61,6 +63,7 @@ class Connection:
         self._unsent: dict[int, ShardRow] = {}
         self._cancelled: set[int] = set()
         self._row_seconds = 0.0
+        self._received_bytes = 0
         self._lowest = math.inf  # No row here has a lower priority.
         self._sender: asyncio.Task[None] | None = None
         self._collector: asyncio.Task[None] | None = None
@@ -208,7 +211,9 @@ class Connection:
                 carried = self._take_unsent() if small else Rows()
                 if not small and self._sender is None:
                     self._sender = self._tasks.spawn(self._send())
-                question = ("collect", *self.address, silence / BEATS, self.hold, carried)
+                unwanted = self._unwanted()
+                wait = min(silence / BEATS, _BEHIND_SECONDS) if unwanted else silence / BEATS
+                question = ("collect", *self.address, wait, self.hold, unwanted, carried)
                 news: News = await ask(self._cluster, self.record.actor, silence, *question)
                 # Their cancellation may have overtaken them.
                 self._call_off([row_id for row_id in carried.ids if row_id not in self.rows])
@@ -224,7 +229,16 @@ class Connection:
         finally:
             self._collector = None
 
+    def _unwanted(self) -> Collection[int]:
+        """The rows whose results are to stay in the replica for now, as their reader is behind."""
+        if self._received_bytes < MOST_BATCH_BYTES:  # Quick rows cannot afford a look for each call.
+            return ()
+        unwanted = {row_id for row_id, row in self.rows.items() if row.call.is_behind}
+        self._received_bytes *= bool(unwanted)
+        return unwanted
+
     def _adapt(self, results: Results) -> None:
+        self._received_bytes += sum(map(len, filter(None, results.payloads)))
         if self.record.serial:
             mean = sum(results.seconds) / len(results.seconds)
             self._row_seconds = (self._row_seconds + mean) / 2 if self._row_seconds else mean
