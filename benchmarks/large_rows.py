@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import os
 import subprocess
 import sys
 import threading
@@ -89,21 +88,19 @@ def print_peak(engine: str, count: int) -> None:
         while not over.wait(0.01):
             peak = max(peak, process.memory_info().rss)
 
-    holder, run = start(engine)
-    threading.Thread(target=watch, daemon=True).start()
-    with holder:
-        rows_per_second(run, count)
-    over.set()
+    with sg.local_cluster([{"CPU": RUNNERS}]):
+        holder, run = start(engine)
+        threading.Thread(target=watch, daemon=True).start()
+        with holder:
+            rows_per_second(run, count)
+        over.set()
     print(peak / 1e6)
 
 
 def peak_megabytes(engine: str, count: int) -> float:
     """In a driver of its own, so that no earlier run counts."""
     script = f"from benchmarks.large_rows import print_peak; print_peak({engine!r}, {count})"
-    env = {**os.environ, "RAY_ADDRESS": ray.get_runtime_context().gcs_address}
-    printed = subprocess.run(
-        [sys.executable, "-c", script], env=env, check=True, stdout=subprocess.PIPE
-    ).stdout
+    printed = subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.PIPE).stdout
     return float(printed.split()[-1])
 
 
@@ -126,11 +123,11 @@ def main(argv: list[str]) -> list[Comparison]:
     parser.add_argument("--only", choices=["speed", "memory"])
     options = parser.parse_args(argv)
     comparisons = []
-    with sg.local_cluster([{"CPU": 2 * RUNNERS}]):
-        if options.only != "memory":
+    if options.only != "memory":
+        with sg.local_cluster([{"CPU": 2 * RUNNERS}]):
             comparisons += speeds(options.rows, options.rounds)
-        for engine in ENGINES if options.only != "speed" else ():
-            comparisons += memory(engine, options.rows, min(options.rounds, 2))
+    for engine in ENGINES if options.only != "speed" else ():
+        comparisons += memory(engine, options.rows, min(options.rounds, 2))
     return comparisons
 
 

@@ -6,6 +6,7 @@ import math
 import pytest
 
 import shardgym as sg
+from shardgym.cluster.protocol import ActorUnreachableError
 from shardgym.pools.item import MOST_EXCUSED_LOSSES
 from shardgym.pools.sharing import letters
 from shardgym.pools.sharing.broker import Broker
@@ -59,6 +60,13 @@ def strike_as_it_begins(cluster, pool):
         cluster.kill_actor("AsyncEnv")
     else:
         cluster.after(0.005, lambda: strike_as_it_begins(cluster, pool))
+
+
+def test_a_call_that_ray_fails_once_the_link_is_back_is_a_cut_too(cluster):
+    with sg.WorkerPool(AsyncEnv, 1, cluster=cluster) as pool:
+        (host,) = cluster._world.actors.values()
+        cluster.after(5, lambda: host.fail_calls(ActorUnreachableError("Connection reset by peer")))
+        assert kinds(pool.map([{"sleep": 30}])) == ["ok"]
 
 
 def test_an_item_whose_every_host_is_cut_off_does_not_run_for_ever(cluster, impatient):

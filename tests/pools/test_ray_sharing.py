@@ -9,6 +9,8 @@ import pytest
 
 import shardgym as sg
 from tests.pools.items import act, kinds, lines
+from tests.pools.on_the_fake import copy_of
+from tests.sized_envs import Sized
 from tests.support import all_gone, eventually, family
 
 ray = pytest.importorskip("ray")
@@ -75,3 +77,12 @@ def test_a_copy_outlasts_its_broker(ray_cluster, tmp_path):
         assert futures[0].result().attempts > 1
         pid = broker_pid(copy)
     all_gone([pid])
+
+
+def test_large_items_cross_the_broker_in_maps_and_leases(ray_cluster):
+    row = {"blob": bytes(3_000_000), "result": 2_000_000}
+    with sg.WorkerPool(Sized, 1) as owner, copy_of(owner) as pool:
+        outcomes = pool.map([row] * 20)
+        with pool.lease() as worker:
+            outcomes.append(worker.run(row))
+    assert {(out.value["got"], len(out.value["blob"])) for out in outcomes} == {(3_000_000, 2_000_000)}

@@ -9,7 +9,7 @@ _PROBE_SECONDS = 1.0
 
 
 class CutError(ActorUnreachableError):
-    """The actor's host does not answer at all."""
+    """The call was lost with the link to the actor's host."""
 
 
 async def ask_across(cluster: Cluster, actor: Any, silence_seconds: float, method: str, *args: Any) -> Any:

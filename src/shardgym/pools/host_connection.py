@@ -5,14 +5,22 @@ import contextlib
 from typing import Any, Protocol
 
 from shardgym.cluster.head import SilentHeadError
-from shardgym.cluster.protocol import ActorSpec, Cluster, ClusterError, MethodError
+from shardgym.cluster.protocol import (
+    ActorSilentError,
+    ActorSpec,
+    ActorUnreachableError,
+    Cluster,
+    ClusterError,
+    MethodError,
+)
 from shardgym.cluster.silence import answer_within
-from shardgym.pools.cuts import ask_across
+from shardgym.pools.cuts import CutError, ask_across
 from shardgym.pools.host import Host
 from shardgym.pools.processes import CLOSE_GRACE_SECONDS, WarmParent
 from shardgym.runtime.calls import ask_briefly
 
 _CLOSE_SECONDS = CLOSE_GRACE_SECONDS + 3
+_RECONNECT_SECONDS = 3.0
 
 
 class HostConnection(Protocol):
@@ -58,7 +66,20 @@ class ActorConnection:
     async def call(self, method: str, *args: Any, seconds: float) -> Any:
         if self._actor is None:
             self._actor = await self._spawn(seconds)
-        return await ask_across(self._cluster, self._actor, seconds, method, *args)
+        try:
+            return await ask_across(self._cluster, self._actor, seconds, method, *args)
+        except ActorUnreachableError as error:
+            # Ray may fail a call only once the link is back.
+            if not isinstance(error, ActorSilentError | CutError) and await self._answers():
+                raise CutError(f"The link to its host was cut: {error}") from None
+            raise
+
+    async def _answers(self) -> bool:
+        try:
+            await ask_briefly(self._cluster, self._actor, _RECONNECT_SECONDS, "check")
+        except ClusterError:
+            return False
+        return True
 
     async def _spawn(self, seconds: float) -> Any:
         """One that outlasts the wait is taken up by the next, as its actor would fill the bundle."""

@@ -215,12 +215,14 @@ class Stream(Call):
     def set_aside(self, rows: Sequence[Row]) -> None:
         self._ahead.aside.add(rows)
 
-    def catch_up(self, most_open: float = math.inf) -> None:
+    def catch_up(self, most_open: float = math.inf, is_awaited: bool = False) -> None:
+        """A reader that waits gets one group in any case, as the other open rows may wait for its source."""
         self.is_behind = False
         aside = self._ahead.aside
-        while aside.count and len(self.open_rows) - aside.count < most_open:
+        while aside.count and (is_awaited or len(self.open_rows) - aside.count < most_open):
             if (rows := aside.take())[0].index in self.open_rows:
                 self.queue_again(rows)
+                is_awaited = False
 
     def _demand_news(self) -> None:
         if self._delivered == (seen := self._taken):
@@ -249,15 +251,15 @@ class Stream(Call):
             self._engine.cancel(self)
 
     def _begin_round(self) -> None:
-        ahead = self._ahead
+        ahead, has_nothing = self._ahead, self._settled.empty()
         if self.is_behind:
             ahead.narrow()
-        elif self._settled.empty():
+        elif has_nothing:
             ahead.widen()
         if (self.is_behind or ahead.aside.count) and (
-            ahead.unread_bytes <= ahead.most_bytes / 2 or self._settled.empty()
+            has_nothing or ahead.unread_bytes <= ahead.most_bytes / 2
         ):
-            self._engine.loop_thread.post(self.catch_up, ahead.most_open)
+            self._engine.loop_thread.post(self.catch_up, ahead.most_open, has_nothing)
         self._window = min(self.window(), ahead.most_open / self.rows_per_value)
         self._round_began = time.monotonic()
 
