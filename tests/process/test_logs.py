@@ -174,6 +174,17 @@ def test_a_local_pool_starts_and_works_with_its_temp_folder_full():
     assert done.stdout == "100000\n", done.stderr
 
 
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_local_pools_print_to_a_full_disk_fails_no_item(unbuffered):
+    script = "import shardgym\nwith shardgym.WorkerPool.local(print, 1) as pool: pool.map(['hello'])[0].value"
+    env = {"PYTHONUNBUFFERED": unbuffered}
+    with open("/dev/full", "w") as full:
+        subprocess.run(
+            [sys.executable, "-c", script], env=os.environ | env, stdout=full, check=True, timeout=60
+        )
+    assert python("-c", script, env=env).stdout == "hello\n"
+
+
 def test_a_slurm_service_has_a_bounded_log(tmp_path):
     command = ["-m", "shardgym.slurm.agent", "service", f"--log={tmp_path}/s.log", f"--shell={flood(40)}"]
     with subprocess.Popen([sys.executable, *command], stdin=subprocess.PIPE) as agent:

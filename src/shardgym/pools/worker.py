@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import faulthandler
 import gc
+import io
 import os
 import pickle
 import signal
@@ -34,11 +35,31 @@ class _Preloaded:
     failure: Failure | None = None
 
 
+class _LenientFile(io.FileIO):
+    """A local pool prints to its owner's output, whose full disk or closed pipe must not fail an item."""
+
+    def write(self, data: Any) -> int:
+        with contextlib.suppress(OSError):
+            if (count := super().write(data)) is not None:
+                return count
+        return memoryview(data).nbytes
+
+
+def _lenient(stream: Any) -> io.TextIOWrapper:
+    file: Any = _LenientFile(stream.fileno(), "w", closefd=False)
+    return io.TextIOWrapper(
+        file if stream.write_through else io.BufferedWriter(file),
+        stream.encoding,
+        stream.errors,
+        line_buffering=True,  # A kill would lose what is still in a buffer.
+        write_through=stream.write_through,
+    )
+
+
 def preload(first: list[str], imports: Imports, code: bytes) -> None:
     """Load the pool's function or class, and with it the modules that it needs."""
     imports.install(first)
-    for stream in (sys.stdout, sys.stderr):  # A kill would lose what is still in a buffer.
-        stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    sys.stdout, sys.stderr = _lenient(sys.stdout), _lenient(sys.stderr)
     try:
         origins = SeedOrigins(code)
         with origins.watching():
