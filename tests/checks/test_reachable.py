@@ -105,3 +105,14 @@ def test_check_lists_what_is_opened_and_why(write, monkeypatch):
     assert_finds(report, "reachable", "ok", "gpu: Gym starts a vLLM for judge on 0.0.0.0")
     assert_finds(report, "gym", "fatal", "shard 'weak'.*server_key must be")
     assert "short-key" not in str(report)
+
+
+def test_a_url_that_is_written_out_needs_the_users_key():
+    def shard(name, url, **keys):
+        servers = {"judge": proxy(host="0.0.0.0", port=5999), "quiz": resources(sandbox_model_base_url=url)}
+        return gym_shard(name, overrides={**servers, **keys})
+
+    keyed = shard("keyed", "http://node7:5999/shardgym-key-${server_key}", server_key="0123456789abcdef")
+    report = sg.preflight(job(shard("bare", "http://node7:5999/v1"), keyed))
+    assert_finds(report, "gym", "warn", "shard 'bare'.*port 5999.*judge.*Set server_key")
+    assert len(report["gym"].findings) == 1

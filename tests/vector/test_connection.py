@@ -43,3 +43,19 @@ def test_messages_arrive_whole_however_they_are_cut(sizes, most_bytes):
             count = min(most_bytes, len(rest), len(inbox.space()))
             inbox.space()[:count], rest = rest[:count], rest[count:]
             assert inbox.advance(count) == (None if rest else (body, 1.5))
+
+
+def test_an_inbox_keeps_a_large_buffer_only_while_messages_need_it():
+    inbox = Inbox(trusted=True)
+
+    def room_after(size):
+        rest, message = memoryview(packet(bytes(size))), None
+        while rest:
+            count = min(len(space := inbox.space()), len(rest))
+            space[:count], rest = rest[:count], rest[count:]
+            message = inbox.advance(count)
+        assert len(message[0]) == size
+        return len(inbox.space())
+
+    assert room_after(2**26) > 2**26
+    assert room_after(10) == room_after(10) == 4096

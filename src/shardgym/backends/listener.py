@@ -36,13 +36,13 @@ class Listener:
         """
         if self._address is None:
             self._bound = _bind(self._host, self._ports)
-            self._address = self._bound[0].getsockname()[:2]
+            host, port = self._bound[0].getsockname()[:2]
+            self._address = host, port
             await self._listen(self._bound.pop())
         if is_open:
             await self.open_port()
-        endpoint = Endpoint(
-            *self._address, secrets.token_bytes(SECRET_BYTES), secrets.token_bytes(SECRET_BYTES)
-        )
+        host, port = self._address
+        endpoint = Endpoint(host, port, secrets.token_bytes(SECRET_BYTES), secrets.token_bytes(SECRET_BYTES))
         self.services[endpoint] = serve
         return endpoint
 

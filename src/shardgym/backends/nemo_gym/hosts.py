@@ -18,7 +18,9 @@ _SERVER_KEY = re.compile(r"[\w-]{16,}", re.ASCII)
 
 def take_server_key(parsed: DictConfig) -> str | None:
     """The user's key for callers of their own, out of the config that sandboxes may get. Raises `ConfigError`."""
-    key = parsed.pop("server_key", None)
+    key = parsed.get("server_key")
+    if "${server_key}" not in str(parsed):
+        parsed.pop("server_key", None)
     if key is not None and not (isinstance(key, str) and _SERVER_KEY.fullmatch(key)):
         raise ConfigError(
             "server_key must be a text of 16 or more letters, digits, - and _. Try `openssl rand -hex 16`."

@@ -156,8 +156,8 @@ class Inventory:
         for name, server in self.servers.items():
             text = text.replace(host_mark(name), server.host if name == reader else server.address)
             if name in keys and name != reader and own is not None and not own.is_model:
-                port = f"port: {port_mark(name)}"
-                text = text.replace(port, f"{port}{KEY_PREFIX}{keys[name]}")
+                line = f"port: {port_mark(name)}"
+                text = text.replace(line, f"{line}{KEY_PREFIX}{keys[name]}")
         for name, port in {**dict.fromkeys(self.dormant, 1), **ports}.items():
             text = text.replace(port_mark(name), str(port))
         return text

@@ -1,10 +1,12 @@
 """What is wrong with a resolved shard, of the things that Gym's own parse lets through."""
 
 import platform
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from importlib.metadata import version
 
+from shardgym.backends.nemo_gym.door import KEY_PREFIX
 from shardgym.backends.nemo_gym.inventory import MOST_CONFIG_BYTES, Inventory
 from shardgym.config.fields import did_you_mean
 
@@ -60,6 +62,17 @@ def find_problems(
             "variable, which is limited to 128 KiB. Split the shard, or move long texts into files."
         )
     return problems
+
+
+def keyless_urls(inventory: Inventory) -> list[str]:
+    """A sandbox that is refused may score 0 without a sign, and a URL that is written out gets no key from us."""
+    return [
+        f"A setting has a URL with port {server.port}. If that leads to {name}, callers on other hosts will be "
+        f"refused. Set server_key, and put {KEY_PREFIX}KEY after the port in that URL."
+        for name, server in inventory.launched.items()
+        if server.is_open and server.port and inventory.server_key is None
+        if re.search(rf"://[^/\s]+:{server.port}\b", inventory.yaml)
+    ]
 
 
 def ray_mismatch(inventory: Inventory, *, declared: bool) -> str | None:

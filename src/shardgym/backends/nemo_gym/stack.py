@@ -19,7 +19,7 @@ from shardgym.backends.nemo_gym.in_gym import KNOWN_VERSIONS
 from shardgym.backends.nemo_gym.inventory import HEAD, KEY_CHARACTERS, Inventory, Server
 from shardgym.backends.nemo_gym.patches import CARRY_VARIABLE, DOOR_VARIABLE, RESOURCES_VARIABLE
 from shardgym.backends.nemo_gym.ports import PortBook, accepts, is_guarded, listens
-from shardgym.backends.nemo_gym.problems import find_problems, ray_mismatch
+from shardgym.backends.nemo_gym.problems import find_problems, keyless_urls, ray_mismatch
 from shardgym.backends.nemo_gym.venvs import PER_SERVER, Interpreter, main_interpreter, prepare_venv
 from shardgym.process.child import Child, spawn
 from shardgym.process.forking import ForkServer
@@ -101,6 +101,8 @@ class Stack:
         if problems := find_problems(context.shard.name, self.inventory, context.ports, reply["peers"]):
             raise StartError("\n".join(problems))
         if doubt := ray_mismatch(self.inventory, declared=False):
+            context.note(doubt)
+        for doubt in keyless_urls(self.inventory):
             context.note(doubt)
         self._hazard = reply["hazard"]
         if context.shard.server_launch == "auto" and not self.inventory.gym_version.startswith(

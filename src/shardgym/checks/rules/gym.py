@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from shardgym.backends.base import MODEL
 from shardgym.backends.nemo_gym.inventory import Inventory
 from shardgym.backends.nemo_gym.offline import Resolved
-from shardgym.backends.nemo_gym.problems import find_problems, ray_mismatch
+from shardgym.backends.nemo_gym.problems import find_problems, keyless_urls, ray_mismatch
 from shardgym.backends.routing import NoRouteError, Router, find_clashes
 from shardgym.checks.job import Job
 from shardgym.checks.registry import register_check
@@ -41,6 +41,8 @@ def shards_resolve(job: Job) -> Iterator[Finding]:
                 yield fatal(problem if named else f"shard {shard.name!r}: {problem}")
             if resolved.inventory and (doubt := ray_mismatch(resolved.inventory, declared=False)):
                 yield warn(doubt)
+            for doubt in keyless_urls(resolved.inventory) if resolved.inventory else ():
+                yield warn(f"shard {shard.name!r}: {doubt}")
     sizes = [
         f"{shard.name} has {counted(len(found.launched), 'server')} in {found.config_bytes / 1024:.0f} KiB"
         for shard, found in _inventories(job)
