@@ -67,10 +67,13 @@ def resolve(
     peers: Mapping[str, Mapping[str, Any]],
     gateway_url: str,
     node_address: str,
+    unseen_configs: Mapping[str, bytes],
 ) -> None:
     """Write the inventory or an error, the peers' entries, and any reason not to fork, to a file."""
     from shardgym.backends.nemo_gym import resolving
 
+    if unseen_configs:
+        patches.supply_configs(unseen_configs)
     reply: dict[str, Any] = {"hazard": os.environ.get("SHARDGYM_FORK_HAZARD"), "peers": {}}
     try:
         reply["inventory"] = resolving.take_inventory(config, gateway_url, node_address)

@@ -12,6 +12,7 @@ import inspect
 import json
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -49,6 +50,25 @@ def lenient_parser() -> Any:
                 global_config.is_server_ref = original
 
     return Parser()
+
+
+def supply_configs(texts: Mapping[str, bytes]) -> None:
+    """Have Gym read these for the entries of `config_paths` that it would miss, or take from its own folder."""
+    from nemo_gym import PARENT_DIR, global_config
+
+    from shardgym.process.memory_files import memory_file
+
+    find = global_config._resolve_under_cwd_or_install
+
+    def find_or_supply(entry: Any, **options: Any) -> Any:
+        found = find(entry, **options)
+        if entry not in texts or (found.exists() and found != PARENT_DIR / entry):
+            return found
+        with memory_file() as file:
+            file.write(texts[entry])
+            return Path(f"/proc/self/fd/{os.dup(file.fileno())}")
+
+    global_config._resolve_under_cwd_or_install = find_or_supply
 
 
 def cache_reads() -> None:

@@ -31,6 +31,12 @@ def _survey(shards: Sequence[ShardSpec], is_unseen: Callable[[str], bool]) -> di
     return surveys
 
 
+def _from_driver(shard: ShardSpec) -> dict[str, object]:
+    from shardgym.backends.nemo_gym.driver_files import read_driver_files
+
+    return {"driver_files": read_driver_files(shard)}
+
+
 SPEC = BackendSpec(
     backend="shardgym.backends.nemo_gym.backend:NemoGymBackend",
     survey=_survey,
@@ -42,6 +48,7 @@ SPEC = BackendSpec(
         "gym_venv": lambda block, key: block.text(key, "current"),
         "server_launch": lambda block, key: block.choice(key, ("auto", "stock", "fork"), "auto"),
     },
+    from_driver=_from_driver,
     actor_cpus=8,
     needs_ports=True,
     sees_peers=True,

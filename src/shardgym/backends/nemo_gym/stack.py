@@ -15,6 +15,7 @@ from typing import Any
 from shardgym.backends.addresses import LOOPBACK
 from shardgym.backends.base import RESOURCES, BackendContext, StartCrashError, StartError
 from shardgym.backends.models import JUDGING, ROW_HEADER
+from shardgym.backends.nemo_gym.driver_files import DriverFiles
 from shardgym.backends.nemo_gym.in_gym import KNOWN_VERSIONS
 from shardgym.backends.nemo_gym.inventory import HEAD, KEY_CHARACTERS, Inventory, Server
 from shardgym.backends.nemo_gym.patches import CARRY_VARIABLE, DOOR_VARIABLE, RESOURCES_VARIABLE
@@ -84,10 +85,11 @@ class Stack:
         # Without this, each server that uses Ray starts a cluster of its own.
         config.setdefault("ray_head_node_address", context.cluster_address)
         parent = self._parents[self._main]
+        files = context.shard.settings.get("driver_files", DriverFiles())
         with memory_file() as file:
             child = parent.fork(
                 f"{_IN_GYM}:resolve",
-                [config, context.peers, context.gateway_url, context.node_address],
+                [config, context.peers, context.gateway_url, context.node_address, files.unseen_configs()],
                 log=context.log_dir / "resolve.log",
                 pass_fds=[file.fileno()],
             )
@@ -98,7 +100,10 @@ class Stack:
         if "error" in reply:
             raise StartError(f"{reply['error']}\n{child.log_tail()}".strip())
         self.inventory = reply["inventory"]
-        if problems := find_problems(context.shard.name, self.inventory, context.ports, reply["peers"]):
+        problems = files.problems(self.inventory.launched.values())
+        if problems := problems or find_problems(
+            context.shard.name, self.inventory, context.ports, reply["peers"]
+        ):
             raise StartError("\n".join(problems))
         if doubt := ray_mismatch(self.inventory, declared=False):
             context.note(doubt)
