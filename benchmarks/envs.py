@@ -58,6 +58,12 @@ class Square:
         return {"reward": row["n"] ** 2, "text": "x" * PAYLOAD_BYTES}
 
 
+class SquareAsTold:
+    async def run(self, row: dict[str, Any]) -> dict[str, Any]:
+        await asyncio.sleep(row["seconds"])
+        return {"reward": row["n"] ** 2, "data": row["data"][::-1]}
+
+
 class Tally:
     def reset(self, row: dict[str, Any]) -> tuple[int, dict[str, Any]]:
         self.total = 0
