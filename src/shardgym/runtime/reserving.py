@@ -127,8 +127,9 @@ async def reserve(
                 what = "busy resources" if fits else "more nodes"
                 logger.warning("Waiting up to %g s (%s) for %s. %s", timeout_seconds, key, what, why)
             await asyncio.sleep(min(_POLL_SECONDS, deadline - loop.time()))
-    finally:
+    except BaseException:  # Not `finally`: a cancellation there would lose what has been kept.
         await asyncio.shield(claim.drop())
+        raise
 
 
 def _layout_now(demand: Demand, beside: Sequence[Demand], nodes: Sequence[Node]) -> Sequence[str] | None:
