@@ -33,6 +33,14 @@ def temp_folder() -> str:
     return next((os.path.abspath(folder) for folder in chosen if os.path.isdir(folder)), "/tmp")
 
 
+def rays_disk_hint(host: str | None) -> str:
+    """For an actor that died before its first answer. Ray's own first print kills it, and leaves no trace."""
+    return (
+        f"Check whether the disk of Ray's temp folder (/tmp/ray by default) on {host or 'its node'} is full, "
+        "as Ray then starts no actor."
+    )
+
+
 def full_disk_hint(text: str, *folders: str) -> str:
     """If `text` tells of a full disk, a sentence that names it, after a space.
 

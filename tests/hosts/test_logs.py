@@ -1,3 +1,7 @@
+import contextlib
+import os
+import re
+import signal
 import sys
 import textwrap
 
@@ -37,6 +41,23 @@ def test_a_full_disk_is_named_with_its_host_and_fails_no_row(hosts, caplog):
             eventually(lambda: "/tmp/small/env on node2: the disk is full" in caplog.text)
     finally:
         hosts.run("node2", "umount", "--lazy", "/tmp/small")
+
+
+def test_a_start_or_restart_that_rays_own_full_disk_fails_points_at_that_disk(hosts):
+    logs, hint = "/tmp/ray/session_latest/logs", r"disk of Ray's temp folder .* on node1 is full"
+    script = f"mount -t tmpfs -o size=4k full {logs} && head -c 4096 /dev/zero > {logs}/filler"
+    # Ray's idle workers have their output open already, and would not see the mount.
+    config = on("node1", runtime_env={"env_vars": {"NO_IDLE_WORKER": "1"}}, max_restarts=1)
+    with contextlib.ExitStack() as undo:
+        with sg.build_sharded_gym_actors(config) as gym:
+            hosts.run("node1", "sh", "-c", script, check=True)
+            undo.callback(hosts.run, "node1", "umount", "--lazy", logs)
+            assert kinds(gym.run_rollouts([{"kib": 30}])) == ["ok"]
+            os.kill(gym.status()[0].worker_pid, signal.SIGKILL)
+            eventually(lambda: gym.status()[0].state == "failed")
+            assert re.search(hint, gym.status()[0].detail)
+        with pytest.raises(sg.ShardSetupError, match=hint):
+            sg.build_sharded_gym_actors(config)
 
 
 def test_a_relative_log_folder_outlasts_a_working_dir(hosts, tmp_path):

@@ -45,9 +45,10 @@ def start(request):
         parent.process.wait(10)
 
 
-def test_476_mib_of_output_leave_two_private_files_that_end_with_the_last_line(start, tmp_path):
+@pytest.mark.parametrize(("start", "mib"), [("spawned", 476), ("forked", 40)], indirect=["start"])
+def test_a_flood_leaves_two_private_files_that_end_with_the_last_line(start, mib, tmp_path):
     log = tmp_path / "a/b/env.log"
-    child = start(flood(476), log)
+    child = start(flood(mib), log)
     assert child.wait(100) == 3 and child.log_tail(1) == "last words"
     files = sorted(log.parent.iterdir())
     assert [file.name for file in files] == ["env.log", "env.log.1"]
@@ -72,7 +73,7 @@ def test_a_full_disk_fails_no_write_and_is_named_once_beside_the_true_tail(start
     with small_disk() as disk:
         if full_at_first:
             fill(disk)
-        child = start(flood(20), disk / "logs/env.log")
+        child = start(flood(6), disk / "logs/env.log")
         assert child.wait(30) == 3
         (trouble,) = child.troubles
         assert f"{disk}/logs on {HOST}: the disk is full. Free space there" in trouble

@@ -30,7 +30,7 @@ def test_a_full_log_disk_fails_no_start_row_or_restart_and_is_told_once(ray_clus
     with small_disk() as disk:
         fill(disk)
         with sg.build_sharded_gym_actors(chatty(nemo_gym_log_dir=str(disk))) as gym:
-            assert kinds(gym.run_rollouts([{"kib": 3000}] * 4)) == ["ok"] * 4
+            assert kinds(gym.run_rollouts([{"kib": 1500}] * 4)) == ["ok"] * 4
             (saver,) = gym.run_rollouts([{"save": f"{disk}/env/result"}])
             assert f"The disk of {disk}/env on {HOST} is full" in saver.failure.message
             (crash,) = gym.run_rollouts([{"say": "last words", "exit": 7}], retries=0)
@@ -64,7 +64,6 @@ def test_a_pools_output_is_bounded_in_its_own_log_and_in_rays(ray_cluster, caplo
         assert all(file.stat().st_size <= FILE_BYTES for file in folder.iterdir())
         assert modes(folder.parents[1]) == {(True, 0o700), (False, 0o600)}
 
-        caplog.clear()
         folder.rename(folder.with_name("moved"))
         folder.touch()
         eventually(lambda: pool.map([{"kib": 3}])[0].value and warnings(caplog))

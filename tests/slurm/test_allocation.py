@@ -153,6 +153,11 @@ def test_no_secret_is_on_a_command_line_or_in_a_log(run):
     assert KEY not in everything
 
 
+def test_the_logs_are_private(run):
+    for path in (run.logs, Path(f"{run.logs}.log"), *run.logs.glob("*.log")):
+        assert path.stat().st_mode & 0o077 == 0, path
+
+
 def test_services_are_asked_to_stop_and_nothing_is_left(run):
     assert "stopped cleanly" in (run.logs / "service-cache.log").read_text()
     eventually(lambda: not run.slurm.job_processes())

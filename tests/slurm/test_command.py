@@ -8,6 +8,7 @@ import yaml
 
 from shardgym.cli.app import main
 from shardgym.slurm import preflight, submitting
+from tests.process.disks import fill, small_disk
 
 KEY = "nvapi-0123456789abcdef"
 GROUPS = [{"name": "train", "nodes": 2, "gpus_per_node": 2}, {"name": "gym", "nodes": 1, "cpus_per_node": 4}]
@@ -50,6 +51,14 @@ def test_the_script_alone_goes_to_stdout_and_is_what_submit_sends(launch, tmp_pa
     assert (tmp_path / "logs").is_dir()
     assert launch("--submit", recipe={"shards": [SHARD]}).out == "41\n"
     assert (tmp_path / "submitted").read_text() == printed.out
+
+
+def test_a_full_log_disk_is_named_at_submission(launch):
+    with small_disk() as disk:
+        assert "is full" not in launch("--submit", log_dir=f"{disk}/logs").err
+        assert (disk / "logs").stat().st_mode & 0o777 == 0o700
+        fill(disk)
+        assert f"The disk of {disk}/logs on " in launch("--submit", log_dir=f"{disk}/logs").err
 
 
 def test_missing_variables_of_job_and_config_are_named_together_before_sbatch(launch, monkeypatch):

@@ -52,7 +52,7 @@ class Child:
         self._exit: asyncio.Future[int] | None = None
         self._trouble = ""
         self._tail = b""
-        self._tail_file = log and memory_file()
+        self._tail_file = memory_file() if log else None
 
     @property
     def log_fds(self) -> list[int]:

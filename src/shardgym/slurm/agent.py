@@ -69,7 +69,9 @@ class Agent:
                 *(address, len(expected), len(expected), time.monotonic() - self._started),
             )
             command = [word.removeprefix("+") for word in self._options.command]
-            env = {"PYTHONUNBUFFERED": "1", **node.env, "RAY_ADDRESS": address}
+            # Under `uv run`, Ray would upload the working directory, which every node already sees.
+            defaults = {"PYTHONUNBUFFERED": "1", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+            env = {**defaults, **node.env, "RAY_ADDRESS": address}
             code = run(command, env, self._stop, lambda: self._check(node))
             return code
         finally:

@@ -19,6 +19,7 @@ from shardgym.cluster.protocol import (
 )
 from shardgym.cluster.silence import BEATS
 from shardgym.config.plan import ShardPlan
+from shardgym.disks import rays_disk_hint
 from shardgym.placement.replicas import ReplicaLayout
 from shardgym.redaction import redact
 from shardgym.runtime.calls import ask, ask_briefly
@@ -187,6 +188,8 @@ class Replica:
     def _death_from(self, error: ClusterError) -> Death:
         if isinstance(error, ActorLostError):
             death = death_of_actor(error, self.status.host)
+            if self._generation and death.reachable and self.status.phase == "starting the actor":
+                death = replace(death, reason=f"{death.reason} {rays_disk_hint(self.status.host)}")
         elif isinstance(error, RuntimeEnvError):
             death = Death(f"The runtime env could not be set up: {error}", "runtime_env")
         else:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from shardgym.config.plan import ShardPlan
+from shardgym.disks import rays_disk_hint
 from shardgym.errors import SetupFailure, SetupKind, ShardSetupError
 from shardgym.placement.replicas import ReplicaLayout
 from shardgym.runtime.reserving import NoRoomError
@@ -64,6 +65,12 @@ def out_of_budget(
     return _report(headline, failures, remedy, waiting[0][0])
 
 
+def _remedy(status: ReplicaStatus, death: Death) -> str | None:
+    if death.kind == "crashed" and death.reachable and status.pid is None:
+        return rays_disk_hint(status.host)
+    return _REMEDIES.get(death.kind)
+
+
 def replicas_failed(dead: Sequence[tuple[ReplicaStatus, Death]], total: int) -> ShardSetupError:
     failures = []
     for status, death in dead:
@@ -73,7 +80,7 @@ def replicas_failed(dead: Sequence[tuple[ReplicaStatus, Death]], total: int) -> 
             else f"while {status.phase}"
         )
         failures.append(_failure(status, death.kind, f"{lead}: {death.reason}"))
-    remedy = " ".join(dict.fromkeys(_REMEDIES[f.kind] for f in failures if f.kind in _REMEDIES))
+    remedy = " ".join(filter(None, dict.fromkeys(_remedy(*each) for each in dead)))
     return _report(f"{len(failures)} of {total} replicas failed to start.", failures, remedy, dead[0][0])
 
 
