@@ -1,10 +1,9 @@
 """Shards behind links that are cut or slow."""
 
+import asyncio
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-
-import psutil
 
 import shardgym as sg
 from tests.envs import by_index, config, kinds, shard
@@ -13,6 +12,26 @@ from tests.support import eventually, live_groups
 
 def build(nodes="node1", **keys):
     return sg.build_sharded_gym_actors(config(shard(nodes={"host": nodes}), **keys))
+
+
+class Counting:
+    runs = 0
+
+    async def run(self, row):
+        await asyncio.sleep(0.03)
+        self.runs += 1
+        return self.runs
+
+
+def open_ports(hosts, status):
+    lines = hosts.run(status.host, "ss", "-ltnpH").stdout.splitlines()
+    addresses = [line.split()[3] for line in lines if f"pid={status.pid}," in line]
+    return [int(each.rpartition(":")[2]) for each in addresses if not each.startswith("127.")]
+
+
+def lifeline_of(gym):
+    [line] = filter(None, (each.lifeline for each in gym._dispatcher.cluster._traffic._calls.values()))
+    return line
 
 
 def is_gone(hosts, *pids):
@@ -52,17 +71,11 @@ def test_a_replaced_replica_ends_once_its_link_is_back_and_its_node_is_used_agai
 
 
 def test_only_its_secret_ends_an_actor_and_none_listens_for_a_caller_on_its_own_host(hosts):
-    def ports(status):
-        listening = psutil.Process(status.pid).net_connections("tcp")
-        return [each.laddr.port for each in listening if each.status == "LISTEN" and each.laddr.ip != "127.0.0.1"]
-
     two = config(shard("near", nodes={"host": "head"}), shard("far", nodes={"host": "node1"}))
     with sg.build_sharded_gym_actors(two) as gym:
         near, far = gym.status()
-        [line] = filter(
-            None, (each.lifeline for each in gym._dispatcher._queues["far"]._cluster._traffic._calls.values())
-        )
-        assert len(ports(near)) == 1  # Ray's own.
+        line = lifeline_of(gym)
+        assert len(open_ports(hosts, near)) == 1  # Ray's own.
         with socket.create_connection((line.address, line.port), 10) as stranger:
             stranger.sendall(bytes(len(line.secret)))
             assert stranger.recv(1) == b""
@@ -77,3 +90,25 @@ def test_large_rows_and_results_cross_a_slow_link(hosts):
         ]
         assert [out.value == rows[out.index] for out in gym.run_rollouts(rows)] == [True] * 3
         assert (gym.status()[0].state, gym.status()[0].restarts) == ("ready", 0)
+
+
+def test_connections_that_are_reset_cost_no_row_and_run_none_twice(hosts):
+    def reset_for_a_moment(port):
+        rule = f"tcp dport {port} reject with tcp reset"
+        chain = f"table ip resets {{ chain in {{ type filter hook input priority 0; {rule}; }}; }}"
+        hosts.run("node1", "nft", chain, check=True)
+        time.sleep(0.7)
+        hosts.run("node1", "nft", "delete table ip resets", check=True)
+
+    env = shard(entrypoint=f"{__name__}:Counting", nodes={"host": "node1"})
+    with (
+        sg.build_sharded_gym_actors(config(env, max_restarts=0, max_in_flight=8)) as gym,
+        ThreadPoolExecutor() as threads,
+    ):
+        (port,) = set(open_ports(hosts, gym.status()[0])) - {lifeline_of(gym).port}
+        outcomes = threads.submit(lambda: by_index(gym.run_rollouts([{}] * 600)))
+        for _ in range(2):
+            eventually(lambda seen=gym.metrics()["env/rows"]: gym.metrics()["env/rows"] > seen + 20)  # noqa: B008
+            reset_for_a_moment(port)
+        assert not outcomes.done()
+        assert sorted(out.value for out in outcomes.result()) == list(range(1, 601))

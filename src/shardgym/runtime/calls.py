@@ -37,7 +37,11 @@ async def ask(
     def inquire() -> None:
         nonlocal inquiry
         inquiry = loop.create_task(_until_lost(cluster, actor, silence_seconds, on_cut))
-        inquiry.add_done_callback(lambda _: timer.cancelled() or deadline.reschedule(loop.time()))
+        inquiry.add_done_callback(give_up)
+
+    def give_up(_: object) -> None:
+        if not timer.cancelled():  # The call is still open.
+            deadline.reschedule(loop.time())
 
     timer = loop.call_later(silence_seconds * _QUIET_BEATS / BEATS, inquire)
     try:

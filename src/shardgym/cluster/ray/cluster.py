@@ -15,8 +15,9 @@ from shardgym.cluster.ray import departure, devices, private
 from shardgym.cluster.ray import groups as ray_groups
 from shardgym.cluster.ray import metrics as ray_metrics
 from shardgym.cluster.ray import state as ray_state
+from shardgym.cluster.ray.actor import actor_class
 from shardgym.cluster.ray.control import Control
-from shardgym.cluster.ray.traffic import Traffic, actor_class
+from shardgym.cluster.ray.traffic import Traffic
 from shardgym.placement.resources import Node
 
 
@@ -32,7 +33,7 @@ class RayCluster:
         self._groups: dict[Any, Purpose] = {}
         self._actors: set[Any] = set()
         self._swept = False
-        self._traffic = Traffic()
+        self._traffic = Traffic(self._control.check_connected)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RayCluster, ()

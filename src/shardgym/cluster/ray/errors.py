@@ -42,6 +42,13 @@ def translate(error: BaseException) -> BaseException:
     return ClusterError(f"{type(error).__name__}: {text}")
 
 
+def is_connection_error(error: BaseException) -> bool:
+    """Whether a call failed on its way, with Ray not knowing the actor to be dead."""
+    return isinstance(error, exceptions.ActorUnavailableError) and not isinstance(
+        error, exceptions.RayTaskError
+    )
+
+
 def _gist(text: str) -> str:
     """Without the table of the actor's ids, and without Ray's list of guesses."""
     lines = [line for line in text.splitlines() if not line.startswith("\t")]

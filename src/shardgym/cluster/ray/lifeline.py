@@ -41,14 +41,14 @@ async def open_lifeline(address: str) -> Lifeline:
     return Lifeline(address, server.sockets[0].getsockname()[1], secret)
 
 
-async def reach_host(line: Lifeline, words: bytes = b"") -> None:
-    """Until the host answers, as its kernel does also for an actor that is stopped or gone. It has no deadline."""
+async def reach_host(line: Lifeline, words: bytes = b"") -> bool:
+    """Wait, with no deadline, until the host answers. Returns whether the actor's process is still there."""
     while True:
         try:
             async with asyncio.timeout(_TRY_SECONDS):
                 _, writer = await asyncio.open_connection(line.address, line.port)
         except ConnectionError:
-            return
+            return False
         except TimeoutError:
             continue
         except OSError:
@@ -56,7 +56,7 @@ async def reach_host(line: Lifeline, words: bytes = b"") -> None:
         else:
             writer.write(words)
             writer.close()
-            return
+            return True
 
 
 async def end_actor(line: Lifeline) -> None:

@@ -1,64 +1,27 @@
-"""Both ends of a call to one of our actors, and finding out why a call has no answer yet."""
+"""The caller's end of the calls to our actors: sending one again, and finding out why one has no answer yet."""
 
 import asyncio
 import concurrent.futures
 import contextlib
-import functools
 import itertools
-import os
 import secrets
-import socket
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import ray
 
-from shardgym.cluster.protocol import Delay, Site
-from shardgym.cluster.ray.errors import translate
-from shardgym.cluster.ray.lifeline import Lifeline, end_actor, open_lifeline, reach_host
-from shardgym.cluster.ray.plain import Packed, pack, unpack
+from shardgym.cluster.protocol import Delay
+from shardgym.cluster.ray.actor import RESEND_SECONDS
+from shardgym.cluster.ray.errors import is_connection_error, translate
+from shardgym.cluster.ray.lifeline import Lifeline, end_actor, reach_host
+from shardgym.cluster.ray.plain import pack, unpack
 
-
-class ShardgymActor:
-    """Builds its object in the first call: an error in `__init__` would arrive as text only."""
-
-    def __init__(self, factory: Callable[..., object], args: tuple[Any, ...]) -> None:
-        self._factory = factory
-        self._args = args
-        self._object: object = None
-        self._running: set[int] = set()
-        self._lifeline: asyncio.Task[Lifeline] | None = None
-
-    async def call(self, message: Packed) -> Packed:
-        ticket, method, args = unpack(message)
-        if self._object is None:
-            context = ray.get_runtime_context()
-            address, host = ray.util.get_node_ip_address(), socket.gethostname()
-            site = Site(context.get_node_id(), address, context.gcs_address, os.getpid(), host=host)
-            self._object = self._factory(site, *self._args)
-        self._running.add(ticket)
-        try:
-            return pack(await getattr(self._object, method)(*args))
-        finally:
-            self._running.discard(ticket)
-
-    async def running(self, tickets: set[int]) -> set[int]:
-        return tickets & self._running
-
-    async def lifeline(self, caller_address: str) -> Lifeline | None:
-        """None for a caller on this host, so that nothing listens for its sake."""
-        if (address := ray.util.get_node_ip_address()) == caller_address:
-            return None
-        if self._lifeline is None:
-            self._lifeline = asyncio.create_task(open_lifeline(address))
-        return await self._lifeline
-
-
-@functools.cache
-def actor_class() -> Any:
-    # Restarts are ours, as each has to run start-up again. Task events would cost more than the calls do.
-    return ray.remote(max_restarts=0, max_concurrency=100_000, enable_task_events=False)(ShardgymActor)
+# Ray gives up a node that is silent for so long.
+_REACH_SECONDS = 60.0
+_RESEND_PAUSE_SECONDS = 0.25
+_MOST_RESENDS = 40
 
 
 class _Calls:
@@ -66,6 +29,7 @@ class _Calls:
 
     def __init__(self, actor: Any) -> None:
         self.open: set[int] = set()
+        self.settled: list[int] = []  # The actor keeps the answers of these until it is told.
         asked = actor.lifeline.remote(ray.util.get_node_ip_address())
         self._lifeline: concurrent.futures.Future[Lifeline | None] = asked.future()
 
@@ -74,10 +38,20 @@ class _Calls:
         return self._lifeline.result() if self._lifeline.done() and not self._lifeline.exception() else None
 
 
-class Traffic:
-    """The caller's end. Used on the loop only."""
+async def _lives(line: Lifeline) -> bool:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_REACH_SECONDS):
+            if await reach_host(line):
+                await asyncio.sleep(_RESEND_PAUSE_SECONDS)
+                return True
+    return False
 
-    def __init__(self) -> None:
+
+class Traffic:
+    """Used on the loop only."""
+
+    def __init__(self, check_connected: Callable[[], None]) -> None:
+        self._check_connected = check_connected
         self._calls: weakref.WeakKeyDictionary[Any, _Calls] = weakref.WeakKeyDictionary()
         self._tickets = itertools.count(secrets.randbits(62))  # Apart from those of other callers.
         self._ending: set[asyncio.Task[None]] = set()
@@ -90,12 +64,34 @@ class Traffic:
                 calls = self._calls[actor] = _Calls(actor)
             calls.open.add(ticket)
             try:
+                if (line := calls.lifeline) is not None:
+                    return await self._call_afar(actor, calls, line, ticket, method, args)
                 # At worst as one tuple, which Ray pickles whole. It would walk through a list item by item.
-                return unpack(await actor.call.remote(pack((ticket, method, args))))
+                return unpack(await actor.call.remote(pack((ticket, None, method, args))))
             finally:
                 calls.open.discard(ticket)
         except Exception as error:
             raise translate(error) from None
+
+    async def _call_afar(
+        self, actor: Any, calls: _Calls, line: Lifeline, ticket: int, method: str, args: tuple[Any, ...]
+    ) -> Any:
+        """A cut, or a router, may reset the connection to an actor that lives. Ray fails its open calls then."""
+        settled, calls.settled = calls.settled, []
+        message, began, resends = pack((ticket, settled, method, args)), time.monotonic(), 0
+        try:
+            while True:
+                try:
+                    return unpack(await actor.call.remote(message))
+                except Exception as error:
+                    again = is_connection_error(error) and resends < _MOST_RESENDS and await _lives(line)
+                    if not again or time.monotonic() - began > RESEND_SECONDS:
+                        raise
+                    resends += 1
+                    self._check_connected()
+        finally:
+            if not resends:  # Otherwise the first sending may yet arrive.
+                calls.settled.append(ticket)
 
     async def delay(self, actor: Any, seconds: float) -> Delay | None:
         if (calls := self._calls.get(actor)) is None:
