@@ -47,7 +47,7 @@ def test_a_start_or_restart_that_rays_own_full_disk_fails_points_at_that_disk(ho
     logs, hint = "/tmp/ray/session_latest/logs", r"disk of Ray's temp folder .* on node1 is full"
     script = f"mount -t tmpfs -o size=4k full {logs} && head -c 4096 /dev/zero > {logs}/filler"
     # Ray's idle workers have their output open already, and would not see the mount.
-    config = on("node1", runtime_env={"env_vars": {"NO_IDLE_WORKER": "1"}}, max_restarts=1)
+    config = on("node1", runtime_env={"env_vars": {"NO_IDLE_WORKER": "1"}}) | {"max_restarts": 1}
     with contextlib.ExitStack() as undo:
         with sg.build_sharded_gym_actors(config) as gym:
             hosts.run("node1", "sh", "-c", script, check=True)

@@ -1,4 +1,4 @@
-say() { echo "shardgym: $*" >&2; }
+say() { echo "shardgym: $*" >&2 || true; }
 
 require_env() {
   local name missing=()
