@@ -1,7 +1,10 @@
 """The waits on a socket whose other end says nothing, as on a node that has died."""
 
 import itertools
+import os
+import signal
 import socket
+import time
 
 import pytest
 from hypothesis import given
@@ -30,6 +33,23 @@ def test_a_wait_ends_once_the_owner_has_given_the_replica_up(silent):
     answers = itertools.chain([True, True], itertools.repeat(False))
     (failure,) = exchange({silent: packet(b"step")}, 1e9, lambda _: next(answers)).values()
     assert failure.kind == "crashed"
+
+
+def test_a_fork_does_not_keep_the_envs_of_a_dead_holder_open():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        connection = Connection(0, range(1))
+        connection.dial(Endpoint(*listener.getsockname(), b"", b""), 0)
+        if not (loader := os.fork()):
+            time.sleep(60)
+            os._exit(0)
+        try:
+            connection._sockets.pop().close()  # As the holder's death does.
+            with listener.accept()[0] as workers_end:
+                workers_end.settimeout(10)
+                assert workers_end.recv(1) == b""
+        finally:
+            os.kill(loader, signal.SIGKILL)
+            os.waitpid(loader, 0)
 
 
 @given(st.lists(st.integers(0, 20_000), max_size=4), st.integers(1, 9000))

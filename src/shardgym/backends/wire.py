@@ -4,8 +4,11 @@ One Ray call takes longer than stepping many cheap envs. The first two messages 
 delivered, and neither side unpickles anything until it has seen the other's.
 """
 
+import contextlib
+import os
 import socket
 import struct
+import weakref
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,6 +27,7 @@ _TCP_OPTIONS = {
     socket.TCP_KEEPINTVL: 10,
     socket.TCP_KEEPCNT: 4,
 }
+_kept_from_forks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,22 @@ class Endpoint:
         if is_loopback(self.host):
             return self
         return replace(self, host=LOOPBACK) if is_this_host(self.host) else None
+
+
+def keep_from_forks(own: Any) -> None:
+    """For anything with a `fileno`. A fork's copy, such as a data loader's, would keep a dead holder's envs open."""
+    _kept_from_forks.add(own)
+
+
+def _let_go_in_fork() -> None:
+    for own in list(_kept_from_forks):
+        with contextlib.suppress(OSError), open(os.devnull) as nothing:
+            # Not closed: the socket's object may yet close its number, which another file would have by then.
+            os.dup2(nothing.fileno(), own.fileno(), False)
+    _kept_from_forks.clear()
+
+
+os.register_at_fork(after_in_child=_let_go_in_fork)
 
 
 def tune(own: Any) -> None:

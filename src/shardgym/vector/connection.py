@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from shardgym.backends.wire import Endpoint, Inbox
+from shardgym.backends.wire import Endpoint, Inbox, keep_from_forks
 from shardgym.outcome import Failure
 
 # A dead node closes no socket, so a wait asks this often whether the replica has been given up.
@@ -43,6 +43,7 @@ class Connection:
         """Raises `OSError`."""
         self.is_open = False
         self._sockets.append(socket.create_connection((endpoint.host, endpoint.port), _DIAL_SECONDS))
+        keep_from_forks(self._sockets[-1])
         self._sockets[-1].setblocking(False)
         self._sockets[-1].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.generation, self.inbox = generation, Inbox()

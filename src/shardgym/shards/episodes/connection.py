@@ -1,19 +1,15 @@
 """A holder's connection to the episodes of one generation of a replica."""
 
 import asyncio
-import contextlib
-import os
-import weakref
 from collections.abc import Callable
 
-from shardgym.backends.wire import Endpoint, packet, tune
+from shardgym.backends.wire import Endpoint, keep_from_forks, packet, tune
 from shardgym.cluster.protocol import Cluster, ClusterError
 from shardgym.shards.control.replica_table import ReplicaRecord
 from shardgym.shards.episodes.records import Held
 from shardgym.shards.episodes.wire import OPEN, Answer, Batch, Channel, Request
 
 _DIAL_SECONDS = 5.0
-_channels: weakref.WeakSet[Channel] = weakref.WeakSet()
 
 
 class Connection:
@@ -73,7 +69,7 @@ class Connection:
                 transport, _ = await asyncio.get_running_loop().create_connection(
                     lambda: channel, endpoint.host, endpoint.port
                 )
-            _channels.add(channel)
+            keep_from_forks(channel)
             tune(transport.get_extra_info("socket"))
             transport.write(packet(endpoint.key))
         except OSError as error:
@@ -106,16 +102,3 @@ class Connection:
             self._dialling.cancel()
         if self._channel is not None:
             self._channel.close()
-
-
-def _let_go_in_fork() -> None:
-    """A fork's copy of a socket, such as a data loader's, would keep a dead holder's episodes open."""
-    for channel in list(_channels):
-        if channel.transport is not None:
-            with contextlib.suppress(OSError), open(os.devnull) as nothing:
-                # Not closed: the socket's object may yet close its number, which another file would have by then.
-                os.dup2(nothing.fileno(), channel.transport.get_extra_info("socket").fileno(), False)
-    _channels.clear()
-
-
-os.register_at_fork(after_in_child=_let_go_in_fork)

@@ -86,6 +86,10 @@ class Channel(asyncio.BufferedProtocol):
         if nbytes:
             self._on_part()
 
+    def fileno(self) -> int:
+        """As a socket's: -1 unless it is open."""
+        return self.transport.get_extra_info("socket").fileno() if self.transport else -1
+
     def take_heard(self) -> bool:
         """Whether bytes have come since the last time."""
         heard, self._heard = self._heard, False
