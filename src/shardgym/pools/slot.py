@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from shardgym.cluster.protocol import ActorLostError, ClusterError
+from shardgym.cluster.protocol import ActorLostError, ActorUnreachableError, ClusterError
+from shardgym.disks import rays_disk_hint
 from shardgym.errors import WorkerStartError
 from shardgym.outcome import Failure
 from shardgym.pools.cuts import CutError
@@ -111,6 +112,8 @@ class Slot:
                 await self._await_worker()
             except Exception as error:
                 self.problem = str(error)
+                if isinstance(error, ActorLostError) and not isinstance(error, ActorUnreachableError):
+                    self.problem += f" {rays_disk_hint(self._status.host)}"
                 # Ray takes a while to notice a dead node, and until then sends new actors there.
                 failures += not isinstance(error, ActorLostError)
             else:
