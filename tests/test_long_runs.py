@@ -7,8 +7,6 @@ import random
 from collections import Counter
 from contextlib import nullcontext
 
-import pytest
-
 import shardgym as sg
 from shardgym.shards.control import directory
 from shardgym.testing import FakeCluster, crash
