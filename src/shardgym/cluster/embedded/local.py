@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from shardgym.cluster import exit_hooks
+from shardgym.cluster.embedded.node_defaults import NODE_DEFAULTS
 from shardgym.cluster.head import tell
 from shardgym.cluster.protocol import ClusterError
 from shardgym.cluster.ray import departure, private
@@ -81,7 +82,8 @@ class LocalCluster:
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
         }
-        env = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"} | settings
+        env = {**NODE_DEFAULTS, **os.environ, **settings}
+        env.pop("RAY_ADDRESS", None)
         env["RAY_TMPDIR"] = str(self._folder)
         self._parent = ForkServer(
             "shardgym.cluster.ray.private:remove_api_server", env=env, log=self._folder / "parent.log"
