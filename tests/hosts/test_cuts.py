@@ -1,6 +1,7 @@
 """Shards behind links that are cut or slow."""
 
 import asyncio
+import pickle
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -43,11 +44,14 @@ def test_a_cut_of_12_s_costs_neither_a_restart_nor_a_row(hosts):
         rows = [{"n": n, "sleep": n / 2} for n in range(20)]
         outcomes = threads.submit(lambda: by_index(gym.run_rollouts(rows)))
         eventually(lambda: gym.status()[0].in_flight)
+        copy = pickle.loads(pickle.dumps(gym))
         hosts.cut("node1", "head")
+        first_of_a_copy = copy.submit({})
         time.sleep(12)
         phase = gym.status()[0].phase
         hosts.heal()
         assert [out.value["reward"] for out in outcomes.result()] == list(range(20))
+        assert kinds(first_of_a_copy.result().outcomes) == ["ok"]
         assert (phase, gym.status()[0].state, gym.status()[0].restarts) == ("cut off", "ready", 0)
 
 

@@ -73,7 +73,7 @@ async def _until_lost(
             if (carried := carried + beat) > MOST_TRANSFER_SECONDS:
                 return ActorUnreachableError(f"a transfer has not ended within {MOST_TRANSFER_SECONDS:g} s")
             left, silent = BEATS, 0
-        elif cut + _QUIET_BEATS >= CUT_PATIENCE * BEATS:
+        elif cut + _QUIET_BEATS > CUT_PATIENCE * BEATS:  # One more, as the call may be older than the cut.
             return ActorUnreachableError(f"its host has not answered for {silent * beat:g} s")
         elif cut:  # Once the link is back, TCP may wait as long again before it resends.
             left, was_cut = silent + BEATS, True

@@ -36,9 +36,11 @@ class Suspects:
         while True:
             await asyncio.sleep(_PAUSE_SECONDS)
             with contextlib.suppress(ClusterError):
-                if any(node.id == node_id for node in await self._cluster.nodes()):
+                if any(
+                    node.id == node_id for node in await self._cluster.nodes()
+                ):  # A dead one stays suspect.
                     await self._greet(node_id)
-                del self._trials[node_id]
+                    del self._trials[node_id]
                 return
 
     async def _greet(self, node_id: str) -> None:

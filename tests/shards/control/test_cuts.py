@@ -7,6 +7,8 @@ import pytest
 import shardgym as sg
 from shardgym.runtime import read_ahead
 from shardgym.runtime.calls import MOST_BATCH_BYTES, MOST_TRANSFER_SECONDS
+from shardgym.shards.actor.failure_streaks import fingerprints
+from shardgym.shards.messages import Rows
 from shardgym.shipping import dumps
 from shardgym.testing import FakeCluster
 from shardgym.testing.fake_actors import FakeActor
@@ -208,3 +210,66 @@ def test_results_for_a_reader_that_is_behind_stay_in_the_replica_and_hold_up_no_
         assert gym.status()[0].in_flight > 35
         assert kinds(gym.run_rollouts([{"do": "large", "n": 1}])) == ["ok"] and cluster.now < 8
         assert sorted(out.value["blob"][0] for out in stream) == list(range(60))
+
+
+def test_results_that_stay_in_the_replica_keep_no_other_row_from_its_slot(cluster, monkeypatch):
+    monkeypatch.setattr(read_ahead, "MOST_HELD_BYTES", 0)
+    with build(cluster, max_in_flight=20) as gym:
+        stream = gym.run_rollouts([{"sleep": 1}, *numbered(60, do="large", sleep=2)])
+        next(stream)
+        cluster.advance(10)
+        group = gym.submit({}, repeats=20, deadline=5).result()
+        assert kinds(group.outcomes) == ["ok"] * 20 and len(list(stream)) == 60
+
+
+def test_a_holder_that_is_receiving_is_not_taken_for_absent(cluster):
+    with build(cluster, max_in_flight=4) as gym:
+        cluster.slow(gym.status()[0].node_id, 50_000)
+        theirs = pickle.loads(pickle.dumps(gym)).run_rollouts(
+            [{}, {"do": "large", "n": 1, "sleep": 2}, *[{"sleep": 90}] * 2]
+        )
+        next(theirs)
+        assert kinds(gym.run_rollouts(numbered(4, sleep=100))) == ["ok"] * 4
+        assert [out.ok for out in theirs] == [True] * 3
+
+
+def test_finished_results_cross_a_slow_link_after_their_worker_has_died(cluster):
+    with build(cluster) as gym:
+        cluster.slow(gym.status()[0].node_id, 2_000_000)
+        cluster.after(5, lambda: cluster.kill_worker("env"))
+        assert kinds(gym.run_rollouts(numbered(16, do="large", sleep=1))) == ["ok"] * 16
+
+
+def test_a_host_that_is_lost_during_a_restart_is_not_charged_either():
+    cluster = FakeCluster([{"CPU": 1}] * 6)
+    with build(cluster, max_restarts=1) as gym:
+        cluster.delay_start("env", 300)
+        for _ in range(4):
+            cluster.kill_node(gym.status()[0].node_id)
+            cluster.advance(100)
+        cluster.advance(300)
+        assert states(gym) == [("ready", 4)]
+
+
+@pytest.mark.parametrize("seconds", [20 + n / 2 for n in range(16)])
+def test_strictly_packed_replicas_stay_together_whenever_a_cut_ends(seconds):
+    cluster = FakeCluster([{"CPU": 3}] * 3)
+    with build(cluster, replicas=3, placement_strategy="STRICT_PACK") as gym:
+        cluster.cut(gym.status()[0].node_id, seconds)
+        cluster.advance(100)
+        assert len({(status.state, status.node_id) for status in gym.status()}) == 1
+        assert gym.status()[0].state == "ready" and sum(free_cpus(cluster).values()) == 6
+
+
+@pytest.mark.parametrize("after", [0, 0.6, 1.3, 2.4])
+def test_a_cut_of_just_under_twice_the_health_timeout_is_ridden_out(cluster, after):
+    with build(cluster, max_restarts=0) as gym:
+        node = gym.status()[0].node_id
+        cluster.after(after, lambda: cluster.cut(node, 19.9))
+        assert kinds(gym.run_rollouts([{"sleep": 30}])) == ["ok"]
+
+
+def test_large_rows_that_differ_anywhere_are_told_apart():
+    one, other = (bytes(200_000) + middle + bytes(200_000) for middle in (b"a", b"b"))
+    first, second, third = fingerprints(Rows(payloads=[one, other, memoryview(one)]))
+    assert first == third != second

@@ -111,7 +111,9 @@ class RayCluster:
 
     async def delay(self, actor: Any, seconds: float) -> Delay | None:
         # With no Ray connected, the question would start a cluster.
-        return await self._traffic.delay(actor, seconds) if self._control.is_connected() else None
+        if not self._control.is_connected():
+            return None
+        return await self._traffic.delay(actor, seconds, is_borrowed=actor not in self._actors)
 
     async def kill(self, actor: Any) -> None:
         self._traffic.end(actor)

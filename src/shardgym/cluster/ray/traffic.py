@@ -34,6 +34,10 @@ class _Calls:
         self._lifeline: concurrent.futures.Future[Lifeline | None] = asked.future()
 
     @property
+    def has_answered(self) -> bool:
+        return self._lifeline.done()
+
+    @property
     def lifeline(self) -> Lifeline | None:
         return self._lifeline.result() if self._lifeline.done() and not self._lifeline.exception() else None
 
@@ -93,7 +97,8 @@ class Traffic:
             if not resends:  # Otherwise the first sending may yet arrive.
                 calls.settled.append(ticket)
 
-    async def delay(self, actor: Any, seconds: float) -> Delay | None:
+    async def delay(self, actor: Any, seconds: float, is_borrowed: bool) -> Delay | None:
+        """A borrowed actor that has never answered us has been started, so it may be behind a cut."""
         if (calls := self._calls.get(actor)) is None:
             return None
         tickets, line = set(calls.open), calls.lifeline
@@ -103,7 +108,8 @@ class Traffic:
                 async with asyncio.timeout(seconds):
                     running = await actor.running.remote(tickets)
                     return "transfer" if (tickets & calls.open) - running else None
-            return "cut" if reaching is not None and not reaching.done() else None
+            unreached = is_borrowed and not calls.has_answered if reaching is None else not reaching.done()
+            return "cut" if unreached else None
         finally:
             if reaching is not None:
                 reaching.cancel()

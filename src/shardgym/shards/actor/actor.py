@@ -217,14 +217,18 @@ class ReplicaActor:
         if self._death is not None and self._death.warm:
             await self._stop_worker(CLOSE_SECONDS)
 
-    async def hand_over(self, warm: bool) -> None:
-        """After a death: wait until each client has learnt its rows' fate, and unless `warm`, for all to end."""
+    async def hand_over(self, warm: bool) -> bool:
+        """After a death: wait until each client has learnt its rows' fate, and unless `warm`, for all to end.
+
+        The wait is short. Returns whether large results are still being fetched.
+        """
         if not warm:
             await self.stop()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_COLLECT_SECONDS):
                 while self._launched and not all(box.is_empty for box in self._deadlines.mailboxes.values()):
                     await asyncio.sleep(0.01)
+        return self._launched and self._deadlines.mailboxes.are_being_fetched()
 
     def _report(self) -> Report:
         phase, detail = self._phase

@@ -1,5 +1,6 @@
 """Noticing, with no peer to compare with, that a route fails rows which it used to serve."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -8,7 +9,6 @@ from shardgym.shards.messages import PATIENCE, Rows
 # The first rows of each batch are fingerprinted, and this many that passed are remembered.
 _SAMPLED_ROWS = 8
 _MOST_REMEMBERED = 4096
-_END_BYTES = 2**15
 # Proof: rows that passed before have failed in this many batches, in a streak of at least this many rows.
 _KNOWN_BATCHES = 3
 _LEAST_ROWS = 8
@@ -19,15 +19,7 @@ _LONG_SECONDS = 600.0
 
 
 def fingerprints(rows: Rows) -> Sequence[int]:
-    return [
-        hash(each if len(each) <= 2 * _END_BYTES else _ends(each)) for each in rows.payloads[:_SAMPLED_ROWS]
-    ]
-
-
-def _ends(payload: bytes) -> tuple[int, bytes, bytes]:
-    """Hashing all of a large row would take as long as its transfer."""
-    view = memoryview(payload)
-    return len(view), bytes(view[:_END_BYTES]), bytes(view[-_END_BYTES:])
+    return [len(each) << 32 | zlib.crc32(each) for each in rows.payloads[:_SAMPLED_ROWS]]
 
 
 @dataclass

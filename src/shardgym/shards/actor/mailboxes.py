@@ -6,11 +6,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from shardgym.outcome import Failure
-from shardgym.runtime.calls import MOST_BATCH_BYTES
+from shardgym.runtime.calls import MOST_BATCH_BYTES, MOST_TRANSFER_SECONDS
 from shardgym.shards.messages import Results, Rows
 
 # A client counts as a user of the replica for this long after its last row there.
 _RIVAL_SECONDS = 2.0
+_SLOWEST_BYTES_PER_SECOND = MOST_BATCH_BYTES / MOST_TRANSFER_SECONDS
 
 
 @dataclass
@@ -19,6 +20,7 @@ class Mailbox:
 
     `returned` are the ids of rows that it gets back unbegun. `turned_away` says that some came too late.
     `waits` has the seconds for which each result's row waited here. `urgent` results wait for no company.
+    Its last batch may be on its way up to `receiving_until`.
     """
 
     numbers: dict[int, int] = field(default_factory=dict)
@@ -26,6 +28,7 @@ class Mailbox:
     turned_away: bool = False
     urgent: bool = False
     seen_at: float = 0.0
+    receiving_until: float = 0.0
     results: Results = field(default_factory=Results.empty)
     waits: list[float] = field(default_factory=list)
     news: asyncio.Event = field(default_factory=asyncio.Event)
@@ -44,7 +47,10 @@ class Mailbox:
         """The first results that are wanted, with their waits, up to the most that one call carries."""
         results, waits = self.results, self.waits
         self.results, self.waits = Results.empty(), []
-        if not unwanted and sum(map(len, filter(None, results.payloads))) <= MOST_BATCH_BYTES:
+        size = sum(map(len, filter(None, results.payloads)))
+        seconds = min(size / _SLOWEST_BYTES_PER_SECOND, MOST_TRANSFER_SECONDS)
+        self.receiving_until = asyncio.get_running_loop().time() + seconds
+        if not unwanted and size <= MOST_BATCH_BYTES:
             return results, waits
         taken, size = Mailbox(), 0
         for row_id, failure, payload, seconds, wait in zip(*results, waits, strict=True):
@@ -121,6 +127,11 @@ class Mailboxes(dict[str, Mailbox]):
     def ring_all(self) -> None:
         for mailbox in self.values():
             mailbox.news.set()
+
+    def are_being_fetched(self) -> bool:
+        """Whether a client may still be receiving its last batch."""
+        now = asyncio.get_running_loop().time()
+        return any(now < box.receiving_until for box in self.values())
 
     def loads(self) -> dict[str, int]:
         return {client: len(box.numbers) for client, box in self.items() if box.numbers}

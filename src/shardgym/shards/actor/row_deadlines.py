@@ -255,7 +255,7 @@ class RowDeadlines:
         results, waits = mailbox.take_batch(() if self.ending else unwanted)
         mailbox.urgent = bool(mailbox.results.ids)
         returned, mailbox.returned = mailbox.returned, []
-        if mailbox.is_empty:
+        if mailbox.is_empty and self._death is None:  # After a death, the client says when it has all.
             self.mailboxes.pop(client, None)
         death = None if mailbox.results.ids else self._death  # The client asks no more after a death.
         if death is not None:
@@ -359,5 +359,5 @@ class RowDeadlines:
         limit = PATIENCE * self._health_timeout
         failure = Failure("crashed", f"The caller was silent for {limit:g} s, so others got its slots.")
         for mailbox in self.mailboxes.values():
-            if self._loop.time() - mailbox.seen_at > limit:
+            if self._loop.time() - max(mailbox.seen_at, mailbox.receiving_until) > limit:
                 self.fail(list(mailbox.numbers.values()), failure)

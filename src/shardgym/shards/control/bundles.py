@@ -117,36 +117,51 @@ class Bundles:
                     raise
                 await asyncio.sleep(_POLL_SECONDS)
             else:  # If the group was placed by an open request, Ray may have moved it by now.
+                if self._is_astray(layout, node_id):
+                    await self._discard(actor, old, keep=old)
+                    raise ActorUnreachableError("the other replicas have left its node")
                 return actor, old if node_id == old.node_id else replace(old, node_id=node_id, host="")
 
     async def _move(self, layout: ReplicaLayout, old: _Held, node_suspect: bool) -> tuple[Any, _Held]:
         await asyncio.sleep(_HEAD_START_SECONDS)
         while not node_suspect and old.node_id not in self._suspects and await self._is_listed(old.node_id):
             await asyncio.sleep(_POLL_SECONDS)
+        if not node_suspect:
+            self._suspects.add(old.node_id)
         # Under a strict strategy each move narrows the choice of the next.
         async with self._moving if self._strategy.startswith("STRICT") else contextlib.nullcontext():
-            placed = await reserve(
-                self._cluster,
-                Demand(layout.name, [layout.bundle], "PACK"),
-                self._timeout_seconds,
-                usable=lambda node: node.id != old.node_id and self._is_usable(layout, node, old.node_id),
-                wait_for_nodes=True,
-            )
+            while True:
+                placed = await reserve(
+                    self._cluster,
+                    Demand(layout.name, [layout.bundle], "PACK"),
+                    self._timeout_seconds,
+                    usable=lambda node: node.id != old.node_id and self._is_usable(layout, node),
+                    wait_for_nodes=True,
+                )
+                if not self._is_astray(layout, placed.node_ids[0]):
+                    break
+                await self._cluster.release(placed.reservation)
             held = self._held[layout.name] = _Held(placed.reservation, placed.node_ids[0], placed.hosts[0])
         actor, _ = await self._greet(layout, held, keep=old)
         return actor, held
 
-    def _is_usable(self, layout: ReplicaLayout, node: Node, left: str) -> bool:
-        if node.id in self._suspects:
+    def _others(self, layout: ReplicaLayout) -> set[str]:
+        """The nodes of the other replicas, but for suspects."""
+        nodes = {held.node_id for name, held in self._held.items() if name != layout.name}
+        return {node_id for node_id in nodes if node_id not in self._suspects}
+
+    def _is_astray(self, layout: ReplicaLayout, node_id: str) -> bool:
+        """Whether replicas that must share a node have settled on another, as when a cut ends while they move."""
+        return self._strategy == "STRICT_PACK" and node_id not in (self._others(layout) or {node_id})
+
+    def _is_usable(self, layout: ReplicaLayout, node: Node) -> bool:
+        if node.id in self._suspects or self._is_astray(layout, node.id):
             return False
-        if not self._strategy.startswith("STRICT"):
-            return True
-        others = {held.node_id for name, held in self._held.items() if name != layout.name}
         if self._strategy == "STRICT_SPREAD":
-            return node.id not in others
-        if others := {each for each in others if each != left and each not in self._suspects}:
-            return node.id in others
-        return node.total.holds(total_need([each.bundle for each in self._layouts]))
+            return node.id not in self._others(layout)
+        if self._strategy == "STRICT_PACK" and not self._others(layout):
+            return node.total.holds(total_need([each.bundle for each in self._layouts]))
+        return True
 
     async def _greet(self, layout: ReplicaLayout, held: _Held, keep: _Held) -> tuple[Any, str]:
         spawning = asyncio.create_task(self._spawn_in(layout, held))

@@ -47,6 +47,8 @@ _STOP_SECONDS = CLOSE_SECONDS + 2
 _BLAME_SECONDS = 1.5
 # A replica that has lived this long starts again without backoff, even if it served no row.
 _SETTLED_SECONDS = 60.0
+# A restart waits this long at most for finished rows' results to be fetched.
+_MOST_HAND_OVER_SECONDS = 60.0
 
 
 class Replica:
@@ -260,8 +262,7 @@ class Replica:
         limit = self.layout.shard.max_restarts
         self._table.loads.pop(self.layout.name, None)
         self._charges.note_death(self._generation, self._loop.time(), charged=not death.deliberate)
-        # A start that fails is charged whatever the cause, or a replica with nowhere to go would try for ever.
-        if death.by_row or (death.by_host and self.status.state == "ready"):
+        if death.by_row or death.by_host:
             self.excuse(self._generation)
 
         def decide() -> RestartIn | GiveUp:
@@ -285,15 +286,17 @@ class Replica:
 
     async def _retire(self, death: Death) -> None:
         if self._actor is not None:
-            if death.reachable:
-                await self._call_briefly("hand_over", death.warm)
+            deadline = self._loop.time() + _MOST_HAND_OVER_SECONDS
+            while death.reachable and await self._call_briefly("hand_over", death.warm):
+                if death.warm or self._loop.time() > deadline:  # A warm actor keeps its results.
+                    break
             if not death.warm:
                 await self._cluster.kill(self._actor)
                 self._actor = None
 
-    async def _call_briefly(self, method: str, *args: Any) -> None:
+    async def _call_briefly(self, method: str, *args: Any) -> Any:
         with contextlib.suppress(ClusterError):
-            await ask_briefly(self._cluster, self._actor, _STOP_SECONDS, method, *args)
+            return await ask_briefly(self._cluster, self._actor, _STOP_SECONDS, method, *args)
 
     async def _restart(self, last: Death) -> Death | None:
         began = self._loop.time()

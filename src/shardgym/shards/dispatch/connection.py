@@ -41,6 +41,7 @@ class Connection:
         settings: QueueSettings,
         on_news: Callable[["Connection", News], None],
         on_death: Callable[["Connection", Death], None],
+        is_room_wanted: Callable[[], bool],
     ) -> None:
         self.record = record
         self.client = uuid.uuid4().hex
@@ -58,6 +59,7 @@ class Connection:
         self._most_rows = settings.max_in_flight
         self._on_news = on_news
         self._on_death = on_death
+        self._is_room_wanted = is_room_wanted
         self._tasks = Tasks(self._break)
         self._last_id = 0
         self._unsent: dict[int, ShardRow] = {}
@@ -235,7 +237,8 @@ class Connection:
             return ()
         unwanted = {row_id for row_id, row in self.rows.items() if row.call.is_behind}
         self._received_bytes *= bool(unwanted)
-        return unwanted
+        # They count as our load here, and the reader may itself be waiting for those other rows.
+        return () if unwanted and self._is_room_wanted() else unwanted
 
     def _adapt(self, results: Results) -> None:
         self._received_bytes += sum(map(len, filter(None, results.payloads)))

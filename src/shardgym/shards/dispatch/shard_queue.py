@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 from shardgym.cluster.protocol import Cluster, ClusterError
 from shardgym.outcome import Failure
-from shardgym.runtime.calls import ask
+from shardgym.runtime.calls import MOST_TRANSFER_SECONDS, ask
 from shardgym.runtime.ledger import Ledger, fail, settle
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaTable
@@ -18,10 +18,8 @@ from shardgym.shards.dispatch.spreading import spread
 from shardgym.shards.dispatch.stranding import Stranding
 from shardgym.shards.dispatch.vetting import TRICKLE_SECONDS, Vetting
 from shardgym.shards.dispatch.waiting_groups import WaitingGroups
-from shardgym.shards.messages import CLOSE_SECONDS, CUT_OFF, Death, News, Rows
+from shardgym.shards.messages import CUT_OFF, Death, News, Rows
 
-# A dying replica says which rows had begun once its processes are gone. We wait this long for that.
-_LAST_WORDS_SECONDS = CLOSE_SECONDS + 1
 _RECONNECT_SECONDS = 1.0
 # A wait below this is an error of rounding.
 _LEAST_WAIT_SECONDS = 1e-6
@@ -86,7 +84,8 @@ class ShardQueue:
         if connection and (status.state != "ready" or connection.record.generation != record.generation):
             self._disconnect(connection)
             death = record.death or Death("The replica was restarted.", reachable=False)
-            seconds = _LAST_WORDS_SECONDS if death.reachable and connection.rows else 0
+            # A dying replica sends its last results, and then says which rows had begun.
+            seconds = MOST_TRANSFER_SECONDS if death.reachable and connection.rows else 0
             self._tasks.call_later(seconds, connection.die, death)
         self._connect(record)
         if (connection := self._open.get(status.replica)) and connection.cut_off != (status.phase == CUT_OFF):
@@ -150,10 +149,14 @@ class ShardQueue:
             return
         take, lose = self._tasks.guarded(self._take), self._tasks.guarded(self._lose)
         connection = self._open[record.status.replica] = Connection(
-            self._cluster, record, self._settings, take, lose
+            self._cluster, record, self._settings, take, lose, self._is_room_wanted
         )
         self._connections.add(connection)
         self._survey()
+
+    def _is_room_wanted(self) -> bool:
+        waiting = itertools.chain(self._suspects, self._queue.groups())
+        return any(group.blame.company_allowed or not group.rows[0].call.is_behind for group in waiting)
 
     def _disconnect(self, connection: Connection) -> None:
         if self._open.get(connection.replica) is connection:
