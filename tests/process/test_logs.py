@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from shardgym.outcome import Failure
-from shardgym.process import log_folders, scribe
+from shardgym.process import log_folders, scribe, spool
 from shardgym.process.child import spawn
 from shardgym.process.forking import ForkServer
 from shardgym.process.log_files import FILE_BYTES
@@ -132,6 +132,40 @@ def test_a_hung_disk_is_told_of_a_quiet_child_too(tmp_path, monkeypatch):
     taker.close()
     for fd in (pipe, output):
         os.close(fd)
+
+
+def test_a_child_that_makes_the_output_non_blocking_fails_no_other_write(start, tmp_path):
+    code = 'import os; os.set_blocking(1, False); os.write(1, b"x" * 5_000_000); os.fsync(1)'
+    assert start(f"set -e; {sys.executable} -c '{code}'; seq 200000", tmp_path / "a.log").wait(30) == 0
+    assert (tmp_path / "a.log").read_text() == "x" * 5_000_000 + "".join(f"{n + 1}\n" for n in range(200_000))
+
+
+def test_a_log_goes_on_after_a_shell_opens_the_output_anew(tmp_path):
+    log, lines = tmp_path / "a.log", ["first", "2", "2", "longer-than-all-before"]
+    script = "".join(
+        f"echo {line} > /dev/stderr; until [ $(wc -l < {log}) = {count} ]; do sleep 0.02; done; "
+        for count, line in enumerate(lines, 1)
+    )
+    assert spawn(["sh", "-c", f"{script} echo last"], log=log).wait(10) == 0
+    assert log.read_text().split() == [*lines, "last"]
+
+
+def test_a_spool_frees_what_is_read_and_skips_what_is_too_far_behind():
+    ours, theirs = spool.open_output()
+    with open(ours, "rb"), open(theirs, "wb", buffering=0) as output:
+        output.write(b"old" + b"x" * spool.UNREAD_BYTES)
+        assert spool.Spool(ours).read(spool.UNREAD_BYTES) == (3, b"x" * spool.UNREAD_BYTES)
+        assert os.fstat(ours).st_blocks * 512 <= 2**21
+
+
+def test_a_pipe_stands_in_where_a_spool_cannot_be_freed(tmp_path, monkeypatch):
+    monkeypatch.setattr(spool, "_fallocate", lambda *args: -1)
+    ours, theirs = spool.open_output()
+    with open(ours, "rb"), open(theirs, "wb", buffering=0) as output:
+        taker = scribe.Scribe(ours, str(tmp_path / "a.log"), print)
+        output.write(b"x" * 10**6)
+        taker.close()
+        assert not output.seekable() and (tmp_path / "a.log").read_bytes() == b"x" * 10**6
 
 
 def test_a_deleted_folder_comes_back(start, tmp_path):

@@ -1,35 +1,40 @@
-"""Takes a child's output from a pipe to its log, so that no disk can fail or block the child.
+"""Takes a child's output from a spool or a pipe to its log, so that no disk can fail or block the child.
 
-One thread always reads the pipe. Another writes to the disk, and what that cannot take is dropped.
+One thread always reads it. Another writes to the disk, and what that cannot take is dropped.
 """
 
 import contextlib
 import os
 import select
+import stat
 import threading
 import time
 from collections.abc import Callable
 
 from shardgym.disks import FULL_ERRORS
 from shardgym.process.log_files import LogFile
+from shardgym.process.spool import UNREAD_BYTES, Spool
 
 TAIL_BYTES = 16_384
 ECHO_BYTES = 2**20
-_READ_BYTES = 2**16
+_READ_BYTES = 2**20  # All that a pipe can hold.
+_FEW_BYTES = 2**14
 _BACKLOG_BYTES = 8 * 2**20
-# The longest that one write to the disk holds up a child whose backlog is full, and the news of its end.
+# The longest that one write to the disk holds up the reader of a full backlog, and the news of the end.
 _PATIENCE_SECONDS = 0.25
 _LAST_PATIENCE_SECONDS = 1.0
 _HUNG_SECONDS = 5.0
 # A child that prints line by line would otherwise wake both threads for each.
 _READ_PAUSE_SECONDS = 0.002
 _WRITE_PAUSE_SECONDS = 0.02
+# Nothing tells when a spool has grown. It is read less often the longer it has been silent.
+_SPOOL_POLL_SECONDS = 0.05
 _IDLE_SECONDS = 600.0
 _ELSEWHERE = "put the logs on another disk (nemo_gym_log_dir, or the node's TMPDIR)"
 
 
 class Scribe:
-    """Reads `pipe` until `close`. `complain` gets the first trouble of each sort, on any thread.
+    """Reads `output` until `close`. `complain` gets the first trouble of each sort, on any thread.
 
     The end of the output is kept in the file `tail` too. With `echo`, its start goes to our own output.
     `opened` is closed once the log's folder has been made, or cannot be.
@@ -37,7 +42,7 @@ class Scribe:
 
     def __init__(
         self,
-        pipe: int,
+        output: int,
         path: str,
         complain: Callable[[str], None],
         *,
@@ -45,7 +50,8 @@ class Scribe:
         opened: int | None = None,
         echo: bool = False,
     ) -> None:
-        self._pipe, self._path, self._complain = pipe, path, complain
+        self._output, self._path, self._complain = output, path, complain
+        self._spool = Spool(output) if stat.S_ISREG(os.fstat(output).st_mode) else None
         self._tail_fd, self._tail = tail, b""
         self._echo_left = ECHO_BYTES if echo else 0
         self._said: set[str] = set()
@@ -55,13 +61,14 @@ class Scribe:
         self._busy_since: float | None = time.monotonic()
         self._closing = False
         self._closed, self._close = os.pipe()
-        os.set_blocking(pipe, False)
+        if self._spool is None:
+            os.set_blocking(output, False)
         self._reader = threading.Thread(target=self._keep_reading, daemon=True)
         self._reader.start()
         threading.Thread(target=self._keep_writing, args=[opened], daemon=True).start()
 
     def close(self) -> None:
-        """Take what is left in the pipe, and give the disk a moment for it."""
+        """Take what is left of the output, and give the disk a moment for it."""
         os.close(self._close)
         self._reader.join()
         with self._changed:
@@ -71,46 +78,68 @@ class Scribe:
 
     def _keep_reading(self) -> None:
         poller = select.poll()
-        poller.register(self._pipe, select.POLLIN)
+        if self._spool is None:
+            poller.register(self._output, select.POLLIN)
         poller.register(self._closed, select.POLLIN)
-        while self._closed not in dict(poller.poll(None if self._is_idle() else 1000)):
-            count = self._read(_READ_BYTES)
-            if count == 0:
-                poller.unregister(self._pipe)
-            elif count is not None and count < _READ_BYTES // 4:
-                time.sleep(_READ_PAUSE_SECONDS)
+        heard_at = time.monotonic()
+        while self._closed not in dict(poller.poll(self._poll_milliseconds(heard_at))):
+            if count := self._read():
+                heard_at = time.monotonic()
+                if count < _FEW_BYTES:
+                    time.sleep(_READ_PAUSE_SECONDS)
+            elif count == 0:
+                poller.unregister(self._output)
             if (since := self._busy_since) is not None and time.monotonic() - since > _HUNG_SECONDS:
                 self._say_slow()
-        self._read(2**20)  # All that a pipe can hold. A stranger may still write, so its end is not awaited.
+        # A stranger may still write, so the end is not awaited.
+        for _ in range(UNREAD_BYTES // _READ_BYTES):
+            if not self._read():
+                break
 
-    def _is_idle(self) -> bool:
+    def _poll_milliseconds(self, heard_at: float) -> int | None:
+        if self._spool is not None:
+            return int(min(time.monotonic() - heard_at, _SPOOL_POLL_SECONDS) * 1000)
         with self._changed:
-            return self._busy_since is None and not self._backlog
+            return None if self._busy_since is None and not self._backlog else 1000
 
-    def _read(self, most: int) -> int | None:
-        try:
-            data = os.read(self._pipe, most)
-        except BlockingIOError:
-            return None
+    def _read(self) -> int | None:
+        """How many bytes it took: None if there are none now, and 0 at the end of a pipe."""
+        if self._spool is not None:
+            skipped, data = self._spool.read(_READ_BYTES)
+            if not data:
+                return None
+        else:
+            try:
+                skipped, data = 0, os.read(self._output, _READ_BYTES)
+            except BlockingIOError:
+                return None
         if self._tail_fd is not None:
             self._tail = (self._tail + data[-TAIL_BYTES:])[-TAIL_BYTES:]
             with contextlib.suppress(OSError):
                 os.pwrite(self._tail_fd, self._tail, 0)
         with self._changed:
-            if not self._await_writer(lambda: len(self._backlog) < _BACKLOG_BYTES, _PATIENCE_SECONDS):
-                del self._backlog[: len(data)]
-                self._dropped += len(data)
-                self._say_slow()
+            if skipped:  # A gap is marked before the backlog, so that goes too.
+                self._drop(len(self._backlog), skipped)
+            elif not self._await_writer(self._may_go_on, _PATIENCE_SECONDS):
+                self._drop(len(data))
             self._backlog += data
             self._changed.notify_all()
         return len(data)
+
+    def _may_go_on(self) -> bool:
+        return len(self._backlog) < _BACKLOG_BYTES or (self._spool is not None and self._spool.is_overfull())
+
+    def _drop(self, count: int, skipped: int = 0) -> None:
+        del self._backlog[:count]
+        self._dropped += count + skipped
+        self._say_slow()
 
     def _await_writer(self, is_done: Callable[[], bool], seconds: float) -> bool:
         while not is_done():
             left = (self._busy_since or time.monotonic()) + seconds - time.monotonic()
             if left <= 0:
                 return False
-            self._changed.wait(left)
+            self._changed.wait(min(left, _WRITE_PAUSE_SECONDS))
         return True
 
     def _keep_writing(self, opened: int | None) -> None:

@@ -14,6 +14,7 @@ import time
 
 from shardgym.process import tree
 from shardgym.process.scribe import Scribe
+from shardgym.process.spool import open_output
 
 ORPHAN_GRACE_SECONDS = 2.0
 _PARENT_POLL_SECONDS = 0.5
@@ -30,7 +31,7 @@ def fork_ward(control: int, passed_fds: list[int], log: str = "", echo: bool = F
     tree.adopt_orphans()
     signal.pthread_sigmask(signal.SIG_SETMASK, _WATCHED)
     if log:
-        tail, output, opened = passed_fds.pop(), os.pipe(), os.pipe()
+        tail, output, opened = passed_fds.pop(), open_output(), os.pipe()
     pid = os.fork()
     if pid == 0:
         os.close(control)
