@@ -6,13 +6,14 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
 import shardgym as sg
 from shardgym.process import marks
-from tests.support import alive, all_gone, eventually, family, live_groups
+from tests.support import alive, all_gone, eventually, family, live_groups, python
 
 DRIVER = """
 import json, multiprocessing, os, sys, time
@@ -143,6 +144,63 @@ def test_a_cpu_actors_daemons_end_with_it_and_no_others(ray_cluster, way):
     finally:
         ray.util.remove_placement_group(group)
     assert all_gone([pid for pids in others for pid in pids], 10)
+
+
+def test_an_actor_that_is_given_a_cpu_actor_of_its_own_name_is_not_taken_for_one(ray_cluster):
+    import ray
+
+    class Worker:
+        def __init__(self, peers):
+            pass
+
+        def limits(self):
+            return Path("/proc/self/limits").read_text()
+
+    workers, group = sg.AutoCPUWorkers.from_config(Worker, None, sg.CPUResourcesConfig())
+
+    def limits(self):  # The handles come with the class.
+        return workers and Path("/proc/self/limits").read_text()
+
+    namesake = type("Worker", (), {"__module__": "trainer", "limits": limits})
+    others = [
+        ray.remote(Worker).remote(None),
+        ray.remote(Worker).remote(workers),
+        ray.remote(namesake).remote(),
+    ]
+    try:
+        ours, plain, *given = ray.get([each.limits.remote() for each in (*workers, *others)], timeout=60)
+        assert ours != plain and given == [plain, plain]
+    finally:
+        for other in others:
+            ray.kill(other)
+        ray.util.remove_placement_group(group)
+
+
+def test_ray_shutdown_dismisses_the_sentry(ray_cluster):
+    script = (
+        "import psutil, ray; from shardgym.cluster.ray import departure\n"
+        "ray.init(_node_ip_address='127.0.0.1', log_to_driver=False); departure.watch('for good')\n"
+        "count = lambda: len(psutil.Process().children())\n"
+        "before = count(); ray.shutdown(); print(before, count())"
+    )
+    done = python("-c", script, env={"RAY_ADDRESS": ray_cluster.address})
+    assert done.stdout == "1 0\n", done.stderr
+
+
+def test_a_mark_is_found_under_another_user_and_one_that_may_not_be_killed_is_left(monkeypatch):
+    def refuse(*args):
+        raise PermissionError
+
+    mark = marks.new_mark()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, preexec_fn=lambda: marks.wear(mark)) as one:
+        monkeypatch.setattr(marks.resource, "prlimit", refuse)
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "kill", refuse)
+            marks.kill_marked(mark)
+        marks.kill_marked(mark._replace(value=mark.value + 1))
+        assert one.poll() is None
+        marks.kill_marked(mark)
+        assert one.wait(10) == -signal.SIGKILL
 
 
 def test_a_mark_takes_another_limit_where_the_first_is_capped():

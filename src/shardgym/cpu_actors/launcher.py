@@ -250,7 +250,7 @@ def launch(
     from shardgym.cluster.ray import groups as ray_groups
 
     private.bound_farewell(head.tell)
-    departure.watch(CPUActorLauncher)  # For good, as the caller ends the actors with Ray's own calls.
+    departure.watch(CPUActorLauncher)  # Never unwatched: the caller ends the actors with Ray's own calls.
     start = functools.partial(ray_groups.start_actor, cpu_class.prepared(remote_class), args, kwargs)
     actors: list[Any] = []
     try:

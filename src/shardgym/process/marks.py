@@ -34,16 +34,28 @@ def wear(mark: Mark) -> None:
 
 
 def kill_marked(mark: Mark) -> None:
-    """Until none is left, as one may fork while it is killed."""
+    """Until none is left that we may kill, as one may fork while it is killed."""
     pause_seconds = 0.001
-    while doomed := [pid for pid in tree.everyone() if _wears(pid, mark) and tree.birth(pid) is not None]:
-        for pid in doomed:
-            tree.send_signal(pid, signal.SIGKILL)
+    while sum(_kill(pid) for pid in tree.everyone() if _wears(pid, mark) and tree.birth(pid) is not None):
         time.sleep(pause_seconds)
         pause_seconds = min(pause_seconds * 2, 1.0)
 
 
+def _kill(pid: int) -> bool:
+    """False if that is not allowed."""
+    try:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    except PermissionError:
+        return False
+    return True
+
+
 def _wears(pid: int, mark: Mark) -> bool:
     with contextlib.suppress(OSError):
-        return resource.prlimit(pid, mark.limit)[0] == mark.value
+        try:
+            return resource.prlimit(pid, mark.limit)[0] == mark.value
+        except PermissionError:  # Another user's, which in a container even root may not ask about.
+            with open(f"/proc/{pid}/limits", "rb") as limits:
+                return b"%d" % mark.value in limits.read().split()
     return False

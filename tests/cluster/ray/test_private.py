@@ -55,6 +55,16 @@ def test_the_connection_and_the_kind_of_process(ray_cluster):
     assert (in_task, private.is_actor_or_task()) == (True, False)
     holds("assert private.connection() is None")
 
+    class Judge:
+        def __init__(self):
+            self.name = ray.get_runtime_context().get_task_function_name()
+
+        def look(self):
+            return self.name, private.is_before_its_actor()
+
+    judge = ray.remote(num_cpus=0)(Judge).remote()
+    assert ray.get(judge.look.remote(), timeout=60) == (private.constructor_name(Judge), False)
+
 
 @pytest.mark.ray
 def test_a_second_cluster_is_another_connection_and_can_do_without_an_exporter():
@@ -142,9 +152,11 @@ assert private.visibility_variable("GPU") == "CUDA_VISIBLE_DEVICES" and not priv
 farewells = []
 for _ in range(2):
     private.bound_farewell(lambda call: farewells.append(call()))
+after = []
+private.after_shutdown(lambda: after.append(ray.is_initialized()))
 sys.excepthook(ValueError, ValueError(), None)
 ray.shutdown()
-assert len(farewells) == 3
+assert len(farewells) == 3 and after == [False]
 """
     holds(script, env={"RAY_ADDRESS": ray_cluster.address})
 

@@ -20,7 +20,8 @@ logger = logging.getLogger(__name__)
 def prepared(remote_class: Any) -> Any:
     """The same actor class, whose actors see only their own GPUs and leave no process behind."""
     plain = private.plain_class(remote_class)
-    first = type("Prepared", (), {"__slots__": (), "_shardgym_preparation": _Preparation(plain.__name__)})
+    preparation = _Preparation(private.constructor_name(plain))
+    first = type("Prepared", (), {"__slots__": (), "_shardgym_preparation": preparation})
     names = {name: getattr(plain, name) for name in ("__module__", "__qualname__", "__doc__")}
     both = types.new_class(plain.__name__, (first, plain), exec_body=lambda body: body.update(names))
     options = private.declared_options(remote_class)
@@ -28,19 +29,17 @@ def prepared(remote_class: Any) -> Any:
 
 
 class _Preparation:
-    def __init__(self, class_name: str) -> None:
-        self._class_name = class_name
+    def __init__(self, constructor: str) -> None:
+        self._constructor = constructor
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _on_load, (self._class_name,)
+        return _on_load, (self._constructor,)
 
 
-def _on_load(class_name: str) -> None:
-    # Ray also loads the class in each process that is given a handle.
-    if private.is_actor_or_task():
-        running = ray.get_runtime_context().get_task_function_name() or ""
-        if running.endswith(f".{class_name}.__init__"):
-            _prepare()
+def _on_load(constructor: str) -> None:
+    # Ray also loads the class in each process that is given a handle, which may be an actor of the same name.
+    if private.is_before_its_actor() and ray.get_runtime_context().get_task_function_name() == constructor:
+        _prepare()
 
 
 @functools.cache

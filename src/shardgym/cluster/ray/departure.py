@@ -3,7 +3,9 @@
 A node learns of it when a socket closes, and a fork, such as a DataLoader's worker, holds that socket open.
 """
 
+import functools
 import logging
+import os
 import subprocess
 import threading
 
@@ -24,7 +26,7 @@ class _Watch:
 
 
 def watch(reason: object) -> None:
-    """This process owns something on the connected cluster, until `unwatch(reason)` or for good."""
+    """This process owns something on the connected cluster, until `unwatch(reason)` or `ray.shutdown`."""
     with _Watch.lock:
         if (connection := private.connection()) != _Watch.connection:
             _dismiss()
@@ -33,6 +35,7 @@ def watch(reason: object) -> None:
             return
         _Watch.reasons.add(reason)
         if _Watch.sentry is None or _Watch.sentry.poll() is not None:
+            private.after_shutdown(functools.partial(_leave, os.getpid()))
             try:
                 _Watch.sentry = sentries.hang_up_at_death(private.node_sockets())
             except OSError as error:
@@ -52,6 +55,12 @@ def note_own_cluster() -> None:
     """The connected cluster ends with this process anyway."""
     with _Watch.lock:
         _Watch.needless_for = private.connection()
+
+
+def _leave(pid: int) -> None:
+    if os.getpid() == pid:  # A fork runs `ray.shutdown` too as it exits.
+        with _Watch.lock:
+            _dismiss()
 
 
 def _dismiss() -> None:

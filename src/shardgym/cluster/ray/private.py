@@ -88,6 +88,25 @@ def bound_farewell(run: Callable[[Callable[[], object]], None]) -> None:
     state.add_worker = lambda *args: run(lambda: type(state).add_worker(state, *args))  # type: ignore[method-assign]
 
 
+def after_shutdown(call: Callable[[], None]) -> None:
+    """Have each `ray.shutdown` end with this call, in place of any that was given before."""
+    from ray._private.worker import global_worker
+
+    def set_mode(mode: Any) -> None:
+        type(global_worker).set_mode(global_worker, mode)
+        if mode is None:
+            call()
+
+    global_worker.set_mode = set_mode  # type: ignore[method-assign]
+
+
+def is_before_its_actor() -> bool:
+    """A worker with no actor yet. Ray makes that after it has loaded the class, and before the arguments."""
+    from ray._private.worker import global_worker
+
+    return is_actor_or_task() and not global_worker.actors
+
+
 def is_actor_or_task() -> bool:
     from ray._private.worker import WORKER_MODE, global_worker
 
@@ -193,6 +212,14 @@ def declared_options(remote_class: Any) -> Mapping[str, Any]:
 def plain_class(remote_class: Any) -> Any:
     """The class that `ray.remote` was given."""
     return remote_class.__ray_actor_class__
+
+
+def constructor_name(plain: type) -> str:
+    """What `get_task_function_name` gives while an actor of this class is made."""
+    from ray._raylet import PythonFunctionDescriptor  # type: ignore[attr-defined]
+
+    made = PythonFunctionDescriptor.from_class(plain)
+    return f"{made.module_name}.{made.class_name.rpartition('.')[2]}.{made.function_name}"
 
 
 def actor_id(actor: Any) -> str:
