@@ -83,6 +83,7 @@ def test_check_lists_what_is_opened_and_why(write, monkeypatch):
         ),
         "ip": gym_shard("ip", overrides={"use_absolute_ip": True}),
         "gpu": gym_shard("gpu", overrides={"judge": gpu_judge()}),
+        "exa": gym_shard("exa", overrides={"quiz": resources(), "exa": own("harness_exa_search")}),
         "weak": gym_shard("weak", MCQA, overrides={"server_key": "short-key"}),
     }
     report = sg.preflight(job(*shards.values()))
@@ -93,6 +94,7 @@ def test_check_lists_what_is_opened_and_why(write, monkeypatch):
     assert {line.removesuffix("; a caller needs its key") for line in lines if "needs its key" in line} == {
         f"task: policy_model {remote} mine",
         f"task: quiz {remote} mine",
+        f"exa: policy_model {remote} exa",
         f"named: judge {remote} judged",
         f"tools: policy_model {remote} h",
         f"tools: quiz {remote} h",
@@ -103,16 +105,33 @@ def test_check_lists_what_is_opened_and_why(write, monkeypatch):
     }
     assert {f"{name}: every server listens on loopback only" for name in ("plain", "shut")} < set(lines)
     assert_finds(report, "reachable", "ok", "gpu: Gym starts a vLLM for judge on 0.0.0.0")
+    assert_finds(report, "reachable", "ok", "exa: exa may relay .* 0.0.0.0:18080")
     assert_finds(report, "gym", "fatal", "shard 'weak'.*server_key must be")
     assert "short-key" not in str(report)
 
 
-def test_a_url_that_is_written_out_needs_the_users_key():
+def test_a_url_that_is_written_out_needs_the_users_key(monkeypatch):
+    monkeypatch.setenv("SANDBOX_URL", "http://node7:5999")
+
     def shard(name, url, **keys):
         servers = {"judge": proxy(host="0.0.0.0", port=5999), "quiz": resources(sandbox_model_base_url=url)}
         return gym_shard(name, overrides={**servers, **keys})
 
     keyed = shard("keyed", "http://node7:5999/shardgym-key-${server_key}", server_key="0123456789abcdef")
-    report = sg.preflight(job(shard("bare", "http://node7:5999/v1"), keyed))
-    assert_finds(report, "gym", "warn", "shard 'bare'.*port 5999.*judge.*Set server_key")
+    made = shard("made", "http://node7:${judge.responses_api_models.vllm_model.port}")
+    lapsed = shard("lapsed", "${oc.env:SANDBOX_URL}", server_key="0123456789abcdef")
+    report = sg.preflight(job(shard("bare", "http://node7:5999/v1"), keyed, made, lapsed))
+    assert_finds(report, "gym", "warn", "shard 'bare'.*quiz.sandbox_model_base_url.*judge.*Set server_key")
+    assert_finds(report, "gym", "warn", "shard 'lapsed'.*judge.*Put /shardgym-key-<server_key>")
+    assert len(report["gym"].findings) == 2
+
+
+def test_a_sandboxs_url_on_another_port_may_be_a_proxy_unless_it_is_the_policys():
+    def shard(name, url):
+        model = {"type": "responses_api_models", "name": "judge"}
+        quiz = resources(sandbox_model_base_url=url, model_server=model)
+        return gym_shard(name, overrides={"judge": proxy(base_url="http://gpu1:8000/v1"), "quiz": quiz})
+
+    report = sg.preflight(job(shard("proxied", "https://gate/v1"), shard("direct", "http://gpu1:8000")))
+    assert_finds(report, "gym", "warn", "shard 'proxied'.*no key.*judge")
     assert len(report["gym"].findings) == 1

@@ -65,6 +65,11 @@ def test_the_key_opens_in_the_path_or_as_an_api_key_and_survives_a_redirect():
     assert ask("/shardgym-key-/v1/chat/", keys=()).status_code == 401
 
 
+def test_of_keys_that_follow_each_other_the_first_counts():
+    assert ask(f"/shardgym-key-{KEY}/shardgym-key-other/v1/chat").text == "/v1/chat/"
+    assert ask(f"/shardgym-key-other/shardgym-key-{KEY}/v1/chat/").status_code == 401
+
+
 def test_the_kernel_names_the_user_of_an_open_connection_only():
     with socket.create_server(("127.0.0.1", 0)) as server:
         there = server.getsockname()

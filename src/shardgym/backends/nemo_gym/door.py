@@ -28,6 +28,7 @@ REFUSAL = (
     "Take the URL from Gym's config, or set server_key in the Gym block and send that as the API key."
 )
 _KEY_IN_TEXT = re.compile(rf"(?<={KEY_PREFIX})[\w-]+")
+_KEY_IN_PATH = re.compile(rf"{KEY_PREFIX}[\w-]+(?=/|$)")
 _MOST_STRANGERS_NAMED = 32
 
 # From linux/netlink.h, sock_diag.h and inet_diag.h.
@@ -98,6 +99,9 @@ class Door:
                     scope["path"].removeprefix(prefix),
                     scope["raw_path"].removeprefix(prefix.encode()),
                 )
+                # An agent may join the user's keyed URL to the keyed path that it has from the config.
+                while more := _KEY_IN_PATH.match(path):
+                    path, raw = path.removeprefix(more[0]), raw.removeprefix(more[0].encode())
                 inner = {**scope, "path": path or "/", "raw_path": raw or b"/"}
                 await self._app(inner, receive, functools.partial(_keep_key, scope, prefix, send))
             else:

@@ -110,6 +110,14 @@ class Collector:
 
 
 @dataclass(frozen=True)
+class KeylessUrl:
+    """A setting whose URL may lead to one of our servers, and has no key."""
+
+    setting: str
+    server: str
+
+
+@dataclass(frozen=True)
 class Inventory:
     """`fronts` maps each route to the server that takes its `/run`. `idle` are entries that start nothing.
 
@@ -139,6 +147,7 @@ class Inventory:
     without_policy: tuple[str, ...] = ()
     dormant: frozenset[str] = frozenset()
     server_key: str | None = field(default=None, repr=False)
+    keyless: tuple[KeylessUrl, ...] = ()
 
     @property
     def launched(self) -> dict[str, Server]:

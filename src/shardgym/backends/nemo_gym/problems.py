@@ -1,7 +1,6 @@
 """What is wrong with a resolved shard, of the things that Gym's own parse lets through."""
 
 import platform
-import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from importlib.metadata import version
@@ -66,12 +65,12 @@ def find_problems(
 
 def keyless_urls(inventory: Inventory) -> list[str]:
     """A sandbox that is refused may score 0 without a sign, and a URL that is written out gets no key from us."""
+    remedy = "Put" if inventory.server_key else "Set server_key, and put"
     return [
-        f"A setting has a URL with port {server.port}. If that leads to {name}, callers on other hosts will be "
-        f"refused. Set server_key, and put {KEY_PREFIX}KEY after the port in that URL."
-        for name, server in inventory.launched.items()
-        if server.is_open and server.port and inventory.server_key is None
-        if re.search(rf"://[^/\s]+:{server.port}\b", inventory.yaml)
+        f"{url.setting} has a URL with no key. If that leads to {url.server}, callers on other hosts will be "
+        f"refused. {remedy} {KEY_PREFIX}<server_key> after the port in that URL."
+        for url in inventory.keyless
+        if url.server in inventory.launched
     ]
 
 

@@ -21,7 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 from shardgym.backends.addresses import LOOPBACK
 from shardgym.backends.nemo_gym import patches, ray_use
 from shardgym.backends.nemo_gym.collector_settings import read_collector
-from shardgym.backends.nemo_gym.hosts import choose_hosts, take_server_key
+from shardgym.backends.nemo_gym.hosts import choose_hosts, find_keyless, take_server_key
 from shardgym.backends.nemo_gym.inventory import (
     HEAD,
     NO_POLICY,
@@ -151,6 +151,7 @@ def take_inventory(
         collector=read_collector(parsed, servers, fronts),
         yaml=OmegaConf.to_yaml(parsed),
         server_key=server_key,
+        keyless=find_keyless(parsed, servers),
     )
     if stand_ins:
         without_policy, dormant = _lacking_policy(parsed, inventory)

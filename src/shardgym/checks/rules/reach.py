@@ -28,6 +28,16 @@ def list_reachable(job: Job) -> Iterator[Finding]:
         ]
         for name in vllms:
             yield passed(f"{shard.name}: Gym starts a vLLM for {name} on 0.0.0.0, which we do not guard")
+        relays = [
+            name
+            for name, server in resolved.inventory.launched.items()
+            if server.implementation == "harness_exa_search"
+            and resolved.settings()[name].get("sandbox_model_base_url") is None
+        ]
+        for name in relays:
+            yield passed(
+                f"{shard.name}: {name} may relay to its model from 0.0.0.0:18080 in its sandbox, unguarded"
+            )
         yield passed(f"{shard.name}: every {'other ' * bool(opened or vllms)}server listens on loopback only")
     yield passed(
         "Ray's ports; and, for a holder on another host, one port of each actor and one for a replica's "
