@@ -17,6 +17,7 @@ from shardgym.disks import full_disk_hint
 from shardgym.errors import ShardGymError
 from shardgym.process import tree
 from shardgym.process.scribe import Scribe
+from shardgym.process.spool import open_output
 from shardgym.slurm.job import OPEN_FILES
 from shardgym.slurm.meeting import MeetingPlace, by_group
 from shardgym.slurm.network import own_address
@@ -38,8 +39,8 @@ class Agent:
     def service(self, until: contextlib.ExitStack) -> int:
         output = None
         if self._options.log:  # Older scripts have srun write the log.
-            pipe, output = os.pipe()
-            until.callback(Scribe(pipe, os.path.abspath(self._options.log), logger.warning).close)
+            source, output = open_output()
+            until.callback(Scribe(source, os.path.abspath(self._options.log), logger.warning).close)
         code = run(["bash", "-c", self._options.shell], os.environ, self._stop, output=output)
         return 0 if self._stop.made else code
 
