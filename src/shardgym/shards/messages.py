@@ -165,8 +165,7 @@ class News(NamedTuple):
     rival: float | None
 
 
-def death_of_actor(error: ClusterError, host: str | None) -> Death:
-    host = host or "its node"
+def death_of_actor(error: ClusterError, host: str) -> Death:
     if isinstance(error, ActorSilentError):
         return Death(f"The replica's actor on {host} is lost: {error}", reachable=False)
     if isinstance(error, ActorUnreachableError):

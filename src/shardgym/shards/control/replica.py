@@ -189,7 +189,7 @@ class Replica:
 
     def _death_from(self, error: ClusterError) -> Death:
         if isinstance(error, ActorLostError):
-            death = death_of_actor(error, self.status.host)
+            death = death_of_actor(error, self.status.place)
             if self._generation and death.reachable and self.status.phase == "starting the actor":
                 death = replace(death, reason=f"{death.reason} {rays_disk_hint(self.status.host)}")
         elif isinstance(error, RuntimeEnvError):

@@ -37,6 +37,13 @@ class ReplicaStatus:
     def name(self) -> str:
         return f"{self.shard}/{self.replica}"
 
+    @property
+    def place(self) -> str:
+        """Its host, for a message. That may have several nodes, or a new one after a death."""
+        if self.host and self.node_id and self.host != self.node_id:
+            return f"{self.host} (node {self.node_id[:8]})"
+        return self.host or "its node"
+
 
 @dataclass(frozen=True)
 class ReplicaRecord:

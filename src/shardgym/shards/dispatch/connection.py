@@ -139,7 +139,7 @@ class Connection:
                     self._cluster, self.record.actor, silence, "condemn", self.record.generation, reason
                 )
             except ClusterError as error:
-                self.die(death_of_actor(error, self.record.status.host))
+                self.die(death_of_actor(error, self.record.status.place))
 
         self._tasks.spawn(tell())
 
@@ -201,7 +201,7 @@ class Connection:
                 silence = self._settings.health_timeout
                 await ask(self._cluster, self.record.actor, silence, "submit", *self.address, rows, cancelled)
         except ClusterError as error:
-            self.die(death_of_actor(error, self.record.status.host))
+            self.die(death_of_actor(error, self.record.status.place))
         finally:
             self._sender = None
 
@@ -227,7 +227,7 @@ class Connection:
                     self.die(news.death)
                     await ask(self._cluster, self.record.actor, silence, "leave", *self.address)
         except ClusterError as error:
-            self.die(death_of_actor(error, self.record.status.host))
+            self.die(death_of_actor(error, self.record.status.place))
         finally:
             self._collector = None
 
