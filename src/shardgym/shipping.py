@@ -110,12 +110,16 @@ def dumps_parts(value: object) -> list[bytes | memoryview]:
     return sink.parts
 
 
+def total_bytes(payloads: Iterable[bytes | None]) -> int:
+    return sum(map(len, filter(None, payloads)))
+
+
 def out_of_band(payloads: Sequence[Any]) -> list[Any]:
     """Ray passes the large ones through shared memory uncopied. Repeats stay bytes, which pickle writes once.
 
     They arrive as views, which have to pass through here again before they can be pickled.
     """
-    if sum(map(len, filter(None, payloads))) <= _LARGE_BYTES:
+    if total_bytes(payloads) <= _LARGE_BYTES:
         return list(payloads)
     large = Counter([id(each) for each in payloads if each and len(each) > _LARGE_BYTES])
     return [pickle.PickleBuffer(each) if large[id(each)] == 1 else each for each in payloads]

@@ -26,7 +26,7 @@ from shardgym.runtime.async_source import AsyncSource
 from shardgym.runtime.ledger import Call, Ledger, Row, fail
 from shardgym.runtime.read_ahead import ReadAhead
 from shardgym.runtime.readers import AsyncReader, Reader, Wait
-from shardgym.shipping import failure_of, from_signal_handler
+from shardgym.shipping import failure_of, from_signal_handler, total_bytes
 
 _END = object()
 _PAYLOAD, _RESULT = operator.attrgetter("payload"), operator.attrgetter("result")
@@ -319,7 +319,7 @@ class Stream(Call):
 
 
 def _result_bytes(rows: list[Row]) -> int:
-    return sum(map(len, filter(None, map(_RESULT, rows))))
+    return total_bytes(map(_RESULT, rows))
 
 
 def outcome_of(row: Row, unloadable: str, masks: bool = False) -> Outcome:

@@ -10,6 +10,11 @@ from shardgym.runtime.beacon import Beacon
 _PAUSE_SECONDS = 3.0
 
 
+async def is_listed(cluster: Cluster, node_id: str) -> bool:
+    """Whether the cluster still believes the node to be alive."""
+    return any(node.id == node_id for node in await cluster.nodes())
+
+
 class Suspects:
     """The proof is a new actor there that answers. Used on the loop only."""
 
@@ -36,9 +41,7 @@ class Suspects:
         while True:
             await asyncio.sleep(_PAUSE_SECONDS)
             with contextlib.suppress(ClusterError):
-                if any(
-                    node.id == node_id for node in await self._cluster.nodes()
-                ):  # A dead one stays suspect.
+                if await is_listed(self._cluster, node_id):  # A dead one stays suspect.
                     await self._greet(node_id)
                     del self._trials[node_id]
                 return

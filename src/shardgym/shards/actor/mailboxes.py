@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from shardgym.outcome import Failure
 from shardgym.runtime.calls import MOST_BATCH_BYTES, MOST_TRANSFER_SECONDS
 from shardgym.shards.messages import Results, Rows
+from shardgym.shipping import total_bytes
 
 # A client counts as a user of the replica for this long after its last row there.
 _RIVAL_SECONDS = 2.0
@@ -47,7 +48,7 @@ class Mailbox:
         """The first results that are wanted, with their waits, up to the most that one call carries."""
         results, waits = self.results, self.waits
         self.results, self.waits = Results.empty(), []
-        size = sum(map(len, filter(None, results.payloads)))
+        size = total_bytes(results.payloads)
         seconds = min(size / _SLOWEST_BYTES_PER_SECOND, MOST_TRANSFER_SECONDS)
         self.receiving_until = asyncio.get_running_loop().time() + seconds
         if not unwanted and size <= MOST_BATCH_BYTES:

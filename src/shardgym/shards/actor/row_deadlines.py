@@ -118,9 +118,8 @@ class RowDeadlines:
             marks, now, waits = fingerprints(rows), self._loop.time(), [0.0] * len(new)
             arrival = _Arrival(mailbox, new[0], rows.ids, rows.timeouts, rows.routes, marks, now, waits)
             self._rows.update(dict.fromkeys(new, arrival))
-            self._worker.send(
-                rows._replace(payloads=out_of_band(rows.payloads))
-            )  # A bare view has no pickle.
+            # A bare view has no pickle.
+            self._worker.send(rows._replace(payloads=out_of_band(rows.payloads)))
             self._keep_ticking()
         if cancelled:
             self._abort([numbers[row_id] for row_id in cancelled if row_id in numbers])

@@ -12,7 +12,7 @@ from shardgym.placement.packing import total_need
 from shardgym.placement.replicas import ReplicaLayout
 from shardgym.placement.resources import Node
 from shardgym.runtime.reserving import reserve
-from shardgym.runtime.suspects import Suspects
+from shardgym.runtime.suspects import Suspects, is_listed
 from shardgym.shards.actor.actor import ReplicaActor
 
 # A suspect node gets this long to prove itself before another is looked for too.
@@ -104,16 +104,13 @@ class Bundles:
             await self._discard(None, old, keep=held)
         return actor
 
-    async def _is_listed(self, node_id: str) -> bool:
-        return any(node.id == node_id for node in await self._cluster.nodes())
-
     async def _stay(self, layout: ReplicaLayout, old: _Held) -> tuple[Any, _Held]:
         while True:
             try:
                 actor, node_id = await self._greet(layout, old, keep=old)
             except ActorUnreachableError:
                 self._suspects.add(old.node_id)
-                if not await self._is_listed(old.node_id):
+                if not await is_listed(self._cluster, old.node_id):
                     raise
                 await asyncio.sleep(_POLL_SECONDS)
             else:  # If the group was placed by an open request, Ray may have moved it by now.
@@ -124,7 +121,11 @@ class Bundles:
 
     async def _move(self, layout: ReplicaLayout, old: _Held, node_suspect: bool) -> tuple[Any, _Held]:
         await asyncio.sleep(_HEAD_START_SECONDS)
-        while not node_suspect and old.node_id not in self._suspects and await self._is_listed(old.node_id):
+        while (
+            not node_suspect
+            and old.node_id not in self._suspects
+            and await is_listed(self._cluster, old.node_id)
+        ):
             await asyncio.sleep(_POLL_SECONDS)
         if not node_suspect:
             self._suspects.add(old.node_id)

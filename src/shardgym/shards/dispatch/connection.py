@@ -19,7 +19,7 @@ from shardgym.runtime.tasks import Tasks
 from shardgym.shards.control.replica_table import ReplicaRecord
 from shardgym.shards.dispatch.records import Group, QueueSettings, ShardRow
 from shardgym.shards.messages import Death, Hold, News, Results, Rows, death_of_actor
-from shardgym.shipping import out_of_band
+from shardgym.shipping import out_of_band, total_bytes
 
 # A replica that runs rows in turn is given about this much work ahead. The rest stays free to go elsewhere.
 _LEAD_SECONDS = 0.02
@@ -241,7 +241,7 @@ class Connection:
         return () if unwanted and self._is_room_wanted() else unwanted
 
     def _adapt(self, results: Results) -> None:
-        self._received_bytes += sum(map(len, filter(None, results.payloads)))
+        self._received_bytes += total_bytes(results.payloads)
         if self.record.serial:
             mean = sum(results.seconds) / len(results.seconds)
             self._row_seconds = (self._row_seconds + mean) / 2 if self._row_seconds else mean
