@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from shardgym.backends.base import Catalog, StartError
+from shardgym.backends.base import Catalog
 from shardgym.backends.wire import Endpoint
 from shardgym.cluster.protocol import Site
 from shardgym.config.plan import Readiness
@@ -18,6 +18,7 @@ from shardgym.shards.actor.holds import Holds
 from shardgym.shards.actor.readiness import fetch_over_http, pass_gate, with_hints
 from shardgym.shards.actor.row_deadlines import RowDeadlines
 from shardgym.shards.actor.service_watch import ServiceWatch
+from shardgym.shards.actor.startup_waits import StartupWaits
 from shardgym.shards.actor.worker_checks import WorkerChecks
 from shardgym.shards.actor.worker_handle import ProcessWorker, Worker
 from shardgym.shards.gateway.gateway import Gateway
@@ -75,7 +76,6 @@ class ReplicaActor:
         self._version = 0
         self._changed = asyncio.Event()
         self._phase = ("starting the worker", "")
-        self._awaited: dict[str, str] = {}  # What start-up waits for beside the backend, with the complaints.
         self._catalog: Catalog | None = None
         self._notes: list[str] = []
         self._backend_ready = False
@@ -90,6 +90,7 @@ class ReplicaActor:
         self._port_open = asyncio.Event()
         self._tasks = Tasks(lambda failure: self._end(Death(failure.message), 0))
         self._lasting = Tasks(lambda failure: self._end(Death(failure.message), 0))  # Across generations.
+        self._waits = StartupWaits(self._tasks, self._touch, self._watch_services, self._fail_start)
 
     async def hello(self) -> str:
         """The node's id, once the actor runs."""
@@ -122,7 +123,7 @@ class ReplicaActor:
             # As for the models' endpoints, a restart does not wait for a policy that is paused or has moved.
             gate = (lambda: self._unserved(readiness)) if self._is_restart else (lambda: readiness)
             fetch = with_hints(self._fetch(), hints)
-            self._await("services", lambda on_waiting: pass_gate(gate, fetch, on_waiting))
+            self._waits.add("services", lambda on_waiting: pass_gate(gate, fetch, on_waiting))
         return self._report()
 
     async def _revive(self, life: Life) -> Report:
@@ -231,13 +232,8 @@ class ReplicaActor:
         return self._launched and self._deadlines.mailboxes.are_being_fetched()
 
     def _report(self) -> Report:
-        phase, detail = self._phase
-        for what, complaints in self._awaited.items():
-            if self._backend_ready and phase == "serving":
-                phase, detail = f"waiting for {what}", complaints
-            else:
-                detail = f"{detail}{'; ' * bool(detail)}also waiting for {what}: {complaints}"
-        ready = self._backend_ready and not self._awaited
+        phase, detail = self._waits.describe(*self._phase, self._backend_ready)
+        ready = self._backend_ready and not self._waits
         if ready and (hold := self._holds.current(self._gateway.policy)):
             phase, detail = hold.phase, hold.reason
         if ready and not detail:
@@ -325,7 +321,7 @@ class ReplicaActor:
                 self._gateway.add(models)
                 # A restart does not wait: its rows do, and the policy may be paused or on the move.
                 if seconds > 0 and not self._is_restart:
-                    self._await(
+                    self._waits.add(
                         "model endpoints", lambda on_waiting: self._gateway.await_models(seconds, on_waiting)
                     )
             case Refusing(reason):
@@ -338,7 +334,7 @@ class ReplicaActor:
                 self._watch_services()
             case Failed(kind, reason, warm, by_rows):
                 self._end(
-                    Death(reason, kind, deliberate=by_rows, warm=warm and not self._awaited), CLOSE_SECONDS
+                    Death(reason, kind, deliberate=by_rows, warm=warm and not self._waits), CLOSE_SECONDS
                 )
             case _:
                 return
@@ -347,30 +343,9 @@ class ReplicaActor:
     def _fetch(self) -> Any:
         return fetch_over_http if self._site.simulation is None else self._site.simulation.fetch
 
-    def _await(self, what: str, wait: Callable[[Callable[[str], None]], Awaitable[None]]) -> None:
-        """Have start-up wait for something, beside the backend."""
-
-        def on_waiting(complaints: str) -> None:
-            if complaints != self._awaited[what]:
-                self._awaited[what] = complaints
-                self._touch()
-
-        async def see_through() -> None:
-            try:
-                await wait(on_waiting)
-            except Exception as error:
-                self._phase, self._awaited = (f"waiting for {what}", ""), {}
-                text = str(error) if isinstance(error, StartError | TimeoutError) else repr(error)
-                self._end(
-                    Death(text, "timeout" if isinstance(error, TimeoutError) else "error"), CLOSE_SECONDS
-                )
-            else:
-                del self._awaited[what]
-                self._watch_services()
-                self._touch()
-
-        self._awaited[what] = "not asked yet"
-        self._tasks.spawn(see_through())
+    def _fail_start(self, phase: str, death: Death) -> None:
+        self._phase = (phase, "")
+        self._end(death, CLOSE_SECONDS)
 
     def _unserved(self, readiness: Readiness) -> Readiness:
         """The gateway sees the true answers of its own models, and waits for them."""
@@ -380,7 +355,7 @@ class ReplicaActor:
     def _watch_services(self) -> None:
         """Once start-up is through."""
         readiness = self._assignment.readiness
-        if readiness is None or self._services is not None or self._awaited or not self._backend_ready:
+        if readiness is None or self._services is not None or self._waits or not self._backend_ready:
             return
         watch = ServiceWatch(lambda: self._unserved(readiness), self._fetch(), self._take_complaints)
         self._services = self._deadlines.services = watch
