@@ -7,16 +7,23 @@ import time
 from tests.support import eventually, live_groups
 
 DRIVER = """
+import sys
 from concurrent.futures import ThreadPoolExecutor
 import shardgym as sg
 from shardgym.errors import PoolTimeoutError
+
+# Ray prints its notices to stdout, at any moment: here, of the replica that ended while the head was away.
+answers, sys.stdout = sys.stdout, sys.stderr
+
+def say(*words):
+    print(*words, file=answers, flush=True)
 
 def shards():
     shard = {"name": "env", "backend": "python", "entrypoint": "shardgym.demo:AddFractions", "actor_cpus": 0.5}
     return sg.build_sharded_gym_actors({"shards": [shard | {"nodes": {"host": "node2"}}]})
 
 kept, ended = shards(), shards()
-print("up", flush=True)
+say("up")
 input()
 patient = ThreadPoolExecutor().submit(sg.WorkerPool, abs, cpus_per_worker=0.5)
 try:
@@ -24,9 +31,9 @@ try:
 except PoolTimeoutError as error:
     assert "head has not answered" in str(error), error
     ended.shutdown()
-    print(kept.status()[0].state, flush=True)
+    say(kept.status()[0].state)
 with patient.result() as pool:
-    print(pool.map([-1])[0].value, kept.status()[0].state, kept.status()[0].restarts, flush=True)
+    say(pool.map([-1])[0].value, kept.status()[0].state, kept.status()[0].restarts)
 input()
 """
 
