@@ -5,6 +5,7 @@ import os
 import resource
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import ray
@@ -19,6 +20,12 @@ def surroundings():
         "cwd": os.getcwd(),
         "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
         "mpi": [name for name in os.environ if name.startswith(("PMI", "MPI"))],
+        "settings": {
+            name: value
+            for name, value in os.environ.items()
+            if name.startswith("RAY_") and not name.isupper()
+        },
+        "timeline": ray._config.enable_timeline(),
     }
 
 
@@ -31,6 +38,17 @@ def listeners():
         ):
             found.append([entry.laddr.ip.removeprefix("::ffff:"), entry.laddr.port])
     return found
+
+
+def head_threads():
+    """The names of the threads of this job's `gcs_server`."""
+    port = int(os.environ["RAY_ADDRESS"].rpartition(":")[2])
+    [pid] = {
+        entry.pid
+        for entry in psutil.net_connections("tcp")
+        if entry.laddr.port == port and entry.status == psutil.CONN_LISTEN
+    }
+    return [name.read_text().strip() for name in Path(f"/proc/{pid}/task").glob("*/comm")]
 
 
 def admits(token):
@@ -52,6 +70,7 @@ report = {
         [surroundings.options(scheduling_strategy=place).remote() for place in places], timeout=90
     ),
     "listeners": listeners(),
+    "head_threads": head_threads(),
     "token": token,
     "command_lines": [
         " ".join(process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"])

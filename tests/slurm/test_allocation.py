@@ -63,6 +63,7 @@ def run(private_slurm, request):
         "TMPDIR": str(long_tmp),
         "RAY_ADDRESS": "127.0.0.1:9",
         "PMI_RANK": "3",
+        "RAY_worker_register_timeout_seconds": "77",
         "SBATCH_JOB_NAME": "from-the-profile",
         "SBATCH_EXPORT": "NONE",
     }
@@ -138,6 +139,15 @@ def test_workers_get_a_raised_file_limit_and_no_mpi_variables(run):
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     assert all(worker["open_files"] >= min(hard, 65535) > 1024 for worker in run.workers)
     assert [worker["mpi"] for worker in run.workers] == [[], [], []]
+
+
+def test_ray_has_our_settings_for_large_clusters_unless_the_user_exported_one(run):
+    for worker in run.workers:
+        assert worker["timeline"] is False
+        assert worker["settings"]["RAY_gcs_server_request_timeout_seconds"] == "120"
+        assert worker["settings"]["RAY_worker_register_timeout_seconds"] == "77"
+        assert ("RAY_grpc_keepalive_time_ms" in worker["settings"]) == (worker["node"] == "n1")
+    assert sum(name.startswith("server.poll") for name in run.head_threads) == 6, run.head_threads
 
 
 def test_ray_refuses_a_wrong_token(run):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardgym.cluster.embedded.node_defaults import NODE_DEFAULTS
+from shardgym.cluster.embedded.node_defaults import job_node_defaults
 from shardgym.errors import ShardGymError
 from shardgym.process.child import module_command, spawn
 from shardgym.slurm.network import LOOPBACK, claim_ports
@@ -69,7 +69,8 @@ class RayNode:
             store = min(store, int(shutil.disk_usage("/dev/shm").free * 0.95))
             options.update(object_store_memory=store, memory=settings.memory_mib * 2**20 - store)
         (self._folder / "options.json").write_text(json.dumps(options))
-        self.env = {**NODE_DEFAULTS, **os.environ, "RAY_USAGE_STATS_ENABLED": "0"}
+        defaults = job_node_defaults(settings.cpus, head=head_address is None)
+        self.env = {**defaults, **os.environ, "RAY_USAGE_STATS_ENABLED": "0"}
         if ip == LOOPBACK:
             # Otherwise Ray swaps a loopback address for the machine's own.
             self.env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
