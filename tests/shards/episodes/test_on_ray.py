@@ -25,11 +25,6 @@ def together(episodes, actions):
     return asyncio.run(main())
 
 
-def seconds_off_the_cpu(process):
-    used = process.cpu_times()
-    return time.monotonic() - used.user - used.system
-
-
 def test_blocking_calls_that_hang_cost_their_own_episodes(tmp_path):
     with build(folder=tmp_path) as gym:
         episodes = opened(gym, 300, timeout=1)
@@ -40,12 +35,8 @@ def test_blocking_calls_that_hang_cost_their_own_episodes(tmp_path):
         for name in "stopped-0", "home-0", "closed-0", "closed-1":
             eventually((tmp_path / name).exists)
         # Each takes a fifth of its timeout, but all of them twice that timeout.
-        worker = psutil.Process(gym.status()[0].worker_pid)
-        before = seconds_off_the_cpu(worker)
-        outcomes = together(episodes[2:12], [{"compute": 0.2}] * 10)
-        # What other programs take of a busy machine is charged to the calls.
-        assert all(outcome.ok for outcome in outcomes) or seconds_off_the_cpu(worker) - before > 0.5
-        assert episodes[12].call("later", 5).value == (5, True)
+        assert all(outcome.ok for outcome in together(episodes[2:12], [{"compute": 0.2}] * 10))
+        assert episodes[2].call("later", 5).value == (5, True)
         one, two = gym.episode({"seed": 1}), gym.episode({"seed": 1})
         assert one.reset().ok and two.reset().ok and one.call("draw").value == two.call("draw").value
         assert gym.status()[0].restarts == 0
