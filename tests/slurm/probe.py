@@ -29,13 +29,15 @@ def surroundings():
     }
 
 
+def listening_sockets():
+    return [entry for entry in psutil.net_connections("tcp") if entry.status == psutil.CONN_LISTEN]
+
+
 def listeners():
     """The sockets of this network namespace, but for Slurm's own."""
     found = []
-    for entry in psutil.net_connections("tcp"):
-        if entry.status == psutil.CONN_LISTEN and not psutil.Process(entry.pid).name().startswith(
-            ("slurm", "srun")
-        ):
+    for entry in listening_sockets():
+        if not psutil.Process(entry.pid).name().startswith(("slurm", "srun")):
             found.append([entry.laddr.ip.removeprefix("::ffff:"), entry.laddr.port])
     return found
 
@@ -43,11 +45,7 @@ def listeners():
 def head_threads():
     """The names of the threads of this job's `gcs_server`."""
     port = int(os.environ["RAY_ADDRESS"].rpartition(":")[2])
-    [pid] = {
-        entry.pid
-        for entry in psutil.net_connections("tcp")
-        if entry.laddr.port == port and entry.status == psutil.CONN_LISTEN
-    }
+    [pid] = {entry.pid for entry in listening_sockets() if entry.laddr.port == port}
     return [name.read_text().strip() for name in Path(f"/proc/{pid}/task").glob("*/comm")]
 
 
