@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
@@ -17,7 +18,7 @@ from shardgym.process.memory_files import memory_file
 from shardgym.process.tree import send_signal
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.messages import Assignment, FromWorker, Note, ToWorker
-from shardgym.shards.worker.frames import FrameReader, frame
+from shardgym.shards.worker.frames import FrameReader, frame_parts
 from shardgym.shards.worker.shared_state import INTERRUPT_SIGNAL, SIZE_BYTES, open_shared_state
 
 _SOCKET_BUFFER_BYTES = 4 * 2**20
@@ -77,7 +78,7 @@ class ProcessWorker:
         self._on_messages = on_messages
         self._reader = FrameReader()
         self._scratch = memoryview(bytearray(_READ_BYTES))
-        self._unsent = bytearray()
+        self._unsent: deque[memoryview] = deque()
         # Ray has already entered a runtime env's working_dir. Otherwise paths mean what they do on the driver.
         stays = _is_rays_copy(Path.cwd()) or not os.path.isdir(assignment.cwd)
         cwd = Path.cwd() if stays else Path(assignment.cwd)
@@ -121,13 +122,18 @@ class ProcessWorker:
         return count > 0
 
     def send(self, message: ToWorker) -> None:
-        self._unsent += frame(message)
+        self._unsent.extend(map(memoryview, frame_parts(message)))
         self._write()
 
     def _write(self) -> None:
         try:
             with contextlib.suppress(BlockingIOError):
-                del self._unsent[: self._channel.send(self._unsent, socket.MSG_NOSIGNAL)]
+                while self._unsent:
+                    part = self._unsent[0]
+                    if (sent := self._channel.send(part, socket.MSG_NOSIGNAL)) < len(part):
+                        self._unsent[0] = part[sent:]
+                        break
+                    self._unsent.popleft()
         except OSError:  # The worker is dead, which `ended` reports.
             self._unsent.clear()
         if self._unsent:

@@ -6,18 +6,21 @@ import struct
 from typing import Any
 
 from shardgym.outcome import Failure
-from shardgym.shards.messages import Results, Rows
+from shardgym.shards.messages import Results
 from shardgym.shipping import dumps_parts
 
 _HEADER = struct.Struct("<Q")
 
 
 def frame(message: object) -> bytes:
-    if type(message) is Rows:
-        parts = dumps_parts(message)
-        return b"".join([_HEADER.pack(sum(map(len, parts))), *parts])
     body = pickle.dumps(message, 5)
     return _HEADER.pack(len(body)) + body
+
+
+def frame_parts(message: object) -> list[bytes | memoryview]:
+    """A frame to be sent piece by piece, so that its large payloads are never copied."""
+    first, *rest = parts = dumps_parts(message)
+    return [_HEADER.pack(sum(map(len, parts))) + first, *rest]
 
 
 def frame_result(number: int, failure: Failure | None, payload: bytes | None, seconds: float) -> bytes:
