@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from shardgym.cpu_actors.manager import (
         CPUResourceManager,
         clear_cpu_resource_manager,
+        format_cpu_resource_manager_uninitialized_error,
         get_cpu_resource_manager,
         register_cpu_resources,
         set_cpu_resource_manager,
@@ -69,6 +70,7 @@ __all__ = [
     "WorkerStartError",
     "build_sharded_gym_actors",
     "clear_cpu_resource_manager",
+    "format_cpu_resource_manager_uninitialized_error",
     "get_cpu_resource_manager",
     "load_config",
     "local_cluster",
@@ -104,6 +106,7 @@ _MODULES = {
     "cpu_actors.manager": (
         "CPUResourceManager",
         "clear_cpu_resource_manager",
+        "format_cpu_resource_manager_uninitialized_error",
         "get_cpu_resource_manager",
         "register_cpu_resources",
         "set_cpu_resource_manager",

@@ -1,4 +1,5 @@
 import cyclopts
+import numpy as np
 import pydantic
 import pytest
 
@@ -15,12 +16,19 @@ def test_defaults_and_sizes():
     assert sg.CPUResourcesConfig(cpu_memory_per_worker="4GiB").cpu_memory_per_worker == 4 * 2**30
 
 
+def test_a_whole_number_of_any_type_becomes_an_int():
+    config = sg.CPUResourcesConfig(
+        num_workers=np.int64(2), num_cpus_per_worker=np.float32(0.5), cpu_memory_per_worker=2e9
+    )
+    assert repr(list(config.model_dump().values())) == "[2, 0.5, 2000000000, 'SPREAD']"
+
+
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        *(("num_workers", value) for value in (0, -1, True, "2", 2.0)),
+        *(("num_workers", value) for value in (0, -1, True, np.True_, "2", 2.5)),
         *(("num_cpus_per_worker", value) for value in (0, 1e-9, True, "2", float("nan"), float("inf"))),
-        *(("cpu_memory_per_worker", value) for value in (0, True, "4", "0GiB", "much")),
+        *(("cpu_memory_per_worker", value) for value in (0, 1.5, float("inf"), True, "4", "0GiB", "much")),
         ("pg_pack_strategy", "spread"),
         ("num_gpus", 1),
     ],

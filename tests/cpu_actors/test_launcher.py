@@ -132,7 +132,7 @@ def test_a_request_that_its_bundle_cannot_hold_is_a_typed_error(ray, worker_cls)
         with pytest.raises(BundleError, match=words):
             launcher.build_actors(cls, pg=group, **options)
     with pytest.raises(BundleError, match="without a placement group"):
-        launcher.build_actor(worker_cls, bundle_idx=0)
+        launcher.build_actor(worker_cls, bundle_idx=1)
     with pytest.raises(CPUCapacityError, match="can never fit"):
         launcher.build_actor(worker_cls, actor_cpus=5)
     with pytest.raises(sg.ShardConfigError, match="plain or ray.remote class"):

@@ -162,8 +162,8 @@ def test_bad_arguments_are_named():
         sg.CPUResourceManager().register("judge", {"num_workers": 2})
     with pytest.raises(sg.ShardConfigError, match="name must be non-empty text"):
         sg.CPUResourceManager().register("", workers(1, 1))
-    with pytest.raises(sg.ShardConfigError, match="clear_cpu_resource_manager"):
-        sg.set_cpu_resource_manager(None)
+    with pytest.raises(sg.ShardConfigError, match="takes a CPUResourceManager or None"):
+        sg.set_cpu_resource_manager(sg.CPUResourceManager)
 
 
 def test_with_no_ray_the_manager_says_so_and_starts_none():

@@ -17,6 +17,8 @@ def today():
 
 def still_takes(old, new):
     """Whether each call that the `old` parameters took means the same to the `new` ones."""
+    required = {name for name, _, default in old if default == "required"}
+    new = [[name, kind, "required" if name in required else default] for name, kind, default in new]
     positional = [each for each in old if each[1].startswith("POSITIONAL")]
     added = [each for each in new if each not in old]
     return (
@@ -45,6 +47,8 @@ def test_each_released_flag_and_key_is_there(today, section):
     ("new", "good"),
     [
         ([["rows", "POSITIONAL_OR_KEYWORD", "required"], ["retries", "KEYWORD_ONLY", "0"]], True),
+        ([["rows", "POSITIONAL_OR_KEYWORD", "None"], ["retries", "KEYWORD_ONLY", "0"]], True),
+        ([["rows", "POSITIONAL_OR_KEYWORD", "required"], ["retries", "KEYWORD_ONLY", "required"]], False),
         ([["items", "POSITIONAL_OR_KEYWORD", "required"], ["retries", "KEYWORD_ONLY", "0"]], False),
         ([["rows", "POSITIONAL_OR_KEYWORD", "required"], ["retries", "KEYWORD_ONLY", "1"]], False),
         ([["rows", "POSITIONAL_OR_KEYWORD", "required"]], False),

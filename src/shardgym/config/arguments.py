@@ -6,6 +6,22 @@ from typing import Any
 from shardgym.config.fields import is_number, parse_bytes, shown
 from shardgym.errors import ShardConfigError
 
+# An argument's name as the caller wrote it, and its value.
+Spelled = tuple[str, Any]
+
+
+def either(**spellings: Any) -> Spelled:
+    """The one spelling of an argument that is not None; if all are, the first."""
+    given = [each for each in spellings.items() if each[1] is not None]
+    if len(given) > 1:
+        raise ShardConfigError(f"{' and '.join(dict(given))} are the same argument. Give only one of them.")
+    return next(iter(given or spellings.items()))
+
+
+def is_whole(value: object) -> bool:
+    """Whether this is an int, NumPy's too. A bool is not."""
+    return is_number(value) and isinstance(value, numbers.Integral)
+
 
 def positive(name: str, value: Any, *, zero: bool = False) -> float:
     if not is_number(value) or value < 0 or (value == 0 and not zero):
@@ -15,7 +31,7 @@ def positive(name: str, value: Any, *, zero: bool = False) -> float:
 
 
 def count(name: str, value: Any) -> int:
-    if not is_number(value) or not isinstance(value, numbers.Integral) or int(value) < 1:
+    if not is_whole(value) or int(value) < 1:
         raise ShardConfigError(f"{name} must be a whole number, 1 or more, not {shown(value)}.")
     return int(value)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
-from shardgym.config.fields import parse_bytes
+from shardgym.config.fields import is_number, parse_bytes
 
 # Ray counts CPUs in ten-thousandths, and would read less as none.
 LEAST_CPUS = 0.0001
@@ -30,7 +30,9 @@ class CPUResourcesConfig(BaseModel):
 
     @field_validator("num_workers", "num_cpus_per_worker", "cpu_memory_per_worker", mode="before")
     @classmethod
-    def _read_text(cls, value: Any, info: ValidationInfo) -> Any:
+    def _read(cls, value: Any, info: ValidationInfo) -> Any:
+        if is_number(value):  # Strict mode refuses 2e9 and NumPy's integers for an int.
+            return int(value) if value == int(value) else float(value)
         if not isinstance(value, str):
             return value
         if _caller_is_cyclopts():

@@ -1,6 +1,8 @@
 """Workers that each take a bundle of a placement group, and never the same one."""
 
+import functools
 import threading
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -9,18 +11,16 @@ from shardgym.cluster.ray import private
 from shardgym.config import arguments
 from shardgym.config.fields import shown
 from shardgym.cpu_actors.cursor import ALL_REMAINING, BundleCursor
-from shardgym.cpu_actors.launcher import (
-    START_TIMEOUT_SECONDS,
-    CPUActorLauncher,
-    ask_head,
-    bundles_of,
-    fit,
-    launch,
-)
+from shardgym.cpu_actors.keywords import open_parameters
+from shardgym.cpu_actors.launcher import START_TIMEOUT_SECONDS, CPUActorLauncher
+from shardgym.cpu_actors.starting import Seat, ask_head, bundles_of, fit, launch
 from shardgym.errors import ShardConfigError
 
 if TYPE_CHECKING:
     from shardgym.config.resources import CPUResourcesConfig
+
+# `ray.kill` returns before the head knows of the death.
+_DEATH_LAG_SECONDS = 1.0
 
 
 @dataclass
@@ -31,8 +31,11 @@ class _Seating:
     bundles: dict[str | None, int] = field(default_factory=dict)
 
 
-class AutoCPUWorkers:
-    """Starts a `worker_cls(worker_config)` actor in each of some bundles. Safe from any thread."""
+class AutoCPUWorkers(CPUActorLauncher):
+    """Starts a `worker_cls(worker_config)` actor in each of some bundles. Safe from any thread.
+
+    A constructor that names `num_cpus` also gets the CPUs of its bundle there.
+    """
 
     _lock = threading.Lock()
     _groups: ClassVar[dict[str, _Seating]] = {}
@@ -51,10 +54,13 @@ class AutoCPUWorkers:
 
         Raises what `build_placement_group` and `from_placement_group` raise, and then no group is left.
         """
-        remote_class = CPUActorLauncher.to_actor_class(worker_cls)
-        pg = CPUActorLauncher.build_placement_group(cpu_config, pg_ready_timeout)
+        remote_class = cls.to_actor_class(worker_cls)
+        # A subclass that was written for xtuner overrides these two without the timeouts.
+        wait = () if pg_ready_timeout is None else (pg_ready_timeout,)
+        limit: Any = {} if start_timeout is START_TIMEOUT_SECONDS else {"start_timeout": start_timeout}
+        pg = cls.build_placement_group(cpu_config, *wait)
         try:
-            return cls.from_placement_group(remote_class, worker_config, pg, start_timeout=start_timeout), pg
+            return cls.from_placement_group(remote_class, worker_config, pg, **limit), pg
         except BaseException:
             from shardgym.cluster.ray import groups as ray_groups
 
@@ -79,16 +85,21 @@ class AutoCPUWorkers:
         """
         from shardgym.cluster.ray import groups as ray_groups
 
-        remote_class = CPUActorLauncher.to_actor_class(worker_cls)
+        remote_class = cls.to_actor_class(worker_cls)
         arguments.positive("start_timeout", start_timeout, zero=True)
         declared = ray_groups.declared_resources(remote_class)
         extras = {name: amount for name, amount in declared.items() if name not in ("CPU", "memory")}
         specs = bundles_of(pg, start_timeout)
         seating = cls._seating(ray_groups.group_id(pg), len(specs), start_timeout)
+        if start_bundle_idx is not None and all(map(arguments.is_whole, (start_bundle_idx, num_workers))):
+            end = len(specs) if num_workers == ALL_REMAINING else start_bundle_idx + num_workers
+            cls._unseat_the_dead(seating, range(start_bundle_idx, end), start_timeout)
         bundles = seating.cursor.claim(num_workers, start_bundle_idx)
         try:
-            seats = [(bundle, fit(extras, specs, bundle)) for bundle in bundles]
-            workers = launch(remote_class, [worker_config], {}, pg, seats, start_timeout)
+            told = "num_cpus" in open_parameters(remote_class, [worker_config])
+            needs = {bundle: fit(extras, specs, bundle) for bundle in bundles}
+            seats = [Seat(at, need, {"num_cpus": need.cpus} if told else {}) for at, need in needs.items()]
+            workers = launch(remote_class, [worker_config], pg, seats, start_timeout)
         except BaseException:
             seating.cursor.release(bundles)
             raise
@@ -118,6 +129,21 @@ class AutoCPUWorkers:
         ray_groups.kill([worker for worker, _, _ in seated])
         for _, cursor, bundle in seated:
             cursor.release([bundle])
+
+    @classmethod
+    def _unseat_the_dead(cls, seating: _Seating, wanted: range, start_timeout: float) -> None:
+        """Free those of the bundles whose workers have died, so that the caller can replace them."""
+        with cls._lock:
+            holders = [key for key, bundle in seating.bundles.items() if key and bundle in wanted]
+        deadline = time.monotonic() + _DEATH_LAG_SECONDS
+        for key in holders:
+            while not ask_head(functools.partial(private.is_dead, key), start_timeout):
+                if time.monotonic() >= deadline:
+                    return
+                time.sleep(0.05)
+            with cls._lock:
+                if key in seating.bundles:
+                    seating.cursor.release([seating.bundles.pop(key)])
 
     @classmethod
     def _seating(cls, group_id: str, size: int, start_timeout: float) -> _Seating:

@@ -3,13 +3,14 @@
 import threading
 from collections.abc import Iterable
 
+from shardgym.config.arguments import is_whole
 from shardgym.errors import ShardConfigError
 
 ALL_REMAINING = -1
 
 
-class BundleError(ShardConfigError):
-    """A request does not fit the bundles of its placement group."""
+class BundleError(ShardConfigError, AssertionError):
+    """A request does not fit the bundles of its placement group. xtuner's programs catch `AssertionError`."""
 
 
 class BundleCursor:
@@ -22,7 +23,7 @@ class BundleCursor:
 
     def claim(self, count: int = ALL_REMAINING, start: int | None = None) -> list[int]:
         """Take `count` bundles from `start` on, or else the lowest free ones. Raises `BundleError`."""
-        if type(count) is not int or (count < 1 and count != ALL_REMAINING):
+        if not is_whole(count) or (count < 1 and count != ALL_REMAINING):
             raise BundleError(f"num_workers must be 1 or more, or -1 for all that remain, not {count!r}.")
         with self._lock:
             wanted = self._lowest_free(count) if start is None else self._range(count, start)
@@ -58,7 +59,7 @@ class BundleCursor:
 
 def bundle_range(size: int, start: int, count: int | None) -> list[int]:
     """`count` bundles from `start` on, or with None all to the end. Raises `BundleError`."""
-    if type(start) is not int or not 0 <= start < size:
+    if not is_whole(start) or not 0 <= start < size:
         raise BundleError(f"The group has bundles 0 to {size - 1}, and no bundle {start!r}.")
     end = size if count is None else start + count
     if end > size:

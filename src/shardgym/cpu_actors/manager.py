@@ -5,12 +5,13 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardgym.cluster import exit_hooks, head
 from shardgym.cluster.embedded.connecting import connect
 from shardgym.cluster.protocol import ClusterError
 from shardgym.cluster.ray import private
+from shardgym.config import arguments
 from shardgym.config.fields import shown
 from shardgym.cpu_actors.capacity import Capacity, shortfall
 from shardgym.errors import CPUCapacityError, ShardConfigError
@@ -23,15 +24,28 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
+class NoManagerError(CPUCapacityError, ValueError):
+    """The process has no manager. xtuner's programs catch `ValueError`."""
+
+
+class _Entry(NamedTuple):
+    """The caller's config, and a copy of it as it was registered."""
+
+    given: "CPUResourcesConfig"
+    booked: "CPUResourcesConfig"
+
+
 class CPUResourceManager:
     """Checks node by node that the registered pools fit outside the accelerator groups and the shards.
 
-    It keeps the books only: it reserves nothing and starts nothing. Safe from any thread.
+    It keeps the books only: it reserves nothing and starts nothing. Safe from any thread. `pools` has each
+    config by name. Adding or deleting an entry there changes the books, with no check.
     """
 
     def __init__(self, accelerator_placement_groups: Any = None) -> None:
         self._accelerator_ids = _group_ids(accelerator_placement_groups)
-        self._pools: dict[str, CPUResourcesConfig] = {}
+        self.pools: dict[str, CPUResourcesConfig] = {}
+        self._entries: dict[str, _Entry] = {}
         self._lock = threading.RLock()
 
     def register(self, name: str, config: "CPUResourcesConfig") -> str:
@@ -44,18 +58,19 @@ class CPUResourceManager:
     def get(self, name: str) -> "CPUResourcesConfig | None":
         """A copy of the pool's config; None for a name that is not registered."""
         with self._lock:
-            return self._pools[name].model_copy() if name in self._pools else None
+            return self._booked(name).model_copy() if name in self.pools else None
 
     def unregister(self, name: str) -> None:
         """Take a pool off the books. Safe to repeat."""
         with self._lock:
-            self._pools.pop(name, None)
+            self.pools.pop(name, None)
+            self._entries.pop(name, None)
 
     def validate_or_raise(self) -> None:
         """Check the registered pools against the cluster as it is now. Raises `CPUCapacityError`."""
         with self._lock:
-            if self._pools:
-                self._check(self._pools, "The registered CPU pools do not fit the cluster.")
+            if self.pools:
+                self._check(self._books(), "The registered CPU pools do not fit the cluster.")
 
     def log_initial_snapshot(self) -> None:
         """Log what each node has, and what of it is left for pools."""
@@ -64,36 +79,53 @@ class CPUResourceManager:
     def log_registered_summary(self) -> None:
         """Log the registered pools, and the capacity that they share."""
         with self._lock:
-            demands = [Demand.of(name, config) for name, config in self._pools.items()]
+            demands = [Demand.of(name, config) for name, config in self._books().items()]
         capacity, unplaced = self._survey()
         logger.info("%s", _report([*demands, *unplaced], capacity))
+
+    def _booked(self, name: str) -> "CPUResourcesConfig":
+        config, entry = self.pools[name], self._entries.get(name)
+        if entry is None or entry.given is not config:
+            return config
+        if config != entry.booked:
+            logger.warning(
+                "The config of the CPU pool %s has changed since it was registered, and the books keep the "
+                "old size. To resize the pool, unregister it and register it again.",
+                name,
+            )
+        return entry.booked
+
+    def _books(self) -> dict[str, "CPUResourcesConfig"]:
+        return {name: self._booked(name) for name in list(self.pools)}
 
     def _register_all(
         self,
         pools: Mapping[str, "CPUResourcesConfig"],
         nodes: Sequence[Node] | None = None,
         seconds: float = 0,
-    ) -> dict[str, "CPUResourcesConfig"]:
+    ) -> dict[str, _Entry]:
         with self._lock:
-            added: dict[str, CPUResourcesConfig] = {}
+            added: dict[str, _Entry] = {}
             for name, config in pools.items():
                 if not isinstance(name, str) or not name.strip():
                     raise ShardConfigError(f"A pool's name must be non-empty text, not {shown(name)}.")
                 Demand.of(name, config)
                 used, repeat = name, 1
-                while used in self._pools or used in added:
+                while used in self.pools or used in added:
                     repeat += 1
                     used = f"{name}#{repeat}"
-                added[used] = config.model_copy()
-            self._check(
-                self._pools | added, f"Cannot register the CPU pool {', '.join(added)}.", nodes, seconds
-            )
-            self._pools |= added
+                added[used] = _Entry(config, config.model_copy())
+            books = self._books() | {name: entry.booked for name, entry in added.items()}
+            self._check(books, f"Cannot register the CPU pool {', '.join(added)}.", nodes, seconds)
+            self._entries |= added
+            self.pools |= {name: entry.given for name, entry in added.items()}
             return added
 
-    def _withdraw(self, added: Mapping[str, "CPUResourcesConfig"]) -> None:
+    def _withdraw(self, added: Mapping[str, _Entry]) -> None:
         with self._lock:
-            self._pools = {name: pool for name, pool in self._pools.items() if added.get(name) is not pool}
+            for name, entry in added.items():
+                if self._entries.get(name) is entry:
+                    self.unregister(name)
 
     def _check(
         self,
@@ -175,12 +207,11 @@ class _ProcessWide:
     manager: CPUResourceManager | None = None
 
 
-def set_cpu_resource_manager(manager: CPUResourceManager) -> None:
+def set_cpu_resource_manager(manager: CPUResourceManager | None) -> None:
     """Make this the manager of the process: `register_cpu_resources` and `cpu_pools` then go to it."""
-    if not isinstance(manager, CPUResourceManager):
+    if manager is not None and not isinstance(manager, CPUResourceManager):
         raise ShardConfigError(
-            f"set_cpu_resource_manager takes a CPUResourceManager, not {shown(manager)}. "
-            "To have none, call clear_cpu_resource_manager()."
+            f"set_cpu_resource_manager takes a CPUResourceManager or None, not {shown(manager)}."
         )
     with _ProcessWide.lock:
         _ProcessWide.manager = manager
@@ -194,19 +225,32 @@ def get_cpu_resource_manager() -> CPUResourceManager | None:
 
 def clear_cpu_resource_manager() -> None:
     """Leave the process without a manager."""
-    with _ProcessWide.lock:
-        _ProcessWide.manager = None
+    set_cpu_resource_manager(None)
 
 
-def register_cpu_resources(name: str, config: "CPUResourcesConfig") -> str:
-    """`register` on the manager of the process. Raises `CPUCapacityError`, also if no manager is set."""
+def format_cpu_resource_manager_uninitialized_error(owner: str) -> str:
+    """What `register_cpu_resources` says about the pool `owner` when the process has no manager."""
+    return (
+        f"Cannot register the CPU pool {owner}: this process's CPUResourceManager is not initialized. "
+        "Call set_cpu_resource_manager(CPUResourceManager([trainer_pg])) first."
+    )
+
+
+def register_cpu_resources(
+    name: str,
+    config: "CPUResourcesConfig | None" = None,
+    *,
+    cpu_resources: "CPUResourcesConfig | None" = None,
+) -> str:
+    """`register` on the manager of the process. Raises `CPUCapacityError`, also if no manager is set.
+
+    `cpu_resources` is xtuner's spelling of `config`. Giving both raises `ShardConfigError`.
+    """
+    _, size = arguments.either(config=config, cpu_resources=cpu_resources)
     manager = get_cpu_resource_manager()
     if manager is None:
-        raise CPUCapacityError(
-            f"Cannot register the CPU pool {name}: this process has no manager. "
-            "Call set_cpu_resource_manager(CPUResourceManager([trainer_pg])) first."
-        )
-    return manager.register(name, config)
+        raise NoManagerError(format_cpu_resource_manager_uninitialized_error(name))
+    return manager.register(name, size)
 
 
 def register_plan_pools(

@@ -12,16 +12,20 @@ from shardgym.placement.fit import Demand
 from shardgym.runtime.reserving import NoRoomError, reserve
 
 PG_TIMEOUT_VARIABLE = "SHARDGYM_PG_READY_TIMEOUT"
+_XTUNER_VARIABLE = "XTUNER_PG_READY_TIMEOUT"
 _PG_TIMEOUT_SECONDS = 180.0
 
 
 def group_wait_seconds(given: float | None) -> float:
     if given is not None:
         return arguments.positive("pg_ready_timeout", given)
-    value: object = os.environ.get(PG_TIMEOUT_VARIABLE, "").strip() or _PG_TIMEOUT_SECONDS
-    with contextlib.suppress(ValueError):
-        value = float(str(value))
-    return arguments.positive(PG_TIMEOUT_VARIABLE, value)
+    for variable in (PG_TIMEOUT_VARIABLE, _XTUNER_VARIABLE):
+        if text := os.environ.get(variable, "").strip():
+            value: object = text
+            with contextlib.suppress(ValueError):
+                value = float(text)
+            return arguments.positive(variable, value)
+    return _PG_TIMEOUT_SECONDS
 
 
 async def reserve_for_workers(cluster: Cluster, demand: Demand, seconds: float, purpose: Purpose) -> Any:

@@ -114,8 +114,9 @@ def test_actors(ray_cluster):
     ray.get(private.built(judge), timeout=60)
     actor_id, worker_id = ray.get(judge.ids.remote(), timeout=60)
     assert private.actor_id(judge) == actor_id and worker_id in private.live_worker_ids()
+    assert not private.is_dead(actor_id)
     ray.kill(judge)
-    eventually(lambda: worker_id not in private.live_worker_ids())
+    eventually(lambda: worker_id not in private.live_worker_ids() and private.is_dead(actor_id))
 
 
 def test_the_signs_of_an_autoscaler(ray_cluster):

@@ -1,5 +1,6 @@
 """Blocking calls on placement groups, and on plain actors in them."""
 
+import functools
 import secrets
 import time
 from collections.abc import Mapping, Sequence
@@ -98,6 +99,7 @@ def is_actor_class(value: object) -> bool:
     return isinstance(value, ray.actor.ActorClass)
 
 
+@functools.cache
 def actor_class(plain: type) -> Any:
     return ray.remote(plain)
 
@@ -117,9 +119,13 @@ def start_actor(
     need: Resources,
     group: Any = None,
     bundle: int = -1,
+    capture_child_tasks: bool = False,
 ) -> Any:
     """Ask for an actor, without waiting for it. With no group it stays out of the caller's own, too."""
-    where = "DEFAULT" if group is None else PlacementGroupSchedulingStrategy(group, bundle, False)
+    if group is None:
+        where = private.declared_options(remote_class).get("scheduling_strategy") or "DEFAULT"
+    else:
+        where = PlacementGroupSchedulingStrategy(group, bundle, capture_child_tasks)
     options = {"num_cpus": need.cpus, "memory": int(need.memory), "scheduling_strategy": where}
     return remote_class.options(**options).remote(*args, **kwargs)
 

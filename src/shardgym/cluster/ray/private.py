@@ -226,6 +226,13 @@ def actor_id(actor: Any) -> str:
     return str(actor._actor_id.hex())
 
 
+def is_dead(actor_id: str) -> bool:
+    """Whether the head holds the actor to be dead, with no restart to come. It needs no handle."""
+    from ray._private import state
+
+    return bool(state.actors(actor_id).get("State") == "DEAD")
+
+
 def built(actor: Any) -> Any:
     """A reference that is ready once the actor's constructor has returned."""
     return actor.__ray_ready__.remote()
