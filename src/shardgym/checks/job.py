@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from shardgym.backends.nemo_gym import spec as gym_spec
@@ -25,6 +25,9 @@ if TYPE_CHECKING:
     from shardgym.checks.trainer.run_env import RunEnv
 
 DataLike: TypeAlias = str | os.PathLike[str] | Iterable[Any]
+DefaultsLike: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+_NO_DEFAULTS = "defaults lie beneath a run.env, and {} is none. A recipe names its own, under `defaults:`."
 
 
 @dataclass(repr=False)
@@ -129,9 +132,12 @@ class Job:
             return find_secrets(rest)
 
 
-def load_job(cfg: object, overrides: Sequence[str] = ()) -> Job:
+def load_job(cfg: object, overrides: Sequence[str] = (), defaults: DefaultsLike = ()) -> Job:
     """What can be read of a config or a run.env. Whatever is wrong with it is kept for the checks."""
+    templates = [Path(defaults)] if isinstance(defaults, str | os.PathLike) else list(map(Path, defaults))
     if not isinstance(cfg, str | os.PathLike):
+        if templates:
+            raise ShardConfigError(_NO_DEFAULTS.format(f"a {type(cfg).__name__}"))
         if overrides:
             raise ShardConfigError("overrides apply to a file. Pass the recipe's path, or use load_config.")
         if isinstance(cfg, ShardPlan):
@@ -143,12 +149,14 @@ def load_job(cfg: object, overrides: Sequence[str] = ()) -> Job:
 
     source = os.fspath(cfg)
     try:
-        if is_run_env(source):
-            run_env = read_run_env(source, overrides)
+        if is_run_env(source, has_defaults=bool(templates)):
+            run_env = read_run_env(source, overrides, templates)
             return Job(env=run_env.values, run_env=run_env, source=source)
         recipe, problems = read_recipe(source, overrides).resolve()
     except ShardConfigError as error:
         return Job(source=source, source_problems=error.problems, readable=False)
+    if templates:
+        raise ShardConfigError(_NO_DEFAULTS.format(source))
     return _job_of(recipe, Job(recipe=recipe, source=source, source_problems=problems))
 
 

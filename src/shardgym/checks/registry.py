@@ -26,6 +26,8 @@ _OUR_PACKS = tuple(
         "rules.host",
         "rules.reach",
         "trainer.env_rules",
+        "trainer.silent_faults",
+        "trainer.path_rules",
         "trainer.recipe_rules",
     )
 )

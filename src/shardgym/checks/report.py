@@ -1,8 +1,9 @@
 """What checks find, and how it reads."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from shardgym.errors import ConfigProblem, ShardConfigError
@@ -11,14 +12,19 @@ Level = Literal["fatal", "warn", "skipped", "ok"]
 
 # The worst comes first.
 _MARKS: dict[Level, str] = {"fatal": "✗ FATAL", "warn": "⚠ WARN", "skipped": "- skipped", "ok": "✓"}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that a check saw. The `message` of a problem ends with its remedy."""
+    """One thing that a check saw. The `message` of a problem ends with its remedy.
+
+    `missing` has the keys for want of which the check was skipped.
+    """
 
     level: Level
     message: str
+    missing: tuple[str, ...] = ()
 
 
 def fatal(problem: object, remedy: str = "") -> Finding:
@@ -36,6 +42,12 @@ def skipped(reason: str) -> Finding:
     return Finding("skipped", reason)
 
 
+def lacking(keys: Sequence[str]) -> Finding:
+    """The check found some of its keys, but not these."""
+    names = " and ".join(filter(None, [", ".join(keys[:-1]), keys[-1]]))
+    return Finding("skipped", f"{names} {'is' if len(keys) == 1 else 'are'} not set.", tuple(keys))
+
+
 def passed(summary: str) -> Finding:
     """What to print beside the tick, if the check finds nothing else."""
     return Finding("ok", summary)
@@ -43,6 +55,18 @@ def passed(summary: str) -> Finding:
 
 class CannotCheckError(Exception):
     """Ends a check as skipped, with this reason."""
+
+    @property
+    def finding(self) -> Finding:
+        return skipped(str(self))
+
+
+class MissingKeysError(CannotCheckError):
+    """Ends a check as skipped, for want of the keys that are its arguments."""
+
+    @property
+    def finding(self) -> Finding:
+        return lacking(self.args)
 
 
 @dataclass(frozen=True)
@@ -63,7 +87,17 @@ class CheckResult:
 
     def __str__(self) -> str:
         lines = [f"{_MARKS[found.level]} {self.name}: {found.message}" for found in self.findings]
-        return "\n".join(line.replace("\n", "\n    ") for line in lines) or f"{_MARKS['ok']} {self.name}"
+        return "\n".join(map(_for_a_terminal, lines)) or f"{_MARKS['ok']} {self.name}"
+
+
+def _for_a_terminal(text: str) -> str:
+    """A message quotes the user's values, and an escape code in one could hide a line of the report."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text).replace("\n", "\n    ")
+
+
+def _as_json(found: Finding) -> dict[str, Any]:
+    missing = {"missing": list(found.missing)} if found.missing else {}
+    return {"level": found.level, "message": found.message, **missing}
 
 
 @dataclass(frozen=True)
@@ -101,7 +135,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         checks = [
-            {"name": check.name, "status": check.status, "findings": list(map(asdict, check.findings))}
+            {"name": check.name, "status": check.status, "findings": list(map(_as_json, check.findings))}
             for check in self.checks
         ]
         return {"ok": self.ok, "checks": checks}

@@ -3,8 +3,9 @@
 import functools
 import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 
-from shardgym.checks.job import DataLike, Job, load_job
+from shardgym.checks.job import DataLike, DefaultsLike, Job, load_job
 from shardgym.checks.nodes import NodesLike
 from shardgym.checks.registry import Check, registered
 from shardgym.checks.report import CannotCheckError, CheckResult, Finding, Report, fatal, skipped
@@ -20,6 +21,7 @@ def preflight(
     cfg: ConfigLike,
     *,
     overrides: Sequence[str] = (),
+    defaults: DefaultsLike = (),
     data: DataLike | None = None,
     route: str | None = None,
     nodes: NodesLike | None = None,
@@ -28,12 +30,12 @@ def preflight(
 ) -> Report:
     """Check a config or a run.env, with no cluster, no network and no side effect.
 
-    `data` is a JSONL file or rows, and `route` is for rows that name none. `nodes` is a YAML file or a list
-    of node groups. `ray_ports` is the range that the cluster's Ray listens on, or several by name.
-    `skip` names checks to leave out.
+    `data` is a JSON Lines or Parquet file, or rows, and `route` is for rows that name none. `nodes` is a YAML
+    file or a list of node groups. `ray_ports` is the range that the cluster's Ray listens on, or several
+    by name. `defaults` are the templates beneath a run.env, or their folder. `skip` names checks to leave out.
     What is wrong is in the report. `ShardConfigError` is raised only for a wrong argument.
     """
-    job = load_job(cfg, overrides)
+    job = load_job(cfg, overrides, defaults)
     job.data, job.route, job.nodes, job.ray_ports = data, route, nodes, ray_ports
     return check_job(job, skip)
 
@@ -58,7 +60,7 @@ def run_checks(checks: Iterable[Check], job: Job, skip: Collection[str] = ()) ->
     for check in checks:
         findings = _run_in_time(check, job, check.name in skip)
         if findings is not None:
-            safe = (Finding(found.level, redact(found.message, job.secrets)) for found in findings)
+            safe = (replace(found, message=redact(found.message, job.secrets)) for found in findings)
             results.append(CheckResult.of(check.name, safe))
     return Report(tuple(results))
 
@@ -79,7 +81,7 @@ def _run_in_time(check: Check, job: Job, skip: bool) -> list[Finding] | None:
                     raise TypeError("a check yields fatal(...), warn(...), skipped(...) or passed(...)")
                 findings.append(found)
         except CannotCheckError as reason:
-            findings.append(skipped(str(reason)))
+            findings.append(reason.finding)
         except ShardConfigError as error:
             findings.extend(map(fatal, error.problems))
         except BaseException as error:

@@ -3,6 +3,7 @@
 import contextlib
 import json as jsonlib
 import os
+import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
@@ -23,6 +24,9 @@ def check(
     config: Path,
     /,
     *overrides: str,
+    defaults: Annotated[
+        tuple[str, ...], Parameter(negative=(), show_default=False, consume_multiple=True)
+    ] = (),
     data: Path | None = None,
     route: str | None = None,
     nodes: Path | None = None,
@@ -38,8 +42,10 @@ def check(
         A recipe, or a trainer's run.env.
     overrides
         Hydra overrides, such as ++env.nemo_gym.spinup_timeout=4200. For a run.env, KEY=VALUE.
+    defaults
+        The site's templates beneath a run.env: files, or the folder that its TEMPLATE_MODULES count from.
     data
-        JSONL rows, each of which must have a shard that hosts it.
+        A file of rows, as JSON Lines or Parquet. Each must have a shard that hosts it.
     route
         Where the rows go that name no route.
     nodes
@@ -54,7 +60,9 @@ def check(
     from shardgym.checks.job import load_job
     from shardgym.checks.running import check_job
 
-    job = load_job(config, overrides)
+    # `--defaults` takes every word up to the next flag, and so the overrides that follow its files.
+    late = [word for word in defaults if re.match(r"\+*\w+=", word) and not os.path.exists(word)]
+    job = load_job(config, [*overrides, *late], [word for word in defaults if word not in late])
     job.data, job.route, job.nodes = data, route, nodes
     # What a user's check prints must not end up in the report.
     with contextlib.redirect_stdout(sys.stderr):

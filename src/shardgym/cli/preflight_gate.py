@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from shardgym.errors import ShardConfigError
 
 if TYPE_CHECKING:
-    from shardgym.checks.job import DataLike
+    from shardgym.checks.job import DataLike, DefaultsLike
     from shardgym.checks.nodes import NodesLike
     from shardgym.config.parsing import ConfigLike
 
@@ -16,6 +16,7 @@ def preflight_gate(
     cfg: "ConfigLike",
     *,
     overrides: Sequence[str] = (),
+    defaults: "DefaultsLike" = (),
     data: "DataLike | None" = None,
     route: str | None = None,
     nodes: "NodesLike | None" = None,
@@ -36,7 +37,7 @@ def preflight_gate(
     from shardgym.cli.plan import describe_plan
     from shardgym.redaction import redact
 
-    job = load_job(cfg, overrides)
+    job = load_job(cfg, overrides, defaults)
     job.data, job.route, job.nodes, job.ray_ports = data, route, nodes, ray_ports
     report = check_job(job, skip)
     print_report(report)

@@ -20,6 +20,7 @@ MODELS = {
 }
 K8S = "BACKEND=k8s K8S_KUBECONFIG=kubeconfig"
 REGISTRY = "HARBOR_OPENSWE_IMAGE_REGISTRY=images"
+ONE_NODE = "MODEL_NAME=Qwen3.5-35B-A3B N_NODES_TRAIN=1 MAX_PROMPT=20000"
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +49,9 @@ def check(write):
         ("SP_SIZE=3 N_NODES_TRAIN=2 NGPUS_PER_NODE=8", "sequence_parallel", "fatal", "one of 1, 2, 4, 8, 16"),
         ("SP_SIZE=0 N_NODES_TRAIN=2 NGPUS_PER_NODE=8", "sequence_parallel", "fatal", "1 or more"),
         ("GEN_TP=8 MODEL_PATH=Qwen3-8B", "generation_tp", "ok", ""),
-        ("GEN_TP=16 MODEL_PATH=Qwen3-8B", "generation_tp", "fatal", "the 8 KV heads"),
+        ("GEN_TP=16 MODEL_PATH=Qwen3-8B", "generation_tp", "warn", "2 copies of the KV cache"),
+        ("GEN_TP=24 MODEL_PATH=Qwen3-8B", "generation_tp", "fatal", "the 8 KV heads"),
+        ("GEN_TP=64 MODEL_PATH=Qwen3-8B", "generation_tp", "fatal", "the 8 KV heads"),
         ("GEN_TP=4 MODEL_PATH=tuned", "generation_tp", "fatal", "the 2 KV heads"),
         ("GEN_TP=6 MODEL_PATH=old", "generation_tp", "ok", ""),
         ("GEN_TP=8 MODEL_PATH=old", "generation_tp", "fatal", "the 12 attention heads"),
@@ -63,7 +66,8 @@ def check(write):
         ("TOOL_PARSER=hermes MODEL_PATH=Qwen3-30B-A3B SCAFFOLD=cc", "tool_parser", "fatal", "=qwen3_coder"),
         ("TOOL_PARSER=hermes MODEL_PATH=Qwen3-30B-A3B SCAFFOLD=ohsdk", "tool_parser", "ok", ""),
         ("TOOL_PARSER=x MODEL_PATH=Qwen3-30B-A3B/step_5/hf SCAFFOLD=oh", "tool_parser", "fatal", "=hermes"),
-        ("TOOL_PARSER=hermes MODEL_PATH=Qwen3-30B-A3B", "tool_parser", "skipped", "SCAFFOLD, which is not"),
+        ("TOOL_PARSER=hermes MODEL_PATH=Qwen3-30B-A3B", "tool_parser", "skipped", "SCAFFOLD is not set"),
+        ("TOOL_PARSER=hermes MODEL_PATH=Qwen3.6-27B SCAFFOLD=oc", "tool_parser", "warn", "=qwen3_coder"),
         ("TOOL_PARSER=hermes MODEL_PATH=qwen3.5-baselines/llama", "tool_parser", "skipped", "does not list"),
         ("MODEL_ENGINE=veomni FUSED_KERNELS=False ACTIVATION_OFFLOAD=0", "veomni", "ok", ""),
         ("MODEL_ENGINE=veomini FUSED_KERNELS=True", "veomni", "warn", "Did you mean 'veomni'"),
@@ -98,6 +102,34 @@ def check(write):
         ("RESUME_CKPT_DIR=absent", "paths", "fatal", "RESUME_CKPT_DIR"),
         ("LOG_DIR=/absent/logs", "paths", "warn", "nor its parent"),
         ("MODEL_PATH=$(pwd)/old", "paths", "skipped", "MODEL_PATH"),
+        ("VENV_PATH=absent", "paths", "fatal", "VENV_PATH"),
+        ("VENV_PATH=absent TEMPLATE_MODULES=(a.env)", "paths", "warn", "another Python"),
+        ("ENGINE=veomni FUSED_KERNELS=True", "veomni", "fatal", "^ENGINE=veomni does not"),
+        (f"{K8S} IMAGE_REGISTRY=images HARBOR_K8S_INLINE_BUILD=true", "sandbox_backend", "fatal", "has both"),
+        (
+            "SP_SIZE=16 NNODES=2 TRAIN_MODE=sync",
+            "sequence_parallel",
+            "ok",
+            "16 training GPUs, at the default",
+        ),
+        ("SP_SIZE=8 N_NODES_TRAIN=1 NGPUS_PER_NODE=4", "sequence_parallel", "fatal", "one of 1, 2, 4."),
+        (f"{ONE_NODE} MAX_RESP=99999", "training_memory", "ok", "119,999"),
+        (f"{ONE_NODE} MAX_RESP=100000", "training_memory", "warn", "120,000.*N_NODES_TRAIN=2"),
+        (f"{ONE_NODE} MAX_RESP=100000 N_NODES_TRAIN=2", "training_memory", "ok", "2 nodes"),
+        ("LR_SCHEDULER=Constant", "lr_scheduler", "ok", ""),
+        ("LR_SCHEDULER=cosine", "lr_scheduler", "warn", "nothing is learnt"),
+        ("SCAFFOLD=cc", "val_timeout", "warn", "HARBOR_VAL_AGENT_MAX_TIMEOUT_SEC is not set"),
+        ("SCAFFOLD=cc HARBOR_VAL_AGENT_MAX_TIMEOUT_SEC=5000", "val_timeout", "ok", "5000 s"),
+        ("SCAFFOLD=cc VAL_TIMEOUT=5000", "val_timeout", "ok", "5000 s"),
+        ("ROLLOUT_IS=token", "rollout_is", "ok", ""),
+        ("ROLLOUT_IS=sequence", "rollout_is", "warn", "effective sample size"),
+        ("TOOL_PARSER=hermes TOOL_CALL_PARSER=pythonic", "spellings", "fatal", r"env:2\) and .*env:1\)"),
+        ("GEN_TP=4 gen_tp=8", "spellings", "fatal", "Keep only GEN_TP"),
+        ("AGENT_NAME=null HARBOR_AGENT_NAME=coder", "spellings", "fatal", "disagree"),
+        ("INLINE_BUILD=true HARBOR_K8S_INLINE_BUILD=false", "spellings", "fatal", "disagree"),
+        ("ACTIVATION_OFFLOAD=0 ENABLE_ACTIVATION_OFFLOAD=False", "spellings", "ok", "agree"),
+        ("GEN_TP=$(nproc) gen_tp=3 MODEL_PATH=Qwen3-8B", "spellings", "skipped", "cannot compare"),
+        ("GEN_TP=$(nproc) gen_tp=3 MODEL_PATH=Qwen3-8B", "generation_tp", "fatal", r"gen_tp \(3\)"),
     ],
 )
 def test_a_rule_for_a_run_env(check, settings, name, level, message):
@@ -110,10 +142,63 @@ def test_a_models_config_may_be_large_and_repeat_a_key(check, write):
     assert_finds(check("GEN_TP=2 MODEL_PATH=fp4"), "generation_tp", "ok")
 
 
-def test_a_rule_whose_keys_are_absent_does_not_apply(check):
-    alone = "NNODES=4 SP_SIZE=3 GEN_TP=7 TOOL_PARSER=x FUSED_KERNELS=1 SCAFFOLD=oh BACKEND="
-    report = check(f"{alone} PATH=/absent:/bin API_PATH=/v1 DATA_PATH=s3://b/k")
+def test_a_rule_with_none_of_its_keys_does_not_apply(check):
+    report = check("BACKEND= ENGINE=vllm PATH=/absent:/bin API_PATH=/v1 DATA_PATH=s3://b/k")
     assert [result.name for result in report.checks] == ["run_env"] and report.ok
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        (f"{ONE_NODE} MAX_RESP=200000 MODEL_NAME=Qwen3-235B-A22B", "training_memory"),
+        ("SCAFFOLD=mine", "val_timeout"),
+        ("SCAFFOLD=oh DATASET_NAME=verified", "val_timeout"),
+        ("ENGINE=vllm MODEL_ENGINE=fsdp", "spellings"),
+        ("TOOL_PARSER= TOOL_CALL_PARSER=hermes", "spellings"),
+    ],
+)
+def test_a_rule_leaves_alone_a_job_that_it_is_not_about(check, settings, name):
+    assert name not in check(settings)
+
+
+def test_a_rule_with_some_of_its_keys_is_skipped_and_names_the_others(write, cli):
+    alone = "NNODES=4 SP_SIZE=3 gen_tp=7 TOOL_PARSER=x FUSED_KERNELS=1 AGENT_NAME=a INLINE_BUILD=1 MAX_RESP=9"
+    path = write("run.env", f"{alone} VAL_TIMEOUT=60".replace(" ", "\n"))
+    text, (_, *checks) = cli("check", path), json.loads(cli("check", path, "--json").out)["checks"]
+    assert {check["status"] for check in checks} == {"skipped"}
+    assert {check["name"]: check["findings"][0]["missing"] for check in checks} == {
+        "topology": ["N_NODES_TRAIN", "N_NODES_ROLLOUT"],
+        "sequence_parallel": ["N_NODES_TRAIN"],
+        "generation_tp": ["MODEL_PATH"],
+        "tool_parser": ["MODEL_PATH"],
+        "veomni": ["MODEL_ENGINE"],
+        "routing_replay": ["ENABLE_R3"],
+        "agent_name": ["SCAFFOLD"],
+        "sandbox_backend": ["BACKEND"],
+        "training_memory": ["MODEL_PATH", "N_NODES_TRAIN", "MAX_PROMPT"],
+        "val_timeout": ["SCAFFOLD"],
+    }
+    assert "- skipped topology: N_NODES_TRAIN and N_NODES_ROLLOUT are not set.\n" in text.out
+    assert text.code == 0 and text.out.endswith("Checks: 1 passed, 10 not run.\n")
+
+
+@pytest.mark.parametrize(
+    ("settings", "name", "missing"),
+    [
+        ("MODEL_ENGINE=veomni FUSED_KERNELS=False", "veomni", ("ENABLE_ACTIVATION_OFFLOAD",)),
+        ("ENABLE_R3=True MODEL_PATH=mixtral MODEL_ENGINE=fsdp", "routing_replay", ("SP_SIZE",)),
+        ("ENABLE_R3=True", "routing_replay", ("MODEL_PATH", "MODEL_ENGINE")),
+        ("SCAFFOLD=oh", "agent_name", ("HARBOR_AGENT_NAME",)),
+    ],
+)
+def test_a_rule_that_could_judge_only_a_part_does_not_pass(check, settings, name, missing):
+    assert [(found.level, found.missing) for found in check(settings)[name].findings] == [
+        ("skipped", missing)
+    ]
+
+
+def test_a_value_cannot_steer_the_terminal(check):
+    assert r"LR_SCHEDULER=\x1b[2J" in str(check("LR_SCHEDULER='\x1b[2J'"))
 
 
 def test_routing_replay_needs_a_verl_that_has_it(check, write, tmp_path, monkeypatch):
@@ -173,6 +258,9 @@ DTENSOR = "policy.megatron_cfg.enabled=false policy.dtensor_cfg.enabled=true"
         ("+env.nemo_gym.num_gpu_nodes=1", "parallelism", "skipped", "num_gpu_nodes takes nodes too"),
         (f"+env.nemo_gym.num_gpu_nodes=1 {CONTEXT}=8", "parallelism", "fatal", ""),
         ("cluster.gpus_per_node=${oc.env:UNSET_GPUS}", "parallelism", "skipped", "has no value yet"),
+        ("~cluster.num_nodes", "topology", "skipped", "cluster.num_nodes is not set"),
+        ("~cluster.num_nodes", "parallelism", "skipped", "cluster.num_nodes is not set"),
+        ("~policy.model_name", "generation_tp", "skipped", "policy.model_name is not set"),
         ("", "generation_tp", "ok", ""),
         ("policy.generation.vllm_cfg.tensor_parallel_size=3", "generation_tp", "fatal", "8 KV heads"),
         ("policy.model_name=Qwen/Qwen3-8B", "generation_tp", "skipped", "not a folder"),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardgym.checks.report import CannotCheckError, Finding, fatal, passed
+from shardgym.checks.report import CannotCheckError, Finding, fatal, passed, warn
 from shardgym.config.documents import as_mapping
 from shardgym.config.text import bad_file
 
@@ -49,11 +49,22 @@ class ModelCard:
     def is_moe(self) -> bool:
         return any(name.endswith("_moe") for name in self.types) or any(map(self._count, _EXPERT_KEYS))
 
+    def _copies_heads(self, heads: int, size: int) -> bool:
+        """vLLM gives each KV head to several GPUs, if the attention heads still divide among all."""
+        attention = self._count("num_attention_heads")
+        return heads < size <= attention and size % heads == 0 and attention % size == 0
+
     def check_heads(self, key: str, size: int) -> Iterator[Finding]:
         """Whether a tensor-parallel size divides the KV heads, or the attention heads if there are none."""
         for name, kind in _HEAD_KEYS.items():
             if heads := self._count(name):
-                if heads % size:
+                if self._copies_heads(heads, size):
+                    yield warn(
+                        f"{key} ({size}) is above the {heads} {kind} in {self.file}, so vLLM keeps "
+                        f"{size // heads} copies of the KV cache, and some builds crash on that.",
+                        f"If yours does, set it to one of {divisors(heads)}.",
+                    )
+                elif heads % size:
                     remedy = f"Set it to one of {divisors(heads)}."
                     yield fatal(f"{key} ({size}) does not divide the {heads} {kind} in {self.file}.", remedy)
                 yield passed(f"{key} ({size}) divides {heads} {kind}")

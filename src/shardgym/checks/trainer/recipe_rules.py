@@ -8,7 +8,7 @@ from typing import Any
 
 from shardgym.checks.job import Job
 from shardgym.checks.registry import register_check
-from shardgym.checks.report import CannotCheckError, Finding, fatal, passed, skipped
+from shardgym.checks.report import CannotCheckError, Finding, MissingKeysError, fatal, passed, skipped
 from shardgym.checks.rules.config import counted
 from shardgym.checks.trainer.model_card import ModelCard
 from shardgym.config.fields import shown
@@ -38,7 +38,9 @@ _DATA_SUFFIXES = ("data_path", "_fpath", "prompt_file")
 
 def _count(job: Job, key: str) -> int:
     value = job.select(key)
-    if value is None or (isinstance(value, str) and ("${" in value or value == "???")):
+    if value is None:
+        raise MissingKeysError(key)
+    if isinstance(value, str) and ("${" in value or value == "???"):
         raise CannotCheckError(f"{key} has no value yet.")
     # `oc.env` gives text.
     value = int(value) if isinstance(value, str) and value.isdecimal() else value
@@ -48,7 +50,7 @@ def _count(job: Job, key: str) -> int:
 
 
 def _generates_apart(job: Job) -> bool:
-    return job.select(f"{_COLOCATED}.enabled") is False and job.select(_NODES) is not None
+    return job.select(f"{_COLOCATED}.enabled") is False
 
 
 def _share(job: Job) -> tuple[str, str]:
@@ -77,7 +79,7 @@ def _parallel_keys(job: Job) -> list[str]:
     return []
 
 
-@register_check("recipe_parallelism", applies=lambda job: job.select(_NODES) and _parallel_keys(job))
+@register_check("recipe_parallelism", applies=_parallel_keys)
 def parallel_sizes_divide(job: Job) -> Finding:
     gpus = _count(job, _NODES) * _count(job, _GPUS)
     if _generates_apart(job):
@@ -101,11 +103,13 @@ def parallel_sizes_divide(job: Job) -> Finding:
 
 def _generates_with_vllm(job: Job) -> bool:
     is_vllm = job.select("policy.generation.backend") in (None, "vllm")
-    return bool(is_vllm and job.select(_GENERATION_TP) and job.select(_MODEL_KEYS[0]))
+    return bool(is_vllm and job.select(_GENERATION_TP))
 
 
 @register_check("recipe_generation_tp", applies=_generates_with_vllm)
 def generation_tp_divides(job: Job) -> Iterator[Finding]:
+    if not job.select(_MODEL_KEYS[0]):
+        raise MissingKeysError(_MODEL_KEYS[0])
     size, model = _count(job, _GENERATION_TP), str(job.select(_MODEL_KEYS[0]))
     if not os.path.isdir(folder := job.local_path(model) or model):
         raise CannotCheckError(f"{_MODEL_KEYS[0]} ({model}) is not a folder on this machine.")

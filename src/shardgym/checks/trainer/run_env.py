@@ -1,13 +1,15 @@
-"""Reading a trainer's `run.env`: the variables that a shell would have after sourcing it."""
+"""Reading a trainer's `run.env`: the variables that a shell would have after sourcing it, and its templates."""
 
 import os
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from pathlib import Path
 
 from shardgym.checks.report import Finding, fatal, warn
+from shardgym.checks.trainer import templates
 from shardgym.checks.trainer.shell_words import UNKNOWN, Command, Expander, ShellSyntaxError, commands
 from shardgym.config.text import bad_file, decode, read_bytes, read_text
 
@@ -30,47 +32,70 @@ def as_switch(text: str) -> bool | None:
     return False if word in ("", "0", "false", "no", "n", "off", "null", "none") else None
 
 
+class Layer(IntEnum):
+    """The user's most direct word comes first."""
+
+    OVERRIDE = 0
+    RUN_FILE = 1
+    TEMPLATE = 2
+
+
+@dataclass(frozen=True)
+class Origin:
+    layer: Layer
+    where: str
+
+
 @dataclass
 class RunEnv:
-    """`unknown` says why a variable's value cannot be told without running the file."""
+    """`unknown` says why a variable's value cannot be told without running the file.
+
+    `templates` were read beneath it. `lacks_templates` says that it lists others.
+    `by_model` has, of unknown variables that the model decides, the values for a MoE and for a dense one.
+    """
 
     path: Path
     values: dict[str, str] = field(default_factory=dict, repr=False)
     unknown: dict[str, str] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
+    origins: dict[str, Origin] = field(default_factory=dict, repr=False)
+    templates: list[Path] = field(default_factory=list)
+    lacks_templates: bool = False
+    by_model: dict[str, tuple[str, str]] = field(default_factory=dict)
 
 
-def is_run_env(path: str) -> bool:
-    """By its name or, where that does not tell, by its first line."""
+def is_run_env(path: str, *, has_defaults: bool = False) -> bool:
+    """By its name, by having templates or, where those do not tell, by its first line."""
     parts = os.path.basename(path).lower().split(".")
     if parts[-1] in ("yaml", "yml", "json"):
         return False
-    if "env" in parts or parts[-1] in ("sh", "bash"):
+    if has_defaults or "env" in parts or parts[-1] in ("sh", "bash"):
         return True
     return os.path.isfile(path) and bool(_FIRST_LINE.match(read_text(path)))
 
 
-def read_run_env(path: str, overrides: Sequence[str] = ()) -> RunEnv:
-    """`overrides` are `KEY=VALUE` texts that win over the file. Raises `ShardConfigError`."""
+def read_run_env(path: str, overrides: Sequence[str] = (), defaults: Sequence[Path] = ()) -> RunEnv:
+    """The run file, and then its templates, as one shell would source them. Raises `ShardConfigError`.
+
+    `overrides` are `KEY=VALUE` texts that win over every file. `defaults` are templates, or their folder.
+    """
     pinned = {}
     for override in overrides:
         if not (match := _ASSIGNMENT.fullmatch(override.lstrip("+"))):
             raise bad_file(f"override {override.partition('=')[0]!r}", "must have the form KEY=VALUE.")
         pinned[match[1]] = match[3]
     env = RunEnv(Path(path))
-    reader = _Reader(env, pinned)
     data = read_bytes(path)
-    text = decode(data, path)
-    if text.encode(errors="replace") != data:
-        problem = f"{path} has CRLF line ends, a BOM or UTF-16, which a shell would read into the values."
-        env.findings.append(warn(problem, "Convert it with dos2unix."))
-    try:
-        for command in commands(text):
-            reader.take(command)
-    except ShellSyntaxError as error:
-        raise bad_file(f"{path}:{error.line}", str(error)) from None
-    except (IndexError, RecursionError):
-        raise bad_file(f"{path}:{reader.line}", "has quotes that are unbalanced or nest too deep.") from None
+    has_launcher = defaults or templates.MODULES in decode(data, path)
+    launcher = templates.launcher_variables(path, defaults) if has_launcher else {}
+    reader = _Reader(env, pinned, {**os.environ, **launcher})
+    reader.read(path, data, Layer.RUN_FILE)
+    chosen = templates.choose(path, reader.modules, defaults)
+    env.findings += chosen.findings
+    env.templates, env.lacks_templates = chosen.files, bool(reader.modules) and not chosen.complete
+    reader.stops_at_unset = chosen.complete
+    for file in chosen.files:
+        reader.read(str(file), read_bytes(file), Layer.TEMPLATE)
     return reader.finish()
 
 
@@ -81,18 +106,56 @@ def _prefixed_program(words: list[str]) -> str | None:
     return program if program != words[0] and words[0][-1] != "=" and shutil.which(program) else None
 
 
+def _extends(value: str | None, before: str) -> bool:
+    """Whether a list of paths or flags has only grown."""
+    return bool(re.search(rf"(^|[:, ]){re.escape(before)}($|[:, ])", value or ""))
+
+
+class _Variables(dict[str, str]):
+    """`before` has what each one that was assigned or unset held at first."""
+
+    def __init__(self, values: Mapping[str, str]) -> None:
+        super().__init__(values)
+        self.before: dict[str, str | None] = {}
+
+    def __setitem__(self, name: str, value: str) -> None:
+        self.before.setdefault(name, self.get(name))
+        super().__setitem__(name, value)
+
+    def unset(self, name: str) -> None:
+        self.before.setdefault(name, self.pop(name, None))
+
+
 class _Reader:
-    def __init__(self, env: RunEnv, pinned: dict[str, str]) -> None:
-        self.line = 0
+    def __init__(self, env: RunEnv, pinned: dict[str, str], exported: Mapping[str, str]) -> None:
+        self.modules: list[str] = []
+        #: The launcher runs under `set -u`. That can be held against a template once all are there.
+        self.stops_at_unset = False
         self._env = env
         self._pinned = pinned
-        self._variables = dict(pinned)
-        self._expander = Expander(self._variables)
+        self._variables = _Variables(pinned)
+        self._expander = Expander(self._variables, exported)
         self._reasons: dict[str, str] = {}
         self._depth = 0
+        self._at = Origin(Layer.OVERRIDE, "an override")
+        env.origins.update(dict.fromkeys(pinned, self._at))
 
-    def take(self, command: Command) -> None:
-        words, self.line = list(command.words), command.line
+    def read(self, path: str, data: bytes, layer: Layer) -> None:
+        text, self._depth, self._at = decode(data, path), 0, Origin(layer, path)
+        if text.encode(errors="replace") != data:
+            problem = f"{path} has CRLF line ends, a BOM or UTF-16, which a shell would read into the values."
+            self._env.findings.append(warn(problem, "Convert it with dos2unix."))
+        try:
+            for command in commands(text):
+                self._at = Origin(layer, f"{path}:{command.line}")
+                self._take(command)
+        except ShellSyntaxError as error:
+            raise bad_file(f"{path}:{error.line}", str(error)) from None
+        except (IndexError, RecursionError):
+            raise bad_file(self._at.where, "has quotes that are unbalanced or nest too deep.") from None
+
+    def _take(self, command: Command) -> None:
+        words = list(command.words)
         if words[:1] == ["function"]:
             del words[:2]
         while words and words[0] in (*_BLOCK_STARTS, *_BLOCK_ENDS, *_IN_BLOCK):
@@ -101,20 +164,47 @@ class _Reader:
         if not words:
             return
         certain = not self._depth and command.after not in ("&&", "||", "|", "(")
-        before = dict(self._variables) if not certain else {}
         self._run(words)
-        if not certain:
-            for name in {*before, *self._variables}:
-                if before.get(name) != self._variables.get(name):
-                    self._variables[name] = UNKNOWN
-                    self._reasons[name] = f"line {self.line} sets it only under a condition"
-        self._variables.update(self._pinned)
+        line = f"line {command.line}" if self._at.layer is Layer.RUN_FILE else self._at.where
+        for name, before in list(self._variables.before.items()):
+            if name in self._pinned:
+                self._variables[name] = self._pinned[name]
+            elif not certain and name == templates.MODULES:
+                self.modules = [UNKNOWN]
+            elif before != self._variables.get(name):
+                self._note_change(name, before, line, certain)
+                self._env.by_model.pop(name, None)
+                if certain and (choice := templates.choice_by_model(name, words)):
+                    self._env.by_model[name] = choice
         for name in self._expander.unset if certain else ():
-            self._note(warn, f"${name} is not set, and reads as empty. Export it, or set it above this line.")
+            if self.stops_at_unset:
+                self._note(fatal, f"${name} is not set, which stops the launcher. {self._remedy}")
+            else:
+                self._note(warn, f"${name} is not set, and reads as empty. {self._remedy}")
         for name in self._expander.refused if certain else ():
-            self._note(fatal, f"${name} is required, and is not set. Export it.")
+            self._note(fatal, f"${name} is required, and is not set. {self._remedy}")
+        self._variables.before.clear()
         self._expander.unset.clear()
         self._expander.refused.clear()
+
+    @property
+    def _remedy(self) -> str:
+        where = "above this line" if self._at.layer is Layer.RUN_FILE else f"in {self._env.path}"
+        return f"Export it, or set it {where}."
+
+    def _note_change(self, name: str, before: str | None, line: str, certain: bool) -> None:
+        earlier = self._env.origins.get(name, self._at)
+        self._env.origins[name] = self._at
+        self._reasons[name] = f"its value on {line} is known only once the file runs"
+        if not certain:
+            self._variables[name] = UNKNOWN
+            self._reasons[name] = f"{line} sets it only under a condition"
+        elif before and earlier.layer < self._at.layer and not _extends(self._variables.get(name), before):
+            self._note(
+                warn,
+                f"{name} overwrites the value from {earlier.where}, as templates are read last. "
+                f'For a default, write : "${{{name}:=value}}".',
+            )
 
     def _run(self, words: list[str]) -> None:
         head, *rest = words
@@ -127,7 +217,7 @@ class _Reader:
         elif head == "unset":
             self._expander.removed.update(rest)
             for name in rest:
-                self._variables.pop(name, None)
+                self._variables.unset(name)
         elif head == ":":
             for word in rest:
                 self._expander.expand(word)
@@ -153,7 +243,8 @@ class _Reader:
                     text = "$(unreadable)"
                 value = UNKNOWN if text.startswith("(") else self._expander.expand(text)
                 self._variables[name] = (self._expander.lookup(name) or "" if append else "") + value
-                self._reasons[name] = f"its value on line {self.line} is known only once the file runs"
+                if name == templates.MODULES:
+                    self.modules = (self.modules if append else []) + self._items(text)
             elif not ((declares and word.isidentifier()) or _REDIRECTION.fullmatch(word)):
                 self._note(
                     fatal,
@@ -164,8 +255,13 @@ class _Reader:
                     self._variables[name] = UNKNOWN
                 return
 
+    def _items(self, text: str) -> list[str]:
+        """Those of an array, such as `(a "$B/c")`. A plain value is an array of one."""
+        inner = text[1:-1] if text.startswith("(") else text
+        return [self._expander.expand(word) for command in commands(inner) for word in command.words]
+
     def _note(self, level: Callable[[str], Finding], message: str) -> None:
-        self._env.findings.append(level(f"{self._env.path}:{self.line}: {message}"))
+        self._env.findings.append(level(f"{self._at.where}: {message}"))
 
     def finish(self) -> RunEnv:
         for name, value in self._variables.items():

@@ -7,7 +7,7 @@ import ast
 import operator
 import os
 import re
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ _PARAMETER = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)(?:(:?)([-=+?])(.*))?", re.DOT
 _OPERATOR = re.compile(r"&&|\|\||;;|[;&|\n()]")
 # In words that are joined by NUL, so that a `<<` inside quotes or arithmetic does not match.
 _HERE_DOCUMENT = re.compile(r"(?:^|\0)[\w./-]*<<-?\0?\\?['\"]?([\w-]+)")
+_INNER_HERE_DOCUMENT = re.compile(r"(?<!<)<<-? *['\"]?([A-Za-z_]\w*)\b.*\n(?:.*\n)*?\t*\1$", re.MULTILINE)
 _CLOSERS = {"'": "'", '"': '"', "`": "`", "${": "}", "$(": ")", "(": ")", "$'": "'"}
 _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -110,6 +111,8 @@ def _closed(text: str, at: int, opener: str) -> int:
             at += 2 if text[at] == "\\" and opener != "'" else 1
         elif text[at] == "(" and opener in ("(", "$("):
             at = _closed(text, at + 1, "(")
+        elif opener == "$(" and (here := _INNER_HERE_DOCUMENT.match(text, at)):
+            at = here.end()
         elif text[at] == "#" and opener in ("(", "$(") and text[at - 1] in " \t\n(":
             at = text.find("\n", at) % (len(text) + 1)
         else:
@@ -119,20 +122,22 @@ def _closed(text: str, at: int, opener: str) -> int:
 
 @dataclass
 class Expander:
-    """Expands words against the script's own variables, then ours.
+    """Expands words against the script's own variables, then those that it inherits.
 
     `unset` collects the variables that were read as empty, and `refused` those that `${NAME:?}` insists on.
+    `exported` is the environment that the script starts in.
     """
 
     variables: MutableMapping[str, str]
+    exported: Mapping[str, str]
     removed: set[str] = field(default_factory=set)
     unset: list[str] = field(default_factory=list)
     refused: list[str] = field(default_factory=list)
 
     def lookup(self, name: str) -> str | None:
-        return self.variables.get(name, None if name in self.removed else os.environ.get(name))
+        return self.variables.get(name, None if name in self.removed else self.exported.get(name))
 
-    def expand(self, word: str, *, quoted: bool = False) -> str:
+    def expand(self, word: str, *, quoted: bool = False, braced: bool = False) -> str:
         parts = []
         at = 0
         if not quoted and (home := re.match(r"~[\w.-]*(?=/|$)", word)):
@@ -143,6 +148,9 @@ class Expander:
                 at = name.end()
             elif word[at] == "$" and re.match(r"[\d@*#?$!-]", word[at + 1 : at + 2]):
                 parts.append(UNKNOWN)
+                at += 2
+            elif braced and word.startswith("\\}", at):
+                parts.append("}")
                 at += 2
             else:
                 # Inside `"${X:-"a b"}"`, the inner quotes are quotes again.
@@ -175,13 +183,16 @@ class Expander:
             return UNKNOWN
         absent = value is None or (bool(colon) and not value)
         if action == "+":
-            return "" if absent else self.expand(word, quoted=quoted)
+            return "" if absent else self.expand(word, quoted=quoted, braced=True)
         if not absent:
+            if action in ("=", "?") and name not in self.variables:
+                # The script has asked for this one by name, so the inherited value is a setting of the job.
+                self.variables[name] = value or ""
             return value or ""
         if action in (None, "?"):
             (self.refused if action else self.unset).append(name)
             return UNKNOWN if action else ""
-        value = self.expand(word, quoted=quoted)
+        value = self.expand(word, quoted=quoted, braced=True)
         if action == "=":
             self.variables[name] = value
         return value
