@@ -40,6 +40,7 @@ PROGRAMS_WITH_NO_CLUSTER = {
 COMMANDS = {
     "check-bash-1": r"✓ data.*✓ nodes",
     "check-bash-2": "✓ topology",
+    "check-bash-3": "✓ sequence_parallel.*✓ lr_scheduler",
     "recipes-bash-1": "replica: 3",
 }
 ON_SLURM = {"slurm-bash-1"}  # In tests/slurm/test_example.py.
