@@ -1,4 +1,4 @@
-"""Reading rows from a file: JSON Lines or one JSON array, plain or gzip, in UTF-8, -16 or -32."""
+"""Reading rows from a file: Parquet; or JSON Lines or one JSON array, plain or gzip, in UTF-8, -16 or -32."""
 
 import gzip
 import io
@@ -6,10 +6,11 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from shardgym import parquet
 from shardgym.errors import ConfigProblem, ShardConfigError
 
 MOST_ROW_CHARACTERS = 32 * 2**20
@@ -28,11 +29,33 @@ class _BadRowError(Exception):
         self.line = line
 
 
+def _ignore(message: str) -> None:
+    pass
+
+
 def read_rows(path: str | os.PathLike[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Stream each row with its line number. Raises `ShardConfigError` that names a broken line."""
+    """Stream each row with its line number, or in Parquet its index. Raises `ShardConfigError`."""
+    return ((number, row) for _, number, row in _read(path, _ignore))
+
+
+def placed_rows(
+    path: str | os.PathLike[str], warn: Callable[[str], None] = _ignore
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The same, with each row's place in words: "line 3", or "row 2". `warn` hears of what may be misread."""
+    return ((f"{unit} {number}", row) for unit, number, row in _read(path, warn))
+
+
+def _read(
+    path: str | os.PathLike[str], warn: Callable[[str], None]
+) -> Iterator[tuple[str, int, dict[str, Any]]]:
     try:
-        with Path(path).open("rb") as file, _as_text(file) as text:
-            yield from _rows(text)
+        with Path(path).open("rb") as file:
+            if file.peek(4).startswith(parquet.MAGIC):
+                for index, row in enumerate(parquet.parquet_rows(file, str(path), warn)):
+                    yield "row", index, row
+            else:
+                with _as_text(file, str(path)) as text:
+                    yield from (("line", line, row) for line, row in _rows(text))
     except _BadRowError as error:
         raise ShardConfigError([ConfigProblem(f"{path}, line {error.line}", str(error))]) from None
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
@@ -45,8 +68,10 @@ def read_rows(path: str | os.PathLike[str]) -> Iterator[tuple[int, dict[str, Any
         ) from None
 
 
-def _as_text(file: io.BufferedReader) -> IO[str]:
+def _as_text(file: io.BufferedReader, name: str) -> IO[str]:
     binary: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
+    if binary.peek(4).startswith(parquet.MAGIC):
+        raise ShardConfigError([ConfigProblem(name, "is Parquet within gzip. Unpack it with gunzip.")])
     encoding = json.detect_encoding(binary.peek(4)[:4])
     # Bad bytes are kept for now, so that the error can name their line.
     return io.TextIOWrapper(binary, encoding, errors="surrogateescape")

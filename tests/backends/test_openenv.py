@@ -23,7 +23,7 @@ def test_an_action_is_a_dict_or_the_envs_own_class(cluster, kind):
     with (
         build(kind, cluster, options={"goal": 5}) as gym,
         gym.episode({"seed": 1, "episode_id": "a", "prompt": "not for reset"}) as episode,
-        gym.episode({}) as other,
+        gym.episode({"seed": float("nan")}) as other,  # As pandas leaves it out.
     ):
         assert episode.reset().value == ({"total": 1}, {"id": "a"})
         assert other.reset().value[0] == {"total": 0}

@@ -36,7 +36,11 @@ def test_a_sound_job_passes_and_leaves_no_trace(write, tmp_path):
     }
     shards = gym_shard("quiz", MCQA), gym_shard("code", CODE_GEN, overrides={"judge": gpu_judge()})
     write("r.json", json.dumps(job(*shards, **SHARED, **tuned, common_inherited_overlays=list(tuned))))
-    write("rows.jsonl", '{"agent_ref": {"name": "mcqa_simple_agent"}}\n{"task_source": "code_gen"}')
+    rows = [{"agent_ref": {"name": "mcqa_simple_agent"}}, {"task_source": "code_gen"}]
+    write(
+        "rows.jsonl",
+        "\n".join(json.dumps(row | {"responses_create_params": {"input": "Hi"}}) for row in rows),
+    )
     write("nodes.yaml", "- {count: 2, cpus: 9}")
     # Every Python process of the check loads this, and fails if it touches the network or loads Ray.
     write(

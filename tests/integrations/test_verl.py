@@ -172,7 +172,7 @@ def test_a_record_has_the_rows_prompt_as_chat_and_the_row_whole():
         ({"seed": 1}, "no prompt"),
         ({"prompt": [{"role": "user", "content": [{"type": "input_image"}]}]}, "'input_image'"),
         ({"prompt": [{"role": "assistant", "tool_calls": [{}]}]}, "only messages of text"),
-        ({"prompt": "Go.", "seen": {1}}, "not JSON serializable"),
+        ({"prompt": "Go.", "seen": {1}}, "must be JSON, and this one holds a set"),
     ],
 )
 def test_a_row_that_cannot_be_a_record_is_named(row, words):

@@ -7,6 +7,7 @@ from typing import Any
 from shardgym.backends.base import AGENT, RESOURCES, Catalog
 from shardgym.config.fields import did_you_mean
 from shardgym.errors import ConfigProblem, UnroutableRowsError
+from shardgym.row_values import given
 
 _MOST_LISTED = 20
 
@@ -38,15 +39,15 @@ class Router:
         """The shard, and the route within it. Raises `NoRouteError`."""
         name = source = None
         if type(row) is dict or isinstance(row, Mapping):
-            if "task_input" in row and isinstance(task := row.get("task_id"), Mapping) and "taskset" in task:
-                return self._paired(self._look_up("task_id.taskset", task["taskset"], self._tasksets), None)
-            if (reference := row.get("agent_ref")) is not None:
+            if (taskset := taskset_of(row)) is not None:
+                return self._paired(self._look_up("task_id.taskset", taskset, self._tasksets), None)
+            if (reference := given(row, "agent_ref")) is not None:
                 if not isinstance(reference, Mapping):
                     raise NoRouteError(
                         f'agent_ref must be a mapping such as {{"name": ...}}, not {reference!r:.60}.'
                     )
-                name = reference.get("name")
-            source = row.get("task_source")
+                name = given(reference, "name")
+            source = given(row, "task_source")
         found = self._choose(name, source, route)
         return self._paired(found, source) if self._allowed else found
 
@@ -121,6 +122,13 @@ class Router:
             f"No shard hosts {key} {name!r:.100}.{did_you_mean(name, table)} {remedy}, or correct the row. "
             f"Hosted: {_listed(table)}."
         )
+
+
+def taskset_of(row: Mapping[str, Any]) -> Any:
+    """None unless the row is a task that names one."""
+    if "task_input" not in row or not isinstance(task := row.get("task_id"), Mapping):
+        return None
+    return None if given(row, "task_input") is None else given(task, "taskset")
 
 
 def _listed(names: Collection[str]) -> str:

@@ -2,75 +2,96 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardgym.backends.routing import NoRouteError, Router
+from shardgym.backends.routing import NoRouteError, Router, taskset_of
 from shardgym.checks.job import DataLike
 from shardgym.errors import ConfigProblem, ShardConfigError
-from shardgym.rows import read_rows
+from shardgym.row_values import given, refuse_table
+from shardgym.rows import placed_rows
 
 _MOST_CAUSES = 20
 _OTHER_CAUSES = "They name further routes that no shard hosts. Correct the rows, or add shards."
+_GIVE_A_PROMPT = (
+    'NeMo Gym refuses such a row. Give it "responses_create_params": {"input": [its messages]}, as an object and '
+    "not as text."
+)
 
 
 @dataclass
 class RowTally:
-    """`routed` counts rows by shard and route. `broken` is why reading stopped early, if it did."""
+    """`routed` counts rows by shard and route. `broken` is why reading stopped early, if it did.
+
+    `promptless` counts the routed rows that NeMo Gym would refuse. `doubts` say what may have been misread.
+    """
 
     source: str
     routed: Counter[tuple[str, str]] = field(default_factory=Counter)
     unroutable: Counter[str] = field(default_factory=Counter)
     first: dict[str, str] = field(default_factory=dict)
     broken: tuple[ConfigProblem, ...] = ()
+    promptless: int = 0
+    first_promptless: str = ""
+    doubts: list[str] = field(default_factory=list)
 
     def problems(self) -> list[ConfigProblem]:
-        unroutable = [
-            ConfigProblem(
-                self.source,
-                f"{count:,} {'row has' if count == 1 else 'rows have'} no home, "
-                f"first at {self.first[cause]}. {cause}",
-            )
-            for cause, count in self.unroutable.items()
+        bad = [
+            self._lack(count, "home", self.first[cause], cause) for cause, count in self.unroutable.items()
         ]
+        if self.promptless:
+            what = "responses_create_params.input"
+            bad.append(self._lack(self.promptless, what, self.first_promptless, _GIVE_A_PROMPT))
         empty = [ConfigProblem(self.source, "has no rows. Check that this is the right data.")]
-        return [*unroutable, *self.broken] or ([] if self.routed else empty)
+        return [*bad, *self.broken] or ([] if self.routed else empty)
+
+    def _lack(self, count: int, what: str, first: str, remedy: str) -> ConfigProblem:
+        rows = f"{count:,} {'row has' if count == 1 else 'rows have'}"
+        return ConfigProblem(self.source, f"{rows} no {what}, first at {first}. {remedy}")
 
 
-def tally_rows(data: DataLike, router: Router, route: str | None = None) -> RowTally:
-    is_file = isinstance(data, str | os.PathLike)
-    tally = RowTally(str(data) if is_file else "data")
+def tally_rows(
+    data: DataLike, router: Router, route: str | None = None, prompted: Collection[tuple[str, str]] = ()
+) -> RowTally:
+    """`prompted` has each shard and route whose rows must hold a request for NeMo Gym."""
+    tally = RowTally(str(data) if isinstance(data, str | os.PathLike) else "data")
     # Saying why a row has no home costs far more than reading it.
     causes: dict[str, str] = {}
     try:
-        for number, row in _numbered(data):
+        for place, row in _placed(data, tally):
             if (names := _names(row)) not in causes:
                 try:
-                    tally.routed[router.find(row, route)] += 1
+                    tally.routed[found := router.find(row, route)] += 1
+                    if found in prompted and not _has_prompt(row):
+                        tally.promptless += 1
+                        tally.first_promptless = tally.first_promptless or place
                     continue
                 except NoRouteError as error:
                     listed = str(error) in tally.first or len(tally.first) < _MOST_CAUSES
                     causes[names] = str(error) if listed else _OTHER_CAUSES
             tally.unroutable[causes[names]] += 1
-            tally.first.setdefault(causes[names], f"{'line' if is_file else 'index'} {number}")
+            tally.first.setdefault(causes[names], place)
     except ShardConfigError as error:
         tally.broken = error.problems
     return tally
 
 
-def _numbered(data: DataLike) -> Iterator[tuple[int, Any]]:
-    return read_rows(data) if isinstance(data, str | os.PathLike) else enumerate(data)
+def _placed(data: DataLike, tally: RowTally) -> Iterator[tuple[str, Any]]:
+    if isinstance(data, str | os.PathLike):
+        return placed_rows(data, tally.doubts.append)
+    refuse_table("data", data)
+    return ((f"index {index}", row) for index, row in enumerate(data))
+
+
+def _has_prompt(row: Any) -> bool:
+    holder = row["task_input"] if isinstance(row, Mapping) and taskset_of(row) is not None else row
+    params = holder.get("responses_create_params") if isinstance(holder, Mapping) else None
+    return isinstance(params, Mapping) and given(params, "input") is not None
 
 
 def _names(row: Any) -> str:
     """Equal for rows that are routed alike."""
     if not isinstance(row, Mapping):
         return ""
-    task = row.get("task_id")
-    taskset = (
-        ("taskset" in task, task.get("taskset"))
-        if isinstance(task, Mapping) and "task_input" in row
-        else None
-    )
-    return repr((taskset, row.get("agent_ref"), row.get("task_source")))
+    return repr((taskset_of(row), row.get("agent_ref"), row.get("task_source")))

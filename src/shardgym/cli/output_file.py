@@ -4,6 +4,7 @@ import dataclasses
 import fcntl
 import hashlib
 import json
+import logging
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,9 @@ from typing import Any, Self
 
 from shardgym.errors import ShardConfigError, ShardGymError
 from shardgym.outcome import Failure, Outcome
-from shardgym.rows import read_rows
+from shardgym.rows import placed_rows
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
@@ -26,10 +29,10 @@ class Fingerprint:
 
     @classmethod
     def of(cls, data: Path) -> "Fingerprint":
-        """Reads the whole file. Raises `ShardConfigError` that names a broken line."""
+        """Reads the whole file. Raises `ShardConfigError` that names a broken row."""
         digest = hashlib.sha256()
         count = 0
-        for _, row in read_rows(data):
+        for _, row in placed_rows(data, logger.warning):
             digest.update(json.dumps(row, sort_keys=True).encode() + b"\n")
             count += 1
         return cls(count, digest.hexdigest())
@@ -87,8 +90,10 @@ class OutputFile:
         self._meta = {"format_version": FORMAT_VERSION, **identity}
         self._keep_bytes = 0
         self._created = not path.exists()
-        if path.suffix == ".gz" or (path.exists() and not path.is_file()):
-            raise ShardConfigError(f"The output {path} must be a plain file, such as rollouts.jsonl.")
+        if path.suffix in (".gz", ".parquet") or (path.exists() and not path.is_file()):
+            raise ShardConfigError(
+                f"The output {path} must be a plain file of JSON Lines, such as rollouts.jsonl."
+            )
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("a+b")

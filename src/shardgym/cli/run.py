@@ -24,7 +24,7 @@ from shardgym.cli.tally import COLUMNS, Tally
 from shardgym.config.loading import load_config
 from shardgym.config.plan import ShardPlan
 from shardgym.errors import ShardConfigError, ShardGymError
-from shardgym.rows import read_rows
+from shardgym.rows import placed_rows, read_rows
 from shardgym.shards.dispatch.rollouts import Options
 from shardgym.shards.shard_set import ShardSet
 
@@ -55,7 +55,7 @@ def run(
     overrides
         Hydra overrides for the config.
     data
-        The rows: JSON Lines or a JSON array, plain or gzip.
+        The rows: Parquet, or JSON Lines or a JSON array, plain or gzip.
     output
         The file to write.
     resume
@@ -83,7 +83,7 @@ def run(
         )
     fingerprint = Fingerprint.of(data)
     if not fingerprint.rows:
-        raise ShardConfigError(f"{data} holds no row. Give a file with one JSON object a line.")
+        raise ShardConfigError(f"{data} holds no row. Check that this is the right data.")
     if output.exists() and (output.samefile(data) or output.samefile(config)):
         raise ShardConfigError(f"The output {output} is an input of this run. Choose another.")
     identity = {"input": dataclasses.asdict(fingerprint), "group_size": group_size, "route": route}
@@ -96,7 +96,7 @@ def run(
             _require_policy(_offline_catalogs(plan), data, route)
             with launch.start(plan, status) as gym:
                 _require_policy(gym.catalogs, data, route)
-                gym.router.require(((f"{data}, line {line}", row) for line, row in read_rows(data)), route)
+                gym.router.require(((f"{data}, {place}", row) for place, row in placed_rows(data)), route)
                 file.begin()
                 _collect(gym, data, file, results, options, status)
         else:
@@ -121,11 +121,11 @@ def _require_policy(catalogs: Mapping[str, Catalog], data: Path, route: str | No
     """Each such row would fail, and `--resume` would then skip it."""
     lacking = {(shard, name) for shard, c in catalogs.items() for name in c.extra.get("without_policy", ())}
     router = Router(catalogs)
-    for line, row in read_rows(data) if lacking else ():
+    for place, row in placed_rows(data) if lacking else ():
         with contextlib.suppress(NoRouteError):
             if (found := router.find(row, route)) in lacking:
                 raise ShardConfigError(
-                    f"{data}, line {line} goes to {found[1]}, which needs a policy, and shard {found[0]!r} has "
+                    f"{data}, {place} goes to {found[1]}, which needs a policy, and shard {found[0]!r} has "
                     "none. Pass --base-url and --model-name, or set policy_base_url and policy_model_name."
                 )
 

@@ -1,6 +1,7 @@
 """`shardgym smoke`."""
 
 import itertools
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,9 +18,11 @@ from shardgym.cli.tally import COLUMNS, Tally
 from shardgym.config.loading import load_config
 from shardgym.config.plan import ShardPlan
 from shardgym.errors import ShardConfigError
-from shardgym.rows import read_rows
+from shardgym.rows import placed_rows, read_rows
 from shardgym.shards.dispatch.rollouts import Options
 from shardgym.shards.shard_set import ShardSet
+
+logger = logging.getLogger(__name__)
 
 _DEMO_ROWS_PER_REPLICA = 20
 _ROWS_PER_REPLICA = 5
@@ -45,7 +48,7 @@ def smoke(
     overrides
         Hydra overrides for the config.
     data
-        A file of rows. Default: each shard's own example rows, where it has any.
+        A file of rows, as JSON Lines or Parquet. Default: each shard's own example rows, where it has any.
     route
         The route for rows that name none.
     timeout
@@ -59,14 +62,14 @@ def smoke(
     ) is not None:
         return code
     plan = launch.plan(demo.CONFIG if config is None else load_config(config, overrides))
-    if data is not None and not sum(1 for _ in read_rows(data)):
-        raise ShardConfigError(f"{data} holds no row. Give a file with one JSON object a line.")
+    if data is not None and not sum(1 for _ in placed_rows(data, logger.warning)):
+        raise ShardConfigError(f"{data} holds no row. Check that this is the right data.")
     console = Console(highlight=False)
     tallies: defaultdict[tuple[str | None, int | None], Tally] = defaultdict(Tally)
     failures = []
     with launch.start(plan, console) as gym:
         if data is not None:
-            gym.router.require(((f"{data}, line {line}", row) for line, row in read_rows(data)), route)
+            gym.router.require(((f"{data}, {place}", row) for place, row in placed_rows(data)), route)
             rows: Iterable[Any] = (row for _, row in read_rows(data))
         else:
             rows = _example_rows(plan, gym)

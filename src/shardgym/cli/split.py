@@ -25,7 +25,7 @@ def split(
     shards
         How many shards to make.
     data
-        JSONL rows. With them, shards are balanced by their share of the rows, and not by server count.
+        JSON Lines or Parquet. Shards are then balanced by their share of its rows, and not by server count.
     output
         Write this new file instead, with a relative path to the original.
     """

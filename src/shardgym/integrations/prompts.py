@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from shardgym.row_values import given, jsonable
+
 Message = dict[str, Any]
 NO_PROMPT: list[Message] = [{"role": "user", "content": ""}]
 _TEXT_PARTS = ("input_text", "output_text", "text")
@@ -18,7 +20,13 @@ def params_of(row: Mapping[str, Any]) -> Any:
 
 def tools_of(row: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Those of its NeMo Gym request, or its own `tools`. Raises `ValueError` for one that is no function."""
-    return list(map(chat_tool, (params_of(row) or {}).get("tools") or row.get("tools") or ()))
+    for holder in (params_of(row) or {}, row):
+        tools = given(holder, "tools")
+        if hasattr(tools, "tolist"):
+            tools = json.loads(json.dumps(tools, default=jsonable))
+        if tools:
+            return list(map(chat_tool, tools))
+    return []
 
 
 def chat_tool(tool: Any) -> dict[str, Any]:

@@ -1,13 +1,17 @@
 """Rows for a trainer's data set. There each is JSON text, since Arrow would give it the keys of all the others."""
 
 import json
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from shardgym.config.fields import shown
 from shardgym.errors import ConfigProblem, ShardConfigError
-from shardgym.rows import read_rows
+from shardgym.row_values import given, jsonable, refuse_table
+from shardgym.rows import placed_rows
+
+logger = logging.getLogger(__name__)
 
 Rows = Iterable[Mapping[str, Any]] | str | os.PathLike[str]
 Sample = dict[str, Any]
@@ -20,7 +24,8 @@ def samples_of(rows: Rows, convert: Callable[[dict[str, Any], str], Sample]) -> 
         try:
             if not isinstance(row, Mapping):
                 raise ValueError(f"it is {shown(row)}, and a row is a mapping.")
-            text = json.dumps(dict(row), ensure_ascii=False)
+            kept = {key: given(row, key) for key in row}  # NaN is not JSON.
+            text = json.dumps(kept, ensure_ascii=False, default=jsonable)
             samples.append(convert(json.loads(text.encode()), text))
         except UnicodeEncodeError as error:
             near = error.object[max(error.start - 20, 0) : error.end]
@@ -35,7 +40,8 @@ def samples_of(rows: Rows, convert: Callable[[dict[str, Any], str], Sample]) -> 
 
 def _named(rows: Rows) -> Iterator[tuple[str, Any]]:
     if isinstance(rows, str | os.PathLike):
-        return ((f"{rows}, line {line}", row) for line, row in read_rows(rows))
+        return ((f"{rows}, {place}", row) for place, row in placed_rows(rows, logger.warning))
+    refuse_table("rows", rows)
     if isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable):
         raise ShardConfigError(f"rows must be a list of rows or the path of a file, not {shown(rows)}.")
     return ((f"row {index}", row) for index, row in enumerate(rows))

@@ -2,6 +2,7 @@
 
 import gymnasium
 import numpy as np
+import pandas as pd
 import pytest
 
 from shardgym.rows import read_rows
@@ -37,6 +38,12 @@ def test_an_episode_equals_a_local_one_on_whichever_replica(gym):
     outcomes = run(gym, *({"seed": seed, "policy": envs.lean} for seed in range(6)))
     assert {out.replica for out in outcomes} == {0, 1}
     assert [out.value for out in outcomes] == [by_hand(seed, envs.lean)[0] for seed in range(6)]
+
+
+def test_rows_from_pandas_have_gaps_and_whole_numbers_as_floats(gym):
+    rows = [{"seed": 3, "policy": envs.lean, "record": False}, {"max_steps": 2, "reset_options": {}}]
+    seeded, short = run(gym, *pd.DataFrame(rows).to_dict("records"))
+    assert (seeded.value, short.value["steps"]) == (by_hand(3, envs.lean)[0], 2)
 
 
 def test_each_form_of_a_policy(gym):

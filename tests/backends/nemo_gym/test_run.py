@@ -7,10 +7,13 @@ import signal
 import socketserver
 import threading
 
+import pandas as pd
 import psutil
 import pytest
 
 import shardgym as sg
+from shardgym.cli.output_file import record_of
+from shardgym.rows import read_rows
 from tests.envs import by_index, kinds
 from tests.gym_support import ScriptedPolicy, directed, example_rows, gym_config, gym_shard, server_pid
 from tests.support import (
@@ -36,6 +39,24 @@ def listeners(pids):
     return {each.laddr.port: pid for pid, each in sockets if each.status == psutil.CONN_LISTEN}
 
 
+def assert_tables_score(gym, quiz, tools, folder):
+    """Each row gets the other's keys, filled with what Gym refuses: mcqa's `grading_mode` cannot be null."""
+    quiz = {key: quiz[key] for key in quiz if key not in ("agent_ref", "grading_mode")}
+    more = {"task_source": "mcqa", "asked": pd.Timestamp("2025-01-02")}
+    frame = pd.DataFrame([quiz | more, tools | {"_ng_task_index": 7, "grading_mode": "none"}])
+    frame.to_json(folder / "rows.jsonl", orient="records", lines=True, date_format="iso")
+    frame.to_parquet(folder / "rows.parquet")
+    rows = frame.to_dict("records") + pd.read_parquet(folder / "rows.parquet").to_dict("records")
+    rows += [row for name in ("rows.jsonl", "rows.parquet") for _, row in read_rows(folder / name)]
+    outcomes = by_index(gym.run_rollouts(rows, timeout=60))
+    written = [json.loads(record_of(0, out)[1], parse_constant=pytest.fail)["value"] for out in outcomes]
+    assert [(each["reward"], type(each["_ng_task_index"])) for each in written] == [(1.0, int)] * 8
+    assert {each["_ng_task_index"] for each in written[1::2]} == {7}
+    # Where a verifier requires a key, null may be its value, so it is sent. This one wants a list.
+    (refused,) = gym.verify([tools | {"expected_synonyms": None}], ["Hello."])
+    assert "list_type" in refused.failure.message
+
+
 def test_two_shards_on_separate_nodes_score_the_wheels_rows_and_leave_nothing(tmp_path):
     right = example_rows("mcqa") + example_rows("example_multi_step")
     rows = right + [directed(row, "wrong") for row in right]
@@ -59,6 +80,7 @@ def test_two_shards_on_separate_nodes_score_the_wheels_rows_and_leave_nothing(tm
             assert message["generation_log_probs"] == [-0.5] * 9
         by_source = {**right[0], "agent_ref": None, "task_source": "mcqa"}
         assert next(gym.run_rollouts([by_source])).value["reward"] == 1.0
+        assert_tables_score(gym, right[0], right[5], tmp_path)
         processes = footprint(gym)
         ports = [port for port in listeners(processes) if 5000 <= port < 6000]  # The rest are Ray's.
     assert (tmp_path / "mcqa/1/mcqa_simple_agent.log").exists()

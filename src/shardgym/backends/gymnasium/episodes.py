@@ -15,8 +15,10 @@ from shardgym.backends.gymnasium.env_slice import Env
 from shardgym.backends.python.backend import import_object
 from shardgym.config.fields import Section, shown
 from shardgym.errors import ConfigProblem, ShardConfigError
+from shardgym.row_values import given, present, whole
 
 _KEYS = ("seed", "policy", "policy_kwargs", "reset_options", "max_steps", "record")
+_COUNTS = ("seed", "max_steps")
 _RESET_KEYS = ("seed", "reset_options")
 # A row may carry keys of its own, so only one that is this like ours counts as a slip: not `record_id`.
 _SLIP_LIKENESS = 0.81
@@ -42,9 +44,10 @@ def read_episode(row: Any) -> Episode:
         )
     problems: list[ConfigProblem] = []
     values = {key: value.item() if isinstance(value, np.generic) else value for key, value in row.items()}
+    values = {key: whole(value) if key in _COUNTS else value for key, value in present(values).items()}
     read = Section(values, "row", problems)
     for key in values:
-        if isinstance(key, str) and (meant := _meant(key)) and meant not in values:
+        if isinstance(key, str) and (meant := _meant(key)) and meant not in row:
             read.note(key, f"unknown key. Did you mean {meant!r}?")
     seed = values.get("seed")
     if seed is None:
@@ -125,13 +128,13 @@ class SteppedEnv(EpisodeEnv):
 
     def __init__(self, make: Callable[[], Env], row: Any) -> None:
         if isinstance(row, Mapping):
-            options = row.get("options", row.get("reset_options"))
+            options = given(row, "reset_options" if given(row, "options") is None else "options")
             if not isinstance(options, Mapping | None):
                 raise ShardConfigError(f"row.options: must be a mapping, not {shown(options)}.")
             kept = {key: row[key] for key in row if key == "seed" or _meant(str(key)) in _RESET_KEYS}
             row = kept if options is None else {**kept, "reset_options": options}
         self._episode = read_episode(row)
-        self._seeded = row.get("seed") is not None
+        self._seeded = given(row, "seed") is not None
         self._env = make()
 
     def reset(self) -> Any:

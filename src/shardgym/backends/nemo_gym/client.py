@@ -8,6 +8,7 @@ from shardgym.backends.base import RowFailedError
 from shardgym.backends.models import ROW_HEADER
 from shardgym.backends.nemo_gym import protocol
 from shardgym.outcome import Failure
+from shardgym.row_values import jsonable
 
 try:
     from orjson import loads
@@ -37,7 +38,7 @@ class Client:
 
         Cancelling this closes the connection, and each Gym server passes that on, up to the policy.
         """
-        data = json.dumps(body, default=_plain).encode()
+        data = json.dumps(body, default=jsonable).encode()
         headers = {"Content-Type": "application/json", ROW_HEADER: str(number)}
         if cookies:
             headers["Cookie"] = "; ".join(cookies.values())
@@ -58,10 +59,3 @@ class Client:
         if cookies is not None and not (answer and response.content_type.endswith("json")):
             return answer.decode(errors="replace")  # A tool may answer in plain text.
         return loads(answer)
-
-
-def _plain(value: Any) -> Any:
-    """Rows from a data loader often hold NumPy or torch values."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    raise TypeError(f"A NeMo Gym row must be JSON, and this one holds a {type(value).__name__}.")

@@ -11,6 +11,7 @@ from shardgym.backends.base import EpisodeEnv, RowFailedError, unsupported
 from shardgym.backends.nemo_gym import protocol
 from shardgym.backends.nemo_gym.completions import response_of
 from shardgym.backends.nemo_gym.inventory import Route
+from shardgym.backends.nemo_gym.nulls import without_nulls
 from shardgym.backends.nemo_gym.patches import RELEASE_PATH, SESSION_PATH
 from shardgym.backends.nemo_gym.resources import Offer, ResourcesServer
 from shardgym.outcome import Failure
@@ -62,7 +63,7 @@ class GymEpisode(EpisodeEnv):
                 f"{server.name} has {server.num_workers} workers, and an episode's state would be in only one. "
                 "Set its num_workers to 1, and raise the shard's replicas."
             )
-        self._fields = self._make_fields()
+        self._fields = without_nulls(self._make_fields(), offer.required)
         # With the old cookies, a server may keep the old state.
         session = self._session = _Session(offer, server.process)
         if self._closings(session):  # A reset that is cut off brings no cookie to close its session by.
@@ -73,8 +74,8 @@ class GymEpisode(EpisodeEnv):
             return answer["observation"], answer["info"]
         seed = self._fields
         if protocol.is_task(self._row):
-            task = {"task_id": self._row["task_id"], "task_data": protocol.task_data(self._row)}
-            seed = _identity(session) | task
+            data = without_nulls(protocol.task_data(self._row), offer.required)
+            seed = _identity(session) | {"task_id": self._row["task_id"], "task_data": data}
         answer = await self._post(session, "/seed_session", seed)
         session.info = answer if isinstance(answer, dict) else {}
         return None, session.info

@@ -20,7 +20,7 @@ _QUOTED = re.compile(r"Hit an exception in (\S+) calling an inner server: (b'.*'
 
 def is_task(row: Mapping[str, Any]) -> bool:
     """Whether the row is a materialized task, which an environment server takes as an episode."""
-    return "task_input" in row and isinstance(row.get("task_id"), Mapping)
+    return row.get("task_input") is not None and isinstance(row.get("task_id"), Mapping)
 
 
 def prepared(row: dict[str, Any], route: Route, create_params: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def task_data(row: Mapping[str, Any]) -> dict[str, Any]:
     """A task's own fields, which Gym takes inside `task_data` or beside it."""
     fields = dict(row["task_input"])
     fields.pop("responses_create_params", None)
-    return {**fields.pop("task_data", {}), **fields}
+    return {**(fields.pop("task_data", None) or {}), **fields}
 
 
 def flattened(row: dict[str, Any], route: Route, create_params: Mapping[str, Any]) -> dict[str, Any]:

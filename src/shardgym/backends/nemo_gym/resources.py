@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +24,7 @@ class Offer:
 
     `paths` take a POST. `is_gymnasium` says that it has Gym's `/reset` and `/step` in place of `/verify`.
     `closes` says that its `/close_session` does anything. `mode` is its `REVERIFY_MODE`.
-    `reads` and `freed` are from `session_use`.
+    `reads` and `freed` are from `session_use`. `required` are the keys that it needs of a row.
     """
 
     paths: list[str]
@@ -33,6 +33,7 @@ class Offer:
     mode: str
     reads: bool
     freed: bool
+    required: Sequence[str] = ()
 
     @property
     def needs_state(self) -> bool:

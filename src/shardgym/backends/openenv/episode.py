@@ -16,6 +16,7 @@ from openenv.core.env_server.serialization import deserialize_action
 from shardgym.backends.base import EpisodeEnv, RowFailedError, call_member
 from shardgym.config.fields import shown
 from shardgym.outcome import Failure
+from shardgym.row_values import present, whole
 
 # OpenEnv gives these as observations too, but they are no answer of the tool.
 _LOST_TOOL_CALLS = (ToolErrorType.TIMEOUT, ToolErrorType.TRANSPORT_ERROR)
@@ -45,7 +46,8 @@ class Interface:
             raise TypeError(
                 f'A row must be a mapping of reset\'s arguments, such as {{"seed": 0}}, not {shown(row)}.'
             )
-        return _taken(row, self._reset_names)
+        arguments = {key: whole(value) if key == "seed" else value for key, value in present(row).items()}
+        return _taken(arguments, self._reset_names)
 
 
 def _keywords(method: Callable[..., Any]) -> set[str] | None:

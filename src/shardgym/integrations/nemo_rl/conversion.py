@@ -10,6 +10,7 @@ from shardgym.integrations.nemo_rl import media
 from shardgym.integrations.nemo_rl.experts import experts_of
 from shardgym.integrations.tokens import TokenError, Turn, turns_of
 from shardgym.outcome import Failure, is_reward
+from shardgym.row_values import given
 
 Message = dict[str, Any]
 
@@ -57,7 +58,7 @@ class Converter:
     def __call__(self, row: Any, result: Any) -> Rollout:
         kept = dict(result) if isinstance(result, Mapping) else {}
         for key in _NUMBERS:
-            if key not in row:
+            if given(row, key) is None:
                 kept.pop(key, None)
         response = kept.get("response")
         output = response.get("output") if isinstance(response, Mapping) else None

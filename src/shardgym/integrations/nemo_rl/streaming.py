@@ -16,6 +16,7 @@ from shardgym.errors import ShardGymError
 from shardgym.integrations.masking import FailureStreak, failure_counts
 from shardgym.integrations.nemo_rl import media
 from shardgym.integrations.nemo_rl.samples import Sample, Samples
+from shardgym.row_values import present
 
 if TYPE_CHECKING:
     from shardgym import Failure, ShardSet
@@ -31,7 +32,7 @@ def groups_of(rows: Sequence[Row]) -> list[range]:
     """The trainer does not say its group size, but sends the repeats of a prompt one after another."""
 
     def prompt(index: int) -> object:
-        row = rows[index]
+        row = present(rows[index])
         if (task := row.get("_ng_task_index")) is not None:
             return task, row.get("agent_ref")
         return {key: value for key, value in row.items() if key not in ("_rowidx", "_ng_rollout_index")}

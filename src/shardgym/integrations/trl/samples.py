@@ -7,10 +7,11 @@ from typing import Any
 from shardgym.errors import ShardConfigError
 from shardgym.integrations.prompts import prompt_of
 from shardgym.integrations.rows import Rows, Sample, samples_of
+from shardgym.row_values import TRL_ROW
 
 # The whole row. It is a column, and also a key of a prompt's first message, as TRL gives a rollout function the
 # prompts alone.
-ROW = "shardgym_row"
+ROW = TRL_ROW
 # TRL passes these beside the columns, or reads them itself.
 _TRL_NAMES = frozenset(
     {"prompts", "completions", "completion_ids", "environments", "trainer_state", "log_extra", "log_metric"}

@@ -9,8 +9,9 @@ from shardgym.config.fields import shown
 from shardgym.integrations.prompts import NO_PROMPT, prompt_of, text_of
 from shardgym.integrations.rows import Rows, Sample, samples_of
 from shardgym.outcome import Failure
+from shardgym.row_values import VERL_ROW
 
-ROW_KEY = "gym_row"
+ROW_KEY = VERL_ROW
 _REMEDY = f"Put json.dumps(row) into extra_info.{ROW_KEY}, as shardgym.integrations.verl.records does."
 
 

@@ -1,0 +1,131 @@
+"""The rows of a Parquet file, as the plain JSON values that they would be in JSON Lines."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+from shardgym.errors import ConfigProblem, ShardConfigError
+from shardgym.row_values import TRL_ROW, VERL_ROW, is_absent, jsonable
+
+MAGIC = b"PAR1"
+_BATCH_ROWS = 64
+_BUFFER_BYTES = 2**20
+_UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
+# In these, a null and no key mean the same.
+_KNOWN_STRUCTS = frozenset({"responses_create_params", "agent_ref", "task_id"})
+_MOST_LISTED = 5
+
+_Convert = Callable[[Any], Any]
+
+
+def parquet_rows(file: IO[bytes], name: str, warn: Callable[[str], None]) -> Iterator[dict[str, Any]]:
+    """Raises `ShardConfigError`. After the last row, `warn` hears of nulls that may have been meant."""
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError as error:
+        raise _refusal(
+            name, f"is Parquet, which needs pyarrow ({error}). Install shardgym[parquet]."
+        ) from None
+    if not file.seekable():
+        raise _refusal(name, "is Parquet, which cannot be read from a pipe. Give the file's own path.")
+    converters, number = _Converters(pyarrow), 0
+    try:
+        # By default a whole row group is read at once, and that is often the whole file.
+        table = pyarrow.parquet.ParquetFile(
+            file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+        )
+        columns = {
+            field.name: converters.of(field.type, (field.name,))
+            for field in table.schema_arrow
+            if not _UNNAMED_INDEX.fullmatch(field.name)
+        }
+        for batch in table.iter_batches(_BATCH_ROWS, use_threads=False):
+            for stored in batch.to_pylist():
+                try:
+                    row = _carried({key: convert(stored[key]) for key, convert in columns.items()})
+                except (TypeError, ValueError, RecursionError) as error:
+                    problem = f"is not readable as JSON ({error}). Fix or remove it."
+                    raise _refusal(f"{name}, row {number}", problem) from None
+                yield row
+                number += 1
+    except ShardConfigError:
+        raise
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        where = f" after {number:,} rows" if number else ""
+        cause = ascii(str(error).strip().partition("\n")[0][:300])
+        if isinstance(error, pyarrow.ArrowException | OSError):
+            problem = f"is Parquet that is damaged or cut short{where}: {cause}. Copy or write it again."
+        else:
+            problem = f"has a value that Python cannot hold{where}: {cause}. Store that column as text."
+        raise _refusal(name, problem) from None
+    if fields := sorted(converters.dropped):
+        more = f" and {len(fields) - _MOST_LISTED} more" if len(fields) > _MOST_LISTED else ""
+        warn(
+            f"{name}: nulls in {', '.join(map(repr, fields[:_MOST_LISTED]))}{more} are read as absent keys, as "
+            "Parquet stores both alike. If a verifier needs such a null, use JSON Lines or a JSON column."
+        )
+
+
+def _refusal(where: str, problem: str) -> ShardConfigError:
+    return ShardConfigError([ConfigProblem(where, problem)])
+
+
+def _carried(sample: dict[str, Any]) -> dict[str, Any]:
+    """A data set that our adapters made for a trainer has each row within its sample."""
+    extra = sample.get("extra_info")
+    carried = sample.get(TRL_ROW) or (extra.get(VERL_ROW) if isinstance(extra, dict) else None)
+    if carried is None:
+        return sample
+    if not isinstance(row := json.loads(carried) if isinstance(carried, str) else carried, dict):
+        raise ValueError(f"the sample's row must be an object, not {row!r:.40}")
+    return row
+
+
+class _Converters:
+    """Only the schema tells a map from a list of pairs, and JSON from text. `dropped` names fields that had a null."""
+
+    def __init__(self, arrow: Any) -> None:
+        self._arrow = arrow
+        self.dropped: set[str] = set()
+
+    def of(self, kind: Any, path: tuple[str, ...]) -> _Convert:
+        convert = self._of_present(kind, path)
+        return lambda value: None if value is None else convert(value)
+
+    def _of_present(self, kind: Any, path: tuple[str, ...]) -> _Convert:
+        arrow = self._arrow
+        if isinstance(kind, arrow.JsonType):
+            return json.loads
+        if isinstance(kind, arrow.BaseExtensionType):
+            return self._of_present(kind.storage_type, path)
+        if isinstance(kind, arrow.StructType):
+            return self._of_struct(kind, path)
+        if isinstance(kind, arrow.MapType):
+            item = self.of(kind.item_type, path)
+            return lambda pairs: {str(_scalar(key)): item(value) for key, value in pairs}
+        if arrow.types.is_nested(kind):
+            item = self.of(kind.value_type, path)
+            return lambda values: list(map(item, values))
+        return _scalar
+
+    def _of_struct(self, kind: Any, path: tuple[str, ...]) -> _Convert:
+        fields = {field.name: self._of_present(field.type, (*path, field.name)) for field in kind}
+        is_known = not _KNOWN_STRUCTS.isdisjoint(path)
+
+        def convert(struct: dict[str, Any]) -> dict[str, Any]:
+            kept = {key: fields[key](value) for key, value in struct.items() if not is_absent(value)}
+            if len(kept) < len(struct) and not is_known:
+                self.dropped.update(".".join((*path, key)) for key in struct.keys() - kept.keys())
+            return kept
+
+        return convert
+
+
+def _scalar(value: Any) -> Any:
+    if isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return None if is_absent(value) else value
+    return jsonable(value)
