@@ -144,7 +144,7 @@ def test_a_gym_rows_input_is_its_prompt_whatever_else_it_has():
         ([], "no rows"),
         ({"prompt": "p"}, "a list of rows"),
         ([{"prompt": "p"}, "p"], "row 1: .*a row is a mapping"),
-        ([{"prompt": "p", "when": {1}}], "row 0: .*set is not JSON"),
+        ([{"prompt": "p", "when": {1}}], "row 0: .*must be JSON.*holds a set"),
         ([{"prompt": "half an emoji \ud83d"}], "row 0: .*half of a character"),
         ([{"prompt": 3}], "must be text"),
         ([{"prompt": ASKED, "image": "cat.png"}], "row 0: .*it has 'image'"),
