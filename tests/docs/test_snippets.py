@@ -62,7 +62,9 @@ def data(name):
 @pytest.fixture
 def folder(tmp_path):
     write_files(tmp_path)
-    (tmp_path / "train.jsonl").write_text('{"task_source": "mcqa"}\n{"task_source": "guess"}\n')
+    (tmp_path / "train.jsonl").write_text(
+        '{"task_source": "mcqa", "responses_create_params": {"input": "2+2?"}}\n{"task_source": "guess"}\n'
+    )
     return tmp_path
 
 
