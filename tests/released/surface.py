@@ -13,7 +13,7 @@ import shardgym
 from shardgym.cli import app
 from shardgym.config import keys
 from shardgym.pools.pool import PoolOptions
-from shardgym.slurm import agent, job_file
+from shardgym.slurm import agent, job_file, job_nodes
 from shardgym.vector import options
 
 MODULES = (
@@ -114,7 +114,7 @@ def surface():
             "block": sorted(keys.BLOCK_KEYS),
             "shard": sorted(keys.SHARD_KEYS),
             "job file": sorted(job_file._JOB_KEYS),
-            "job file group": sorted(job_file._GROUP_KEYS),
+            "job file group": sorted(job_nodes.GROUP_KEYS),
             "pool options": sorted(PoolOptions.__annotations__),
             "vector env options": sorted(field.name for field in dataclasses.fields(options.Options)),
             "failure kinds": sorted(typing.get_args(typing.get_type_hints(shardgym.Failure)["kind"])),

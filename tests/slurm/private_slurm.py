@@ -44,9 +44,11 @@ SelectTypeParameters=CR_Core_Memory
 SchedulerParameters=bf_interval=1,sched_interval=1,batch_sched_delay=0
 GresTypes=gpu
 NodeName=DEFAULT Sockets=1 CoresPerSocket=8 ThreadsPerCore=1 RealMemory=32768
+# As on real sites, GPU nodes are given out last. Otherwise a CPU group takes one that a later group needs.
+NodeName=DEFAULT Weight=2
 NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port=16001 Gres=gpu:2 CoreSpecCount=2
-NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port=16002 Gres=gpu:2 CoreSpecCount=2
-NodeName=n3 NodeHostname={host} NodeAddr=127.0.0.1 Port=16003
+NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.2 Port=16002 Gres=gpu:2 CoreSpecCount=2
+NodeName=n3 NodeHostname={host} NodeAddr=127.0.0.3 Port=16003 Weight=1
 PartitionName=batch Nodes=n[1-3] Default=YES
 """
 

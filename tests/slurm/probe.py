@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -11,15 +12,29 @@ import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+DEVICES = "^(CUDA|ROCR|HIP)_VISIBLE|^GPU_DEVICE|^ZE_AFFINITY"
+
+
+def variables(pattern):
+    return {name: value for name, value in os.environ.items() if re.search(pattern, name)}
+
+
+@ray.remote(num_cpus=0, num_gpus=1)
+def gpu_worker():
+    return {"node": os.environ["SLURMD_NODENAME"], **variables(DEVICES)}
+
 
 @ray.remote(num_cpus=0)
 def surroundings():
     return {
+        "devices": variables(DEVICES),
+        "hosts": variables("^SHARDGYM_SERVICE_"),
+        "slurm": variables("^SLURM_"),
         "node": os.environ["SLURMD_NODENAME"],
         "pwd": os.environ["PWD"],
         "cwd": os.getcwd(),
         "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
-        "mpi": [name for name in os.environ if name.startswith(("PMI", "MPI"))],
+        "mpi": variables("^(PMI|O?MPI)"),
         "settings": {
             name: value
             for name, value in os.environ.items()
@@ -67,6 +82,9 @@ report = {
     "workers": ray.get(
         [surroundings.options(scheduling_strategy=place).remote() for place in places], timeout=90
     ),
+    "gpu_worker": ray.get(gpu_worker.options(resources={"nvlink_domain_5f-n2": 0.1}).remote(), timeout=90),
+    "hosts": variables("^SHARDGYM_SERVICE_"),
+    "slurm_step": os.environ["SLURM_STEP_ID"],
     "listeners": listeners(),
     "head_threads": head_threads(),
     "token": token,

@@ -10,16 +10,23 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support import eventually
+from tests.support import ROOT, eventually
 
 pytestmark = pytest.mark.slurm
 
+SHOW = "env | grep -E '_VISIBLE_DEV|^GPU_DEV|^ZE_AFF|SERVICE_HOST=' | sort"
 JOB = {
     "job_name": "probe",
     "time": "00:10:00",
     "groups": [
-        {"name": "train", "nodes": 2, "gpus_per_node": 2},
-        {"name": "gym", "nodes": 1, "cpus_per_node": 4, "memory": "8G"},
+        {
+            "name": "train",
+            "nodes": 2,
+            "gpus_per_node": 2,
+            "resources": {"worker_units": 2, "topo_rank": 99},
+            "resources_command": 'PATH="$PWD:$PATH" bash nvlink_domain.sh',
+        },
+        {"name": "gym", "nodes": 1, "cpus_per_node": 4, "memory": "9G", "resources": {"sandbox": 40}},
     ],
     "services": [
         {
@@ -29,6 +36,14 @@ JOB = {
         },
         {"name": "cache", "command": "trap 'echo stopped cleanly; exit' TERM; sleep 999 & wait"},
         {"name": "once", "command": "true", "memory": "64M"},
+        {"name": "embedder", "gpus": 1, "command": SHOW},
+        {
+            "name": "gen-rm",
+            "group": "train",
+            "gpus": 1,
+            "command": f"{SHOW}; [ $SLURMD_NODENAME = n1 ] || sleep 999",
+        },
+        {"name": "sandbox", "group": "gym", "memory": "1G", "command": f"{SHOW}; sleep 999"},
     ],
     "required_env": ["JUDGE_API_KEY"],
 }
@@ -47,6 +62,7 @@ ARGUMENTS = [
     "*",
     "é\\",
 ]
+MPI_SETTINGS = {"MPI_HOME": "/opt/mpi", "OMPI_MCA_pml": "ucx", "MPICH_GPU_SUPPORT_ENABLED": "1"}
 KEY = "nvapi-0123456789abcdef"
 
 
@@ -56,13 +72,17 @@ def run(private_slurm, request):
     request.addfinalizer(slurm.clear)
     project = Path(tempfile.mkdtemp(prefix='100%j of $it\'s "odd" #', dir=slurm.shared))
     shutil.copy(Path(__file__).with_name("probe.py"), project)
+    shutil.copy(ROOT / "examples/slurm/nvlink_domain.sh", project)
+    (project / "nvidia-smi").write_text('#!/bin/sh\necho "   ClusterUUID   : 5f-$SLURMD_NODENAME"')
+    (project / "nvidia-smi").chmod(0o755)
     long_tmp = slurm.root / "t".ljust(79 - len(str(slurm.root)), "t")
     long_tmp.mkdir()
     env = {
         "JUDGE_API_KEY": KEY,
         "TMPDIR": str(long_tmp),
         "RAY_ADDRESS": "127.0.0.1:9",
-        "PMI_RANK": "3",
+        **dict.fromkeys(("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID"), "3"),
+        **MPI_SETTINGS,
         "RAY_worker_register_timeout_seconds": "77",
         "SBATCH_JOB_NAME": "from-the-profile",
         "SBATCH_EXPORT": "NONE",
@@ -104,11 +124,46 @@ def test_everything_runs_in_the_logical_folder_although_the_physical_one_is_miss
     assert [f"WorkDir={run.project} " in line for line in ours] == [True, True]
 
 
-def test_a_service_has_no_gpu_and_its_stated_memory_beside_a_head_with_all_gpus(run):
+def test_a_service_has_no_gpu_and_its_stated_memory(run):
     assert "mem=1G" in step(run, "service-balancer")["TRES"]
     assert "mem=16G" in step(run, "service-cache")["TRES"]
     assert (run.logs / "service-balancer.log").read_text() == f"gpus= in {run.project}\n"
-    assert run.nodes["n1"]["Resources"]["GPU"] == 2
+
+
+def test_each_gpu_goes_to_one_service_or_to_ray_and_by_one_vendors_variable(run):
+    logs = ["service-embedder", "service-gen-rm/n1", "service-gen-rm/n2", "service-sandbox/n3"]
+    assert [(run.logs / f"{name}.log").read_text().split() for name in logs] == [
+        ["CUDA_VISIBLE_DEVICES=0", "SHARDGYM_SERVICE_HOST=127.0.0.1"],
+        ["CUDA_VISIBLE_DEVICES=1", "SHARDGYM_SERVICE_HOST=127.0.0.1"],
+        ["CUDA_VISIBLE_DEVICES=1", "SHARDGYM_SERVICE_HOST=127.0.0.2"],
+        ["SHARDGYM_SERVICE_HOST=127.0.0.3"],
+    ]
+    assert [run.nodes[name]["Resources"].get("GPU") for name in ("n1", "n2", "n3")] == [None, 1, None]
+    assert run.gpu_worker == {"node": "n2", "CUDA_VISIBLE_DEVICES": "0"}
+    assert {worker["node"]: worker["devices"] for worker in run.workers} == {
+        "n1": {"CUDA_VISIBLE_DEVICES": ""},
+        "n2": {"CUDA_VISIBLE_DEVICES": "0"},
+        "n3": {},
+    }
+
+
+def test_the_command_and_rays_workers_know_each_services_hosts(run):
+    assert run.hosts["SHARDGYM_SERVICE_GEN_RM_HOSTS"] == "127.0.0.1,127.0.0.2"
+    assert run.hosts["SHARDGYM_SERVICE_SANDBOX_HOSTS"] == "127.0.0.3"
+    assert run.hosts["SHARDGYM_SERVICE_BALANCER_HOSTS"] == "127.0.0.1"
+    assert [worker["hosts"] for worker in run.workers] == [run.hosts] * 3
+
+
+def test_each_node_has_its_groups_resources_and_over_them_those_of_the_command(run):
+    custom = {
+        name: {key: amount for key, amount in node["Resources"].items() if not re.search("PU|memory|:", key)}
+        for name, node in run.nodes.items()
+    }
+    assert custom == {
+        "n1": {"worker_units": 2, "nvlink_domain_5f-n1": 1, "topo_rank": 2},
+        "n2": {"worker_units": 2, "nvlink_domain_5f-n2": 1, "topo_rank": 3},
+        "n3": {"sandbox": 40},
+    }
 
 
 def test_steps_and_ray_are_sized_from_the_allocation_of_each_group(run):
@@ -138,7 +193,11 @@ def test_ray_stays_on_loopback_and_inside_its_port_range(run):
 def test_workers_get_a_raised_file_limit_and_no_mpi_variables(run):
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     assert all(worker["open_files"] >= min(hard, 65535) > 1024 for worker in run.workers)
-    assert [worker["mpi"] for worker in run.workers] == [[], [], []]
+    for worker in run.workers:
+        assert MPI_SETTINGS.items() <= worker["mpi"].items()
+        assert not [name for name in worker["mpi"] if "RANK" in name]
+        assert worker["slurm"].keys() & {"SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID"} == {"SLURM_JOB_ID"}
+    assert run.slurm_step.isdecimal()
 
 
 def test_ray_has_our_settings_for_large_clusters_unless_the_user_exported_one(run):
@@ -164,7 +223,12 @@ def test_no_secret_is_on_a_command_line_or_in_a_log(run):
 
 
 def test_the_logs_are_private(run):
-    for path in (run.logs, Path(f"{run.logs}.log"), *run.logs.glob("*.log")):
+    for path in (
+        run.logs,
+        Path(f"{run.logs}.log"),
+        *run.logs.glob("service-*"),
+        *run.logs.glob("service-*/*"),
+    ):
         assert path.stat().st_mode & 0o077 == 0, path
 
 

@@ -84,6 +84,32 @@ def test_the_config_is_checked_against_the_jobs_nodes_and_ports(launch, changes,
     assert text in done.err
 
 
+def test_the_config_is_checked_against_what_services_leave_to_ray(launch):
+    def errors(gpus, where, *services):
+        groups = [{"name": "judges", "nodes": 2, "gpus_per_node": 8, "ray": False}, {**GROUPS[0], "nodes": 1}]
+        shard = {**SHARD, "actor_cpus": 1, "actor_gpus": gpus, "nodes": {"shardgym/group": where}}
+        services = [{"name": f"s{n}", "command": "x", **keys} for n, keys in enumerate(services)]
+        return launch(recipe={"shards": [shard]}, groups=groups, services=services).err
+
+    fitting = errors(1, "train", {"gpus": 1}, {"group": "judges", "gpus": 8})
+    assert "FATAL" not in fitting and "✓ groups: 1 of 3 nodes run Ray" in fitting
+    assert "✗ FATAL nodes" in errors(2, "train", {"gpus": 1})
+    assert "✗ FATAL nodes" in errors(2, "train", {"gpus": 1, "group": "train"})
+    outside = errors(0, "judges")
+    assert "✗ FATAL nodes" in outside and "⚠ WARN groups: nothing runs on group judges" in outside
+
+
+def test_services_must_fit_the_memory_of_their_own_group(launch):
+    def errors(ray):
+        groups = [{**GROUPS[0], "memory": "1G"}, {"name": "b", "nodes": 1, "memory": "8G", "ray": ray}]
+        return launch(
+            groups=groups, services=[{"name": "j", "command": "x", "group": "b", "memory": "8G"}]
+        ).err
+
+    assert "FATAL" not in errors(ray=False)
+    assert "✗ FATAL groups: the services take 8G" in errors(ray=True)
+
+
 def test_overrides_reach_the_checked_config(launch):
     assert launch(recipe={"shards": [SHARD]}, config_overrides=["+shards.0.replicas=2"]).code == 1
 

@@ -124,23 +124,38 @@ def test_a_failed_service_ends_the_job_and_shows_its_log(slurm, project):
     assert "port is taken" in done.stdout
 
 
-def test_a_container_wraps_every_step_and_a_missing_command_is_127(slurm, project):
-    """pyxis is not installed, so a wrapper notes its flags and gives the rest to the real srun."""
+def test_a_container_wraps_every_step_and_keeps_our_variables_and_a_missing_command_is_127(slurm, project):
+    """pyxis is not installed, so a wrapper notes its flags and gives the rest to the real srun.
+
+    As pyxis does, it puts the image's variables over the job's, but for those that --container-env names.
+    """
+    image = ["KEY", "ASKED", "BY_VARIABLE", "OTHER", "RAY_AUTH_MODE", "RAY_event_stats", "RAY_ADDRESS"]
+    image += ["SHARDGYM_HEAD_HOST", "SHARDGYM_SERVICE_LB_HOSTS"]
     wrapper = project / "bin/srun"
     wrapper.parent.mkdir()
     wrapper.write_text(
         "#!/bin/bash\n"
-        'for word; do\n  [[ $word == --container-* ]] && flags+=("$word") || rest+=("$word")\ndone\n'
+        "for word; do case $word in\n"
+        '  --container-env=*) kept=${word#*=};; --container-*) flags+=("$word");; *) rest+=("$word");;\n'
+        "esac; done\n"
+        f'for name in {" ".join(image)}; do [[ ,$kept, == *,$name,* ]] || export "$name=image"; done\n'
         'echo "${flags[*]}" >>flags\nPATH=${PATH#*:} exec srun "${rest[@]}"\n'
     )
     wrapper.chmod(0o755)
     job = {
         **ONE_NODE,
-        "container": {"image": "nvcr.io#nvidia/nemo-rl:v1", "mounts": ["/data:/data:ro"]},
+        "container": {
+            "image": "nvcr.io#nvidia/nemo-rl:v1",
+            "mounts": ["/data:/data:ro"],
+            "options": ["--container-env=ASKED"],
+        },
+        "required_env": ["KEY"],
         "python": sys.executable,
-        "services": [{"name": "lb", "command": "sleep 999", "memory": "1G"}],
+        "services": [{"name": "lb", "command": "env >service.env; sleep 999", "memory": "1G"}],
     }
-    env = {"PATH": f"{wrapper.parent}:{slurm.env['PATH']}"}
+    job["groups"] = [{**job["groups"][0], "resources_command": "env >head.env"}]
+    env = {"PATH": f"{wrapper.parent}:{slurm.env['PATH']}", "PYXIS_CONTAINER_ENV": "BY_VARIABLE"}
+    env |= dict.fromkeys(("KEY", "ASKED", "BY_VARIABLE", "OTHER", "RAY_event_stats"), "1")
     done = slurm.launch(job, "--wait", "--", "no-such-trainer", cwd=project, env=env)
     assert done.returncode == 127
     assert "Cannot run no-such-trainer: No such file" in done.stdout
@@ -149,6 +164,10 @@ def test_a_container_wraps_every_step_and_a_missing_command_is_127(slurm, projec
         f"--container-mounts=/data:/data:ro,{project}:{project} --container-workdir={project}"
     )
     assert (project / "flags").read_text().splitlines() == [flags, flags]
+    for name in ("service.env", "head.env"):
+        lines = (project / name).read_text().splitlines()
+        assert "KEY=1" in lines
+        assert [line for line in lines if line.endswith("=image")] == ["OTHER=image"]
 
 
 def test_a_saved_script_checks_its_variables_again_in_the_job(slurm, project):

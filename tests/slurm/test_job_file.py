@@ -4,12 +4,21 @@ import pytest
 
 from shardgym import ShardConfigError
 from shardgym.slurm.job_file import parse_job, read_job
+from tests.docs.snippets import write_files
+from tests.support import ROOT
 
 JOB = {"job_name": "demo", "time": "00:10:00", "groups": [{"name": "train", "nodes": 2}]}
 
 
 def group(**keys):
     return {"groups": [{"name": "train", "nodes": 2, **keys}]}
+
+
+def judges(*services, **keys):
+    return {
+        "groups": [*JOB["groups"], {"name": "judges", "nodes": 2, "gpus_per_node": 4, "ray": False, **keys}],
+        "services": [{"name": "j", "command": "x", "group": "judges", **service} for service in services],
+    }
 
 
 def problems(**changes):
@@ -99,6 +108,19 @@ def test_memory_counts_as_slurm_does(written, mib):
         ({"sbatch_options": ["-q high"]}, "sbatch_options[0]", "--qos=high"),
         ({"services": [{"name": "lb"}]}, "services[0].command", "is required"),
         ({"services": [{"name": "lb", "command": "x", "memory": "0G"}]}, "services[0].memory", "16G"),
+        (group(ray="false"), "groups[0].ray", "true or false"),
+        (group(ray=False), "groups", "Add a group for Ray"),
+        (group(resources="bash probe.sh"), "groups[0].resources", "resources_command"),
+        (group(resources=["a"]), "groups[0].resources", "a mapping"),
+        (group(resources={"a,b": 1}), "groups[0].resources", "letters, digits"),
+        (group(resources={"a": 0.5}), "groups[0].resources.a", "whole number"),
+        (group(resources={"a": True}), "groups[0].resources.a", "whole number"),
+        (group(resources={"GPU": 1}), "groups[0].resources.GPU", "gpus_per_node"),
+        (judges(resources={"a": 1}), "groups[1].resources", "no effect with ray: false"),
+        (judges({"group": "judge"}), "services[0].group", "Did you mean 'judges'?"),
+        (judges({"gpus": 3}, {"name": "k", "gpus": 2}), "services[1].gpus", "has 1 of 4 left"),
+        (judges({"gpus": 1, "group": None}), "services[0].gpus", "the head, in group train, has 0 of 0"),
+        (judges({"name": "a-b"}, {"name": "a_b", "group": None}), "services[1].name", "_A_B_HOSTS"),
         ({"workdir": "/a\nb"}, "workdir", "control character"),
         ({"log_dir": "$SCRATCH/logs"}, "log_dir", "no variable"),
         ({"container": {"image": "x", "mounts": ["/a:/a,/b:/b"]}}, "container.mounts", "comma"),
@@ -108,6 +130,11 @@ def test_memory_counts_as_slurm_does(written, mib):
 )
 def test_a_bad_value_is_named_with_its_remedy(changes, path, text):
     assert text in problems(**changes)[path]
+
+
+def test_the_job_with_judges_in_the_docs_is_the_example(tmp_path):
+    write_files(tmp_path)
+    assert read_job(tmp_path / "judged_job.yaml") == read_job(ROOT / "examples/slurm/judges/job.yaml")
 
 
 def test_all_problems_come_together_and_show_no_secret():

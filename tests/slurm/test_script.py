@@ -43,8 +43,12 @@ EVERYTHING = {
             "gpu_type": "h100",
             "cpus_per_node": 4,
             "memory": "99G",
-        }
+            "resources": {"rack": 1},
+            "resources_command": 'echo "{\\"$(hostname)\\": 1}" # it\'s',
+        },
+        {"name": "judges", "nodes": 2, "gpus_per_node": 8, "ray": False},
     ],
+    "services": [*LARGE["services"], {"name": "gen.rm", "group": "judges", "gpus": 8, "command": "x $Y"}],
     "sbatch_options": ["--comment=two words", "--requeue"],
     "container": {"image": "nvcr.io#nvidia/nemo-rl:v1", "options": ["--container-writable"]},
     "required_env": ["JUDGE_API_KEY"],
@@ -105,7 +109,7 @@ def test_752_nodes_are_one_step_a_group_and_two_components():
     assert gpu >= shared | {"--nodes=744", "--gres=gpu:4", "--partition=gpu"}
     assert cpu >= shared | {"--nodes=8", "--partition=cpu"}
     assert not any("gres" in option for option in cpu)
-    assert len(script.splitlines()) < 160
+    assert len(script.splitlines()) < 190
 
 
 def test_running_the_752_node_script_gives_each_node_to_exactly_one_step(tmp_path):

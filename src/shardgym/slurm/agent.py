@@ -5,8 +5,10 @@ It uses argparse and imports no Ray, so that it handles signals from its first m
 
 import argparse
 import contextlib
+import json
 import logging
 import os
+import re
 import resource
 import socket
 import sys
@@ -18,15 +20,20 @@ from shardgym.errors import ShardGymError
 from shardgym.process import tree
 from shardgym.process.scribe import Scribe
 from shardgym.process.spool import open_output
+from shardgym.slurm.gpus import DEVICE_VARIABLES, device_variable
 from shardgym.slurm.job import OPEN_FILES
 from shardgym.slurm.meeting import MeetingPlace, by_group
 from shardgym.slurm.network import own_address
 from shardgym.slurm.ray_node import NodeSettings, RayNode
+from shardgym.slurm.resources import ask_resources
 from shardgym.slurm.supervising import StopRequest, run
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
+_REPORT_SECONDS = 10.0
+# An MPI library would take itself for a rank of whatever set these. Paths and Open MPI's settings are the user's.
+_MPI_VARIABLE = re.compile(r"(?!OMPI_MCA_|.*(HOME|ROOT|DIR)$)(PMI|PMIX|MPI|OMPI)_")
 
 
 class Agent:
@@ -37,22 +44,40 @@ class Agent:
         self._started = time.monotonic()
 
     def service(self, until: contextlib.ExitStack) -> int:
-        output = None
-        if self._options.log:  # Older scripts have srun write the log.
-            source, output = open_output()
-            until.callback(Scribe(source, os.path.abspath(self._options.log), logger.warning).close)
-        code = run(["bash", "-c", self._options.shell], os.environ, self._stop, output=output)
+        options, output = self._options, None
+        log = options.log_folder / f"{self.name}.log" if options.log_folder else options.log
+        if options.hosts:
+            hosts = dict(zip(options.node_names.split(","), options.hosts.split(","), strict=True))
+            os.environ["SHARDGYM_SERVICE_HOST"] = hosts[self.name]
+        with contextlib.ExitStack() as logging_until:
+            if log:  # Older scripts have srun write the log.
+                source, output = open_output()
+                logging_until.callback(Scribe(source, os.path.abspath(log), logger.warning).close)
+            code = run(["bash", "-c", options.shell], os.environ, self._stop, stdout=output, stderr=output)
+            tree.kill_children()
+        if code and options.log_folder and not self._stop.made:
+            self._report_failure(log, code)
+            return code
         return 0 if self._stop.made else code
+
+    def _report_failure(self, log: Path, code: int) -> None:
+        """Once this task has failed, Slurm kills the service on all nodes. The script would stop it gently."""
+        logger.error("%s ended with exit code %d.", log.parent.name, code)
+        MeetingPlace(log.parents[1]).report_failed_service(str(log))
+        deadline = time.monotonic() + _REPORT_SECONDS
+        while not self._stop.made and time.monotonic() < deadline:
+            self._stop.sleep(_POLL_SECONDS)
 
     def worker(self, until: contextlib.ExitStack) -> int:
         place = MeetingPlace(self._options.logs)
+        resources = self._resources()
         while (address := place.address()) is None:
             if self._stop.made:
                 return 0
             if self._late():
                 raise ShardGymError(f"Ray's head did not start within {self._limit}.")
             self._stop.sleep(5 * _POLL_SECONDS)
-        node = self._start_ray(address.rpartition(":")[0], address, 0, until)
+        node = self._start_ray(address.rpartition(":")[0], address, 0, resources, until)
         while not self._stop.made:
             self._check(node)
             self._stop.sleep(_POLL_SECONDS)
@@ -61,7 +86,7 @@ class Agent:
     def head(self, until: contextlib.ExitStack) -> int:
         place = MeetingPlace(self._options.logs)
         expected = place.expected()
-        node = self._start_ray(self._options.peer, None, len(expected), until)
+        node = self._start_ray(self._options.peer, None, len(expected), self._resources(), until)
         code = 1
         try:
             address = self._gather(node, place, expected)
@@ -79,7 +104,18 @@ class Agent:
             if code:
                 node.save_logs(self._options.logs / f"ray-{self.name}")
 
-    def _start_ray(self, peer: str, head: str | None, expected: int, until: contextlib.ExitStack) -> RayNode:
+    def _resources(self) -> dict[str, int]:
+        command, seconds = self._options.resources_command, self._options.join_timeout / 2
+        return {**self._options.resources, **(ask_resources(command, seconds, self._stop) if command else {})}
+
+    def _start_ray(
+        self,
+        peer: str,
+        head: str | None,
+        expected: int,
+        resources: dict[str, int],
+        until: contextlib.ExitStack,
+    ) -> RayNode:
         options = self._options
         low, high = map(int, options.ports.split("-"))
         settings = NodeSettings(
@@ -90,6 +126,7 @@ class Agent:
             memory_mib=options.memory_mib,
             ports=range(low, high + 1),
             shared_host=options.shared_host,
+            resources=resources,
         )
         return RayNode(settings, own_address(peer, options.interface), head, expected, until)
 
@@ -136,18 +173,23 @@ class Agent:
         return f"join_timeout ({self._options.join_timeout:g} s)"
 
 
-def _prepare_process() -> None:
+def _prepare_process(gpus: range | None) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
-    # An MPI library in a Ray worker would take itself for a task of this step.
-    for name in list(os.environ):
-        if name.startswith(("PMI", "MPI")) and not name.endswith(("HOME", "ROOT", "DIR")):
-            del os.environ[name]
+    devices = device_variable(os.environ, gpus)
+    # The script has unset RAY_ADDRESS, but a container's image may have its own.
+    for name in [*filter(_MPI_VARIABLE.match, os.environ), *DEVICE_VARIABLES, "RAY_ADDRESS"]:
+        os.environ.pop(name, None)
+    os.environ.update(devices)
     # A driver must run the very Python and Ray that the nodes run.
     programs = os.path.dirname(sys.executable)
     if sys.prefix != sys.base_prefix or programs not in os.get_exec_path():
         os.environ["PATH"] = os.pathsep.join([programs, *os.get_exec_path()])
     tree.adopt_orphans()
+
+
+def _share(text: str) -> range:
+    return range(*map(int, text.split(":")))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -156,7 +198,12 @@ def _parser() -> argparse.ArgumentParser:
     service = roles.add_parser("service")
     service.add_argument("--shell", required=True)
     service.add_argument("--log")
+    service.add_argument("--log-folder", type=Path, help="in the job's folder, for a log from each node")
+    service.add_argument("--node-names")
+    service.add_argument("--hosts", help="the address of each of those nodes")
     head, worker = roles.add_parser("head"), roles.add_parser("worker")
+    for role in (service, head, worker):
+        role.add_argument("--gpu-share", type=_share, help="START:STOP among the step's GPUs")
     for role in (head, worker):
         role.add_argument("--logs", type=Path, required=True)
         role.add_argument("--join-timeout", type=float, required=True)
@@ -167,6 +214,8 @@ def _parser() -> argparse.ArgumentParser:
         role.add_argument("--memory-mib", type=int)
         role.add_argument("--interface")
         role.add_argument("--shared-host", action="store_true")
+        role.add_argument("--resources", type=json.loads, default={})
+        role.add_argument("--resources-command")
     head.add_argument("--peer", required=True)
     head.add_argument("command", nargs="+")
     return parser
@@ -176,10 +225,10 @@ def main() -> int:
     options = _parser().parse_args()
     agent = Agent(options)
     logging.basicConfig(level=logging.INFO, format=f"shardgym on {agent.name}: %(message)s")
-    _prepare_process()
     with contextlib.ExitStack() as until:
         until.callback(tree.kill_children)
         try:
+            _prepare_process(options.gpu_share)
             return int(getattr(agent, options.role)(until))
         except (ShardGymError, OSError) as error:
             hint = full_disk_hint(str(error)) if isinstance(error, OSError) else ""

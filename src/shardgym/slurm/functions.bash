@@ -9,7 +9,8 @@ require_env() {
 # The least of a list such as 96(x2),64. It is the allocation's: a node's CPUTot counts reserved cores too.
 fewest() { tr , '\n' <<<"$1" | sed 's/(.*//' | sort -n | sed -n 1p; }
 
-address_of() { scontrol show node "$1" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p'; }
+# Of one node, or of a list with commas.
+address_of() { scontrol show node "$1" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p' | paste -sd,; }
 
 # add_group NAME NODE...: the head waits for these nodes.
 add_group() { printf '%s\n' "${@:2}" | sed "s/^/$1 /" >>"$logs/run/nodes"; }
@@ -30,10 +31,19 @@ step() {
 
 running() { kill -0 "${steps[$1]}" 2>/dev/null; }
 
+show_log() {
+  say "the end of $1:"
+  tail -n 20 "$1" >&2 || true
+}
+
 # Wait for the command. The job cannot go on without a whole group, or after a service has failed.
 watch_steps() {
   local name code
   while running head; do
+    if [[ -L $logs/run/failed-service ]]; then
+      show_log "$(readlink "$logs/run/failed-service")"
+      return 1
+    fi
     for name in "${!steps[@]}"; do
       if [[ $name == head ]] || running "$name"; then continue; fi
       code=0
@@ -42,8 +52,7 @@ watch_steps() {
       say "step $name ended with exit code $code while the job was running."
       if [[ $name == service-* ]]; then
         ((code)) || continue
-        say "the end of $logs/$name.log:"
-        tail -n 20 "$logs/$name.log" >&2 || true
+        if [[ -d $logs/$name ]]; then say "its logs are in $logs/$name."; else show_log "$logs/$name.log"; fi
       fi
       return 1
     done

@@ -32,6 +32,11 @@ class MeetingPlace:
         with contextlib.suppress(OSError):
             (self._folder / f"{node}{_FAILED}").touch()
 
+    def report_failed_service(self, log: str) -> None:
+        """Tells the batch script which log to show. The first report stands."""
+        with contextlib.suppress(OSError):
+            (self._folder / "failed-service").symlink_to(log)
+
     def failed(self) -> set[str]:
         return {name.removesuffix(_FAILED) for name in os.listdir(self._folder) if name.endswith(_FAILED)}
 

@@ -18,7 +18,7 @@ from shardgym.config.fields import did_you_mean
 from shardgym.config.parsing import missing_variables
 from shardgym.errors import ShardConfigError
 from shardgym.redaction import find_secrets, redact
-from shardgym.slurm.job import OPEN_FILES, Job, slurm_size
+from shardgym.slurm.job import OPEN_FILES, Job, SlurmGroup, slurm_size
 
 _GYM_PORTS = range(5000, 6000)
 # Ray warns below this.
@@ -56,7 +56,8 @@ def check_launch(
             "command": _command(job, command),
             "required_env": _variables(job),
             "secrets": _secrets(job, command),
-            "head_memory": _head_memory(job),
+            "head_memory": _service_memory(job, job.groups[0]),
+            "groups": _groups(job),
             "ray_ports": _ray_ports(job),
             "open_files": _open_files(),
         }
@@ -72,7 +73,7 @@ def check_launch(
         ]
         others = [name for name in skip if name not in ours]
         if config:
-            config.nodes, config.ray_ports = _node_groups(job), {"Ray in this job": job.ray_ports}
+            config.nodes, config.ray_ports = list(_node_groups(job)), {"Ray in this job": job.ray_ports}
             if job.container:
                 config.mounts = {mount.split(":")[1]: mount.split(":")[0] for mount in job.container.mounts}
             results += [result for result in check_job(config, others).checks if result.name not in ours]
@@ -84,18 +85,18 @@ def check_launch(
     return Checked(job, config, Report(tuple(results)))
 
 
-def _node_groups(job: Job) -> list[NodeGroup]:
-    return [
-        NodeGroup(
-            group.name,
-            group.nodes,
-            group.shape.cpus,
-            group.shape.gpus,
-            group.shape.memory_mib and group.shape.memory_mib * 2**20,
-            {GROUP_LABEL: group.name},
-        )
-        for group in job.groups
-    ]
+def _node_groups(job: Job) -> Iterator[NodeGroup]:
+    """What Ray will offer. The head stands apart if its own services take GPUs."""
+    for group in job.ray_groups:
+        first, other = (job.left_for_ray(group, first_node=is_first) for is_first in (True, False))
+        apart = int(first.gpus != other.gpus)
+        for name, count, shape in [
+            (f"{group.name}-head", apart, first),
+            (group.name, group.nodes - apart, other),
+        ]:
+            if count:
+                memory = shape.memory_mib and max(shape.memory_mib, 0) * 2**20
+                yield NodeGroup(name, count, shape.cpus, shape.gpus, memory, {GROUP_LABEL: group.name})
 
 
 def _workdir(job: Job, submitting: bool) -> Iterator[Finding]:
@@ -130,6 +131,9 @@ def _secrets(job: Job, command: Sequence[str]) -> Iterator[Finding]:
     """Slurm stores the script, and everyone on a node can read a command line."""
     texts = {"the command": " ".join(command)}
     texts |= {f"the command of service {service.name}": service.command for service in job.services}
+    texts |= {
+        f"the resources_command of group {each.name}": each.resources_command or "" for each in job.groups
+    }
     texts["sbatch_options"] = " ".join(" ".join(group.shape.sbatch_options) for group in job.groups)
     texts["container"] = " ".join([job.container.image, *job.container.options]) if job.container else ""
     keys = [
@@ -150,21 +154,36 @@ def _secrets(job: Job, command: Sequence[str]) -> Iterator[Finding]:
     yield passed("none is in the script")
 
 
-def _head_memory(job: Job) -> Iterator[Finding]:
-    head, taken = job.groups[0], slurm_size(job.service_memory_mib)
-    if head.shape.memory_mib and job.service_memory_mib >= head.shape.memory_mib:
+def _service_memory(job: Job, group: SlurmGroup) -> Iterator[Finding]:
+    mib = sum(service.memory_mib for service in job.services_on(group, first_node=True))
+    taken = f"the services take {slurm_size(mib)}{' (16G each unless given)' * group.ray}"
+    node = (
+        f"the head node, in group {group.name},"
+        if group is job.groups[0]
+        else f"a node of group {group.name}"
+    )
+    if group.shape.memory_mib and mib + group.ray > group.shape.memory_mib:
         yield fatal(
-            f"the services take {taken} (16G each unless given), and the head node, in group {head.name}, "
-            f"has {slurm_size(head.shape.memory_mib)} for them and Ray.",
+            f"{taken}, and {node} has {slurm_size(group.shape.memory_mib)} for them{' and Ray' * group.ray}.",
             "Lower their memory, or raise the group's.",
         )
-    elif job.services and head.shape.cpus and not head.shape.memory_mib:
+    elif mib and group.shape.cpus and not group.shape.memory_mib:
         yield warn(
-            f"the services take {taken} (16G each unless given), and group {head.name} shares its nodes "
+            f"{taken}, and group {group.name} shares its nodes "
             "and gets the site's default memory. If a service asks for more, Slurm refuses its step.",
             "Give the group a memory.",
         )
-    yield passed(f"the services take {taken}" if job.services else "no service takes any")
+    elif group is job.groups[0]:
+        yield passed(f"the services take {slurm_size(mib)}" if mib else "no service takes any")
+
+
+def _groups(job: Job) -> Iterator[Finding]:
+    for group in job.groups[1:]:
+        yield from _service_memory(job, group)
+        if not group.ray and not job.services_on(group, first_node=True):
+            yield warn(f"nothing runs on group {group.name}.", "Name it as a service's group, or remove it.")
+    in_ray, in_all = (sum(group.nodes for group in groups) for groups in (job.ray_groups, job.groups))
+    yield passed(f"{in_ray} of {in_all} nodes run Ray")
 
 
 def _ray_ports(job: Job) -> Iterator[Finding]:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import sys
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ _FEWEST_PORTS = 20
 _OBJECT_STORE_SHARE = 0.3
 _KEPT_LOGS = ("gcs_server.*", "raylet.*", "*agent*.log")
 _KEPT_BYTES = 2**20
+# By these, Open MPI and others would take each of Ray's workers for the one task of this step.
+_STEP_VARIABLE = re.compile(r"SLURM_(STEP.*|PROCID|LOCALID|NODEID|GTIDS|NTASKS.*|NPROCS|TASK.*)")
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class NodeSettings:
     memory_mib: int | None
     ports: range
     shared_host: bool
+    resources: dict[str, int]
 
 
 class RayNode:
@@ -61,6 +65,7 @@ class RayNode:
             "labels": settings.labels,
             "num_cpus": settings.cpus,
             "num_gpus": settings.gpus,
+            "resources": settings.resources,
             "temp_dir": str(self._folder),
             **_ports(settings, ip, until),
         }
@@ -76,7 +81,7 @@ class RayNode:
             self.env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         self._child = spawn(
             module_command(sys.executable, "shardgym.cluster.embedded.slurm_node", self._folder, expected),
-            env=self.env,
+            env={name: value for name, value in self.env.items() if not _STEP_VARIABLE.fullmatch(name)},
             log=self._folder / "node.log",
         )
         until.callback(self._child.wait, 10)

@@ -1,13 +1,16 @@
-"""The batch script of a job: one step for each service, one for the head, and one for each group."""
+"""The batch script of a job: one step for each service, one for the head, and one for each group in Ray."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 
 from shardgym.cluster.embedded.slurm_node import GROUP_LABEL
-from shardgym.slurm.job import OPEN_FILES, Job, Service, SlurmGroup, slurm_size
+from shardgym.slurm.gpus import DEVICE_VARIABLES
+from shardgym.slurm.job import OPEN_FILES, Container, Job, Service, SlurmGroup, slurm_size
 from shardgym.slurm.quoting import directive, quote
 
 _WIDTH = 110
+_CONTAINER_ENV = "--container-env="
 
 
 def render(job: Job, command: Sequence[str]) -> str:
@@ -18,9 +21,10 @@ def render(job: Job, command: Sequence[str]) -> str:
         [resources.files(__package__).joinpath("functions.bash").read_text("utf-8").strip()],
         _set_up(job),
         _allocation(job),
+        *([_container_variables(job, job.container)] if job.container else []),
         *(_service_step(job, service) for service in job.services),
         _head_step(job),
-        *(_group_step(job, group) for group in job.groups if _workers(job, group)),
+        *(_group_step(job, group) for group in job.ray_groups if _workers(job, group)),
         ["watch_steps"],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
@@ -73,7 +77,7 @@ def _settings(job: Job, command: Sequence[str]) -> Iterator[str]:
             f"--container-image={quote(job.container.image)}",
             f"--container-mounts={quote(','.join(job.container.mounts))}",
             '--container-workdir="$workdir"',
-            *map(quote, job.container.options),
+            *(quote(option) for option in job.container.options if not option.startswith(_CONTAINER_ENV)),
         ]
     yield _array("every_step", every_step)
 
@@ -91,6 +95,9 @@ def _set_up(job: Job) -> Iterator[str]:
     raise_limit = f'ulimit -Sn {OPEN_FILES} 2>/dev/null || ulimit -Sn "$(ulimit -Hn)"'
     yield f"(($(ulimit -Sn) >= {OPEN_FILES})) || {raise_limit}"
     yield "unset RAY_ADDRESS"
+    if job.groups[0].shape.gpus:
+        yield "# These are this node's, and a node without GPUs would inherit them. Slurm gives each step its own."
+        yield _command(["unset", *DEVICE_VARIABLES])
     yield "# The token travels in the environment only."
     yield "RAY_AUTH_TOKEN=${RAY_AUTH_TOKEN:-$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')}"
     yield 'export RAY_AUTH_TOKEN RAY_AUTH_MODE=token SHARDGYM_LOG_DIR="$logs"'
@@ -98,25 +105,60 @@ def _set_up(job: Job) -> Iterator[str]:
 
 def _allocation(job: Job) -> Iterator[str]:
     yield "# What Slurm has allocated."
-    for position, groups in enumerate(job.components):
+    for position in range(len(job.components)):
         suffix = f"_HET_GROUP_{position}" if job.components[1:] else ""
         yield f'mapfile -t nodes{position} < <(scontrol show hostnames "$SLURM_JOB_NODELIST{suffix}")'
         yield f'cpus{position}=$(fewest "$SLURM_JOB_CPUS_PER_NODE{suffix}")'
-        for group in groups:
-            yield f"add_group {quote(group.name)} {_nodes(job, group, group.nodes)}"
+    for group in job.ray_groups:
+        yield f"add_group {quote(group.name)} {_nodes(job, group, group.nodes)}"
     yield "head=${nodes0[0]}"
     yield 'SHARDGYM_HEAD_HOST=$(address_of "$head")'
     yield "export SHARDGYM_HEAD_HOST"
     yield "# Ray's head listens on the address by which it reaches this node."
-    yield f'peer=$(address_of "${{nodes{len(job.components) - 1}[-1]}}")'
+    last = max(reversed(job.ray_groups), key=lambda group: _component(job, group))
+    yield f"peer=$(address_of {_nodes(job, last, 1)})"
+    for service in job.services:
+        hosts = f"$(address_of {_node_list(job, service)})" if service.group else "$SHARDGYM_HEAD_HOST"
+        yield f"{service.hosts_variable}={hosts}"
+        yield f"export {service.hosts_variable}"
+
+
+def _container_variables(job: Job, container: Container) -> Iterator[str]:
+    """In one option: pyxis ignores PYXIS_CONTAINER_ENV beside it, and srun may pass on only the last."""
+    asked = [option for option in container.options if option.startswith(_CONTAINER_ENV)]
+    names = [name for option in asked for name in option.removeprefix(_CONTAINER_ENV).split(",") if name]
+    yield "# The image's value of a variable beats the job's, but for these."
+    yield _array(
+        "kept",
+        [
+            *map(quote, dict.fromkeys([*job.required_env, *names, *DEVICE_VARIABLES])),
+            *('"${!RAY_@}"', '"${!SHARDGYM_@}"', '${PYXIS_CONTAINER_ENV:+"$PYXIS_CONTAINER_ENV"}'),
+        ],
+    )
+    yield f'every_step+=({_CONTAINER_ENV}"$(commas "${{kept[@]}}")")'
 
 
 def _service_step(job: Job, service: Service) -> Iterator[str]:
-    yield f"# Service {service.name}. With no --gres and --mem, it would take all of the head node's."
-    name = f"service-{service.name}"
+    name, group = f"service-{service.name}", job.group_of(service)
+    if service.group:
+        yield f"# Service {service.name}, on each node of group {group.name}. It fails if any of them does."
+        where = [
+            *_on_group(job, group, group.nodes),
+            _cpus(job, group),
+            "--no-kill=off",
+            "--kill-on-bad-exit=1",
+        ]
+        log = f'--log-folder="$logs/{name}"'
+    else:
+        yield f"# Service {service.name}. With no --gres and --mem, it would take all of the head node's."
+        where, log = _on_head(job), f'--log="$logs/{name}.log"'
+    # Slurm gives all steps that overlap the same GPUs. So each asks for all, and shows only its share.
+    gres = group.shape.gres if service.gpus else "none"
     yield _command(
-        ["step", name, *_on_head(job), "--gres=none", f"--mem={slurm_size(service.memory_mib)}"],
-        ['"${agent[@]}"', "service", f'--log="$logs/{name}.log"', quote(f"--shell={service.command}")],
+        ["step", name, *where, f"--gres={gres}", f"--mem={slurm_size(service.memory_mib)}"],
+        ['"${agent[@]}"', "service", log, *_gpu_share(group, job.gpus_of(service))],
+        [f"--node-names={_node_list(job, service)}", f'--hosts="${service.hosts_variable}"'],
+        [quote(f"--shell={service.command}")],
     )
 
 
@@ -125,7 +167,7 @@ def _head_step(job: Job) -> Iterator[str]:
     yield "# Ray's head, and then the command. The + keeps srun from reading an argument such as ':'."
     yield _command(
         ["step", "head", *_on_head(job), *_resources(job, group)],
-        ['"${agent[@]}"', "head", *_ray_node(job, group, job.service_memory_mib)],
+        ['"${agent[@]}"', "head", *_ray_node(job, group, on_head=True)],
         ['--peer="$peer"', '"${command[@]/#/+}"'],
     )
 
@@ -133,11 +175,10 @@ def _head_step(job: Job) -> Iterator[str]:
 def _group_step(job: Job, group: SlurmGroup) -> Iterator[str]:
     count = _workers(job, group)
     yield f"# Ray on {'the rest of ' if count < group.nodes else ''}group {group.name}."
-    where = [*_het_group(job, group), f"--nodes={count}", f"--ntasks={count}"]
     yield _command(
-        ["step", f"group-{group.name}", *where, f'--nodelist="$(commas {_nodes(job, group, count)})"'],
+        ["step", f"group-{group.name}", *_on_group(job, group, count)],
         _resources(job, group),
-        ['"${agent[@]}"', "worker", *_ray_node(job, group, 0)],
+        ['"${agent[@]}"', "worker", *_ray_node(job, group, on_head=False)],
     )
 
 
@@ -165,14 +206,36 @@ def _on_head(job: Job) -> list[str]:
     return [*_het_group(job, job.groups[0]), "--nodes=1", "--ntasks=1", '--nodelist="$head"']
 
 
+def _on_group(job: Job, group: SlurmGroup, count: int) -> list[str]:
+    nodes = f'--nodelist="$(commas {_nodes(job, group, count)})"'
+    return [*_het_group(job, group), f"--nodes={count}", f"--ntasks={count}", nodes]
+
+
+def _node_list(job: Job, service: Service) -> str:
+    group = job.group_of(service)
+    return f'"$(commas {_nodes(job, group, group.nodes)})"' if service.group else '"$head"'
+
+
+def _cpus(job: Job, group: SlurmGroup) -> str:
+    return f'--cpus-per-task="$cpus{_component(job, group)}"'
+
+
+def _gpu_share(group: SlurmGroup, share: range) -> list[str]:
+    return [f"--gpu-share={share.start}:{share.stop}"] if group.shape.gpus else []
+
+
 def _resources(job: Job, group: SlurmGroup) -> list[str]:
-    return [f'--cpus-per-task="$cpus{_component(job, group)}"', f"--gres={group.shape.gres}", "--mem=0"]
+    return [_cpus(job, group), f"--gres={group.shape.gres}", "--mem=0"]
 
 
-def _ray_node(job: Job, group: SlurmGroup, reserved_mib: int) -> list[str]:
+def _ray_node(job: Job, group: SlurmGroup, *, on_head: bool) -> list[str]:
+    left = job.left_for_ray(group, first_node=on_head)
     words = ['"${ray[@]}"', f"--label={GROUP_LABEL}={group.name}"]
-    words += [f'--num-cpus="$cpus{_component(job, group)}"', f"--num-gpus={group.shape.gpus}"]
-    words += [f"--memory-mib={group.shape.memory_mib - reserved_mib}"] if group.shape.memory_mib else []
+    words += [f'--num-cpus="$cpus{_component(job, group)}"', f"--num-gpus={left.gpus}"]
+    words += _gpu_share(group, range(left.gpus))
+    words += [f"--memory-mib={left.memory_mib}"] if group.shape.memory_mib else []
+    words += [quote(f"--resources={json.dumps(dict(group.resources))}")] if group.resources else []
+    words += [quote(f"--resources-command={group.resources_command}")] if group.resources_command else []
     return words + (["--shared-host"] if group.shape.cpus else [])
 
 

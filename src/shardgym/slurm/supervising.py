@@ -42,7 +42,8 @@ def run(
     env: Mapping[str, str],
     stop: StopRequest,
     check: Callable[[], None] = lambda: None,
-    output: int | None = None,
+    stdout: int | None = None,
+    stderr: int | None = None,
 ) -> int:
     """The command's exit code, as a shell gives it. It is stopped on request, or when `check` raises.
 
@@ -54,8 +55,8 @@ def run(
             command,
             env=env,
             stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
+            stdout=stdout,
+            stderr=stderr,
             preexec_fn=tree.die_with_parent,
         )
     except OSError as error:
