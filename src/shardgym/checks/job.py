@@ -22,7 +22,7 @@ from shardgym.redaction import find_secrets
 if TYPE_CHECKING:
     from shardgym.backends.base import Catalog
     from shardgym.backends.nemo_gym.offline import Resolved
-    from shardgym.checks.trainer.run_env import RunEnv
+    from shardgym.checks.trainer.sourcing import RunEnv
 
 DataLike: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 DefaultsLike: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]

@@ -21,7 +21,7 @@ _COLOURS = {"✓": 32, "⚠ WARN": 33, "✗ FATAL": 31, "- skipped": 2}
 
 
 def check(
-    config: Path,
+    config: Path | None = None,
     /,
     *overrides: str,
     defaults: Annotated[
@@ -39,7 +39,7 @@ def check(
     Parameters
     ----------
     config
-        A recipe, or a trainer's run.env.
+        A recipe, or a trainer's run.env. Required.
     overrides
         Hydra overrides, such as ++env.nemo_gym.spinup_timeout=4200. For a run.env, KEY=VALUE.
     defaults
@@ -60,9 +60,12 @@ def check(
     from shardgym.checks.job import load_job
     from shardgym.checks.running import check_job
 
-    # `--defaults` takes every word up to the next flag, and so the overrides that follow its files.
+    # `--defaults` takes every word up to the next flag, and so a run file and overrides that follow its own.
     late = [word for word in defaults if re.match(r"\+*\w+=", word) and not os.path.exists(word)]
-    job = load_job(config, [*overrides, *late], [word for word in defaults if word not in late])
+    templates = [word for word in defaults if word not in late]
+    if config is None and len(templates) < 2:
+        raise ShardConfigError("Name the file to check: shardgym check FILE [--defaults TEMPLATE...].")
+    job = load_job(config or templates.pop(), [*overrides, *late], templates)
     job.data, job.route, job.nodes = data, route, nodes
     # What a user's check prints must not end up in the report.
     with contextlib.redirect_stdout(sys.stderr):

@@ -194,12 +194,69 @@ def test_with_no_list_the_files_are_read_as_given_and_the_first_default_holds(ru
     assert troubles(sg.preflight(path, defaults=[mine, *IN_ORDER])) == {"generation_tp": "fatal"}
 
 
-def test_a_plain_assignment_in_a_template_wins_as_it_would_at_launch_and_is_named(run_file, write):
-    mine = write("mine.env", "SP_SIZE=3\nFLAGS=$FLAGS,b")
-    report = sg.preflight(run_file("FLAGS=a"), defaults=[FOLDER, mine])
+def test_a_plain_assignment_in_a_listed_template_wins_as_it_would_at_launch_and_is_named(run_file, write):
+    write(f"{FOLDER}/mine.env", "SP_SIZE=3\nFLAGS=$FLAGS,b")
+    report = sg.preflight(run_file("FLAGS=a", f"{LIST}TEMPLATE_MODULES+=(mine.env)"), defaults=FOLDER)
     assert troubles(report) == {"run_env": "warn", "sequence_parallel": "fatal"}
     (found,) = report["run_env"].findings
     assert "mine.env:1: SP_SIZE overwrites the value from" in found.message
+
+
+@pytest.mark.parametrize(
+    ("listing", "templates"), [(LIST, [FOLDER]), ("", IN_ORDER), ("\ntrue && TEMPLATE_MODULES=(a)", IN_ORDER)]
+)
+def test_a_file_that_no_list_names_cannot_hide_a_fault_of_the_run_file(run_file, write, listing, templates):
+    mine = write("site.env", 'SP_SIZE=8\n[ -z "$NNODES" ] && NNODES=3\nLR_SCHEDULER=cosine')
+    report = sg.preflight(run_file("SP_SIZE=3 NNODES=4", listing), defaults=[mine, *templates])
+    assert troubles(report) == {"sequence_parallel": "fatal", "topology": "fatal", "lr_scheduler": "warn"}
+
+
+def test_the_run_file_and_its_templates_may_build_on_a_sites_own_file(run_file, write):
+    text = 'export MODELS="${MODELS:-$REPO_ROOT}" K8S_KUBECONFIG=kubeconfig\nGEN_TP=3'
+    more = 'unset K8S_KUBECONFIG; MODEL_PATH=$MODELS/Qwen3.6-27B; : "${GEN_TP:=1}"'
+    report = sg.preflight(run_file(more), defaults=[FOLDER, write("site.env", text)])
+    assert not troubles(report), str(report)
+    assert_finds(report, "generation_tp", "ok", r"GEN_TP \(1\)")
+    # The launcher reads a listed template too late for that.
+    assert_finds(sg.preflight(run_file("A=$GEN_TP"), defaults=FOLDER), "run_env", "warn", "GEN_TP is not set")
+
+
+def test_an_exported_value_is_not_blamed_on_the_template(run_file, monkeypatch):
+    monkeypatch.setenv("LR_SCHEDULER", "cosine")
+    report = sg.preflight(run_file(), defaults=FOLDER)
+    assert_finds(report, "lr_scheduler", "warn", "comes from the environment, over .*common.env:9")
+
+
+def test_a_templates_task_index_must_exist(run_file, write):
+    report = sg.preflight(run_file(), defaults=[FOLDER, write("site.env", ': "${VAL_INDEX:=/absent}"')])
+    assert_finds(report, "paths", "fatal", "VAL_INDEX comes from .*site.env:1")
+
+
+@pytest.mark.parametrize("pattern", ["*", "*/*.env"])
+def test_any_glob_over_the_templates_gives_the_verdict_of_their_folder(run_file, write, pattern):
+    write(f"{FOLDER}/README.md", "It's not shell.")
+    given = sorted(Path(FOLDER).glob(pattern))
+    sound = sg.preflight(run_file(), defaults=given)
+    assert troubles(sound) == {"run_env": "warn"} and len(sound["run_env"].findings) == 1
+    misspelt = sg.preflight(run_file("SCAFFOLD=ohsdkk"), defaults=given)
+    assert_finds(misspelt, "run_env", "fatal", "lists scaffold/ohsdkk.env, which .*scripts/templates lacks")
+
+
+def test_one_subfolder_is_read_and_the_rest_is_missed(run_file):
+    report = sg.preflight(run_file(), defaults=f"{FOLDER}/verl")
+    assert report.ok and report["generation_tp"].status == "ok"
+    assert_finds(report, "run_env", "skipped", "did not read backend/k8s.env, scaffold/ohsdk.env in")
+
+
+def test_the_command_takes_the_run_file_after_its_defaults_too(run_file, cli):
+    usual = cli("check", run_file(), "NNODES=4", "--defaults", FOLDER)
+    assert usual.code == 1 and "and 4 templates set" in usual.out
+    for defaults in ([FOLDER], IN_ORDER, [*IN_ORDER[:2], "--defaults", *IN_ORDER[2:]]):
+        done = cli("check", "--defaults", *defaults, run_file(), "NNODES=4")
+        assert (done.code, done.out) == (1, usual.out)
+    for words in ([], ["--defaults", FOLDER]):
+        done = cli("check", *words)
+        assert done.code == 2 and "Name the file to check" in done.err
 
 
 def test_an_evaluation_is_not_held_to_the_rules_of_training(write):
@@ -239,6 +296,7 @@ def test_the_command_takes_a_glob_and_then_overrides(run_file, cli):
         (LIST, "absent.env", "absent.env: no such file"),
         (LIST, f"{FOLDER}/verl/absent.env", "absent.env: no such file"),
         (LIST, "open.env", "open.env:2: "),
+        (LIST, "Qwen3.6-27B/config.json", "config.json: is no template"),
         ("", FOLDER, "is a folder, which needs a TEMPLATE_MODULES list"),
         (LIST + '[ -n "$X" ] && TEMPLATE_MODULES+=(x.env)', FOLDER, "only running it can tell"),
     ],

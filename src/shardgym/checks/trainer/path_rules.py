@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from shardgym.checks.job import Job
 from shardgym.checks.registry import register_check
 from shardgym.checks.report import Finding, fatal, passed, skipped, warn
-from shardgym.checks.trainer.run_env import Layer, as_switch
+from shardgym.checks.trainer.run_env import as_switch
 from shardgym.checks.trainer.settings import Settings
+from shardgym.checks.trainer.sourcing import Layer
 from shardgym.checks.trainer.templates import MODULES
 from shardgym.redaction import is_secret_name
 
-_PATH_NAME = re.compile(r"(^|_)(PATHS?|FILES?|DIR|ROOT|FOLDER|KUBECONFIG)$")
+_PATH_NAME = re.compile(r"(^|_)(PATHS?|FILES?|DIR|ROOT|FOLDER|KUBECONFIG)$|^(TRAIN|VAL)_INDEX$")
 _PATH_VALUE = re.compile(r"\.{0,2}/[^\s:]*")
 # Search lists, Python's import paths, and paths of another machine, of a sandbox or of a URL.
 _NOT_LOCAL = re.compile(
@@ -62,8 +63,7 @@ def _unknown_paths(job: Job) -> list[str]:
 def paths_exist(job: Job) -> Iterator[Finding]:
     found, run = _paths(job), Settings(job)
     for key, paths in found.items():
-        origin = run.origin(key)
-        source = f" {key} comes from {origin.where}." if origin.layer is Layer.TEMPLATE else ""
+        source = run.source(key)
         for path in paths:
             if os.path.exists(run.located(path)) or ("*" in path and next(glob.iglob(path), None)):
                 continue

@@ -11,7 +11,8 @@ from shardgym.checks.job import Job
 from shardgym.checks.registry import CheckFunction, register_check
 from shardgym.checks.report import CannotCheckError, Finding, MissingKeysError, fatal, passed, skipped, warn
 from shardgym.checks.trainer.model_card import ModelCard
-from shardgym.checks.trainer.run_env import Layer, Origin, RunEnv, as_switch
+from shardgym.checks.trainer.run_env import as_switch
+from shardgym.checks.trainer.sourcing import Layer, Origin, RunEnv
 from shardgym.errors import ShardConfigError
 
 #: What Lego-RL's launcher reads, and what its manual and older run files say. Rules use the first.
@@ -28,7 +29,10 @@ SPELLINGS = {
 }
 ENGINES = ("veomni", "fsdp", "fsdp2", "megatron")
 _SWITCHES = ("ENABLE_ACTIVATION_OFFLOAD", "HARBOR_K8S_INLINE_BUILD")
-_OF_TRAINING = ("MODEL_ENGINE", "TRAINING_MODE", "N_NODES_TRAIN", "TRAIN_FILES", "VAL_FILES", "VAL_INDEX")
+_OF_TRAINING = (
+    *("MODEL_ENGINE", "TRAINING_MODE", "N_NODES_TRAIN", "N_NODES_ROLLOUT", "SP_SIZE", "LR_SCHEDULER"),
+    *("TRAIN_FILES", "VAL_FILES", "VAL_INDEX", "ROLLOUT_IS", "FUSED_KERNELS", "ENABLE_ACTIVATION_OFFLOAD"),
+)
 _OF_SERVING = ("DATASET_PATH", "DATASET_NAME", "INDEX_FILE", "INSTANCES_FILE", "OUTPUT_INDEX")
 
 
@@ -54,6 +58,11 @@ class Settings:
 
     def origin(self, name: str) -> Origin:
         return self.run_env.origins.get(name, Origin(Layer.RUN_FILE, str(self.run_env.path)))
+
+    def source(self, name: str) -> str:
+        """A sentence to append, as the user would look in vain in the run file for a template's value."""
+        origin = self.origin(name)
+        return f" {name} comes from {origin.where}." if origin.layer is Layer.TEMPLATE else ""
 
     def name(self, key: str) -> str:
         """The key as this job spells it."""
@@ -166,16 +175,11 @@ def _readings(job: Job) -> Iterator[Settings]:
 
 
 def _with_origins(found: Finding, settings: Settings, keys: Sequence[str]) -> Finding:
-    """The user would look in vain in the run file for a value that a template gave."""
+    if found.level not in ("fatal", "warn"):
+        return found
     names = [settings.name(key) for key in keys if settings.has(key)]
-    notes = [
-        f" {name} comes from {settings.origin(name).where}."
-        for name in names
-        if settings.origin(name).layer is Layer.TEMPLATE and re.search(rf"\b{name}\b", found.message)
-    ]
-    return (
-        replace(found, message=found.message + "".join(notes)) if found.level in ("fatal", "warn") else found
-    )
+    notes = (settings.source(name) for name in names if re.search(rf"\b{name}\b", found.message))
+    return replace(found, message=found.message + "".join(notes))
 
 
 def doubly_spelt(job: Job) -> list[str]:
@@ -191,7 +195,7 @@ def compare_spellings(job: Job) -> Iterator[Finding]:
             yield skipped(f"cannot compare {first} with {second}. {unknown[0]}: {reason}.")
             continue
         one, other = (job.env[name].strip().lower() for name in names)
-        if one == other or (key in _SWITCHES and as_switch(one) is as_switch(other)):
+        if one == other or (key in _SWITCHES and as_switch(one) is as_switch(other) is not None):
             continue
         mine, theirs = (f"{name}={job.env[name]} ({settings.origin(name).where})" for name in names)
         if settings.origin(first).layer is settings.origin(second).layer:

@@ -30,7 +30,7 @@ def _memory_is_no_concern(run: Settings) -> bool:
 def window_fits(run: Settings) -> Iterator[Finding]:
     model, key = "MODEL_NAME" if run.has("MODEL_NAME") else "MODEL_PATH", run.train_nodes_key
     run.need(model, key, "MAX_PROMPT", "MAX_RESP")
-    run.text(model)
+    run.text(model)  # Skips the rule if only running the file could name the model.
     nodes, window = run.count(key), run.count("MAX_PROMPT") + run.count("MAX_RESP")
     if nodes == 1 and window >= _LONG_WINDOW_TOKENS:
         yield warn(
@@ -60,13 +60,14 @@ def _has_no_harbor_validation(run: Settings) -> bool:
 @rule("val_timeout", "SCAFFOLD", _VAL_TIMEOUT, unless=_has_no_harbor_validation)
 def validation_has_its_own_timeout(run: Settings) -> Iterator[Finding]:
     run.need("SCAFFOLD")
-    if not run.text(_VAL_TIMEOUT):
+    if run.has(_VAL_TIMEOUT):
+        yield passed(f"validation has its own timeout, {run.count(_VAL_TIMEOUT)} s")
+    else:
         yield warn(
             f"{_VAL_TIMEOUT} is not set under {run.said('SCAFFOLD')}, so validation is cut at the training "
             "timeout, and its long tasks go unscored.",
             f"Set it, such as to 4800.{run.unread_hint}",
         )
-    yield passed(f"validation has its own timeout, {run.text(_VAL_TIMEOUT)} s")
 
 
 @rule("rollout_is", "ROLLOUT_IS")

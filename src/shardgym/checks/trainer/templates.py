@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,9 +19,10 @@ _BY_MODEL = r'"?\$\(\s*model_is_moe\s*&&\s*echo\s+(\w+)\s*\|\|\s*echo\s+(\w+)\s*
 
 @dataclass
 class Templates:
-    """`complete` says that these are all that the launcher would read."""
+    """The launcher reads the `listed` files, and `complete` says that none of those is lacking."""
 
-    files: list[Path] = field(default_factory=list)
+    listed: list[Path] = field(default_factory=list)
+    unlisted: list[Path] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     complete: bool = False
 
@@ -41,32 +42,61 @@ def choose(run_file: str, listed: Sequence[str], given: Sequence[Path]) -> Templ
                 f"is a folder, which needs a {MODULES} list, and {run_file} {why}. Name the files.",
             )
         unread = [skipped(f"its {MODULES} were not read. Name those files after --defaults.")]
-        return Templates(files, unread if listed and not files else [])
+        return Templates([], files, unread if listed and not files else [])
 
-    chosen, absent, roots = Templates(), [], []
+    chosen, absent, roots = Templates(), [], set()
     for module in listed:
-        if named := next((file for file in files if _is_module(file, module)), None):
-            chosen.files.append(named)
-            roots += [] if os.path.isabs(module) else [_whole(named).parents[len(Path(module).parts) - 1]]
-        elif found := next((folder / module for folder in folders if os.path.isfile(folder / module)), None):
-            chosen.files.append(found)
-        else:
+        root, file = _find(module, files, folders)
+        if file is None:
             absent.append(module)
+        else:
+            chosen.listed.append(file)
+        if root is not None:
+            roots.add(root)
     rest = [file for file in files if not any(_is_module(file, module) for module in listed)]
     # A glob over the templates also takes in the engines and backends that this run did not pick.
-    unlisted = [file for file in rest if os.path.isfile(file) and set(roots) & set(_whole(file).parents)]
-    chosen.files += [file for file in rest if file not in unlisted]
+    unpicked = [file for file in rest if os.path.isfile(file) and roots & set(_whole(file).parents)]
+    chosen.unlisted = [file for file in rest if file not in unpicked]
     chosen.complete = not absent
-    if unlisted:
-        problem = f"{counted(len(unlisted), 'template')} left out, first {unlisted[0]}:"
-        chosen.findings.append(warn(problem, f"the launcher reads only those that {MODULES} lists."))
-    if absent and folders:
-        problem = f"{MODULES} lists {', '.join(absent)}, which {' or '.join(map(str, folders))} lacks."
-        chosen.findings.append(fatal(problem, "Correct the setting that picks it, or the folder."))
-    elif absent:
-        which = f"{', '.join(absent)} in" if given else f"the {counted(len(absent), 'file')} of"
-        chosen.findings.append(skipped(f"did not read {which} {MODULES}. Pass their folder as --defaults."))
+    if unpicked:
+        problem = f"{counted(len(unpicked), 'template')} left out, first {unpicked[0]}:"
+        reason = f"the launcher reads only those that {MODULES} lists. Name just their folder."
+        chosen.findings.append(warn(problem, reason))
+    chosen.findings += _absences(list(dict.fromkeys(absent)), sorted(roots), folders, bool(given))
     return chosen
+
+
+def _find(module: str, files: Sequence[Path], folders: Sequence[Path]) -> tuple[Path | None, Path | None]:
+    """A listed template's file. If a glob may have named it, also the folder that the list counts from."""
+    parts = Path(module).parts
+    for file in files:
+        if _is_module(file, module):
+            return None if os.path.isabs(module) else _whole(file).parents[len(parts) - 1], file
+    for folder in folders:
+        if os.path.isfile(folder / module):
+            return None, folder / module
+        if parts[:1] == (_whole(folder).name,) and os.path.isfile(file := folder.joinpath(*parts[1:])):
+            return _whole(folder).parent, file
+    return None, None
+
+
+def _absences(
+    absent: Sequence[str], roots: Sequence[Path], folders: Sequence[Path], has_defaults: bool
+) -> Iterator[Finding]:
+    """A template that was merely not named is skipped. One that does not exist stops the launcher."""
+
+    def may_exist(module: str) -> bool:
+        places = [root / module for root in roots]
+        if any(os.path.isdir(place.parent) for place in places):
+            return any(map(os.path.isfile, places))
+        return bool(roots) or not folders
+
+    if gone := [module for module in absent if not may_exist(module)]:
+        problem = f"{MODULES} lists {', '.join(gone)}, which {' or '.join(map(str, roots or folders))} lacks."
+        yield fatal(problem, "Correct the setting that picks it, or the folder.")
+    if unread := [module for module in absent if module not in gone]:
+        which = f"{', '.join(unread)} in" if has_defaults else f"the {counted(len(unread), 'file')} of"
+        yield skipped(f"did not read {which} {MODULES}. Pass their folder as --defaults.")
 
 
 def _whole(path: Path) -> Path:
