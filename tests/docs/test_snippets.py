@@ -193,6 +193,10 @@ def test_the_readiness_block_shows_the_defaults():
     assert shard.readiness == default.readiness and len(shard.readiness.services) == 2
 
 
+def test_gyms_key_extends_the_budget():
+    assert sg.parse_shard_plan(data("config-yaml-3")).spinup_timeout == 7200
+
+
 def test_inheritance(tmp_path):
     (tmp_path / "base.yaml").write_text("data: {seed: 1}\nsteps: 1")
     (jobs := tmp_path / "jobs").mkdir()

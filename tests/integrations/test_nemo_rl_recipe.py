@@ -102,8 +102,9 @@ def test_a_dry_run_needs_one_small_machine_and_no_service():
     cluster = FakeCluster([{"CPU": 1}])
     for name in "ab":
         cluster.host(name, agents=[name])
-    with sg.build_sharded_gym_actors(recipe.for_dry_run(plan), cluster=cluster) as gym:
+    with sg.build_sharded_gym_actors(plan, cluster=cluster) as gym:
         assert [status.name for status in gym.status()] == ["a/0", "b/0"]
+        assert gym.dry_run and cluster.is_empty()
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,8 @@ class Catalog:
     does so for a taskset. `refused` says why a hosted name cannot take rows. `servers` gives each server's
     type. `ray_users` are the servers that submit Ray tasks. `extra` is the backend's own.
     `agent_map` is Gym's setting of that name. `allowed_agents` has the kinds of agent that a verifier accepts,
-    if it says, and `pairings` each route's kind of agent and its own verifiers.
+    if it says, and `pairings` each route's kind of agent and its own verifiers. `start_limits` are the seconds
+    that its config allows for a start, by key. A replica with a `dry_run` serves nothing, and says there what it did.
     """
 
     agents: tuple[str, ...] = ()
@@ -38,6 +39,8 @@ class Catalog:
     agent_map: Mapping[str, str] = field(default_factory=dict)
     allowed_agents: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     pairings: Mapping[str, tuple[str, tuple[str, ...]]] = field(default_factory=dict)
+    start_limits: Mapping[str, float] = field(default_factory=dict)
+    dry_run: str = ""
 
 
 def agent_map_of(config: Mapping[str, Any]) -> dict[str, str]:

@@ -24,6 +24,10 @@ _COMMANDS = {
 }
 
 
+class DryRunDone(Exception):
+    """Ends a command with success, before it has sent a row."""
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit 0 is success, 1 a failed check or run, 2 bad usage or config."""
     app = cyclopts.App(
@@ -37,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(level=logging.WARNING, format="%(message)s")
     try:
         return int(app(list(sys.argv[1:] if argv is None else argv), exit_on_error=False) or 0)
+    except DryRunDone:
+        return 0
     except cyclopts.CycloptsError:
         return BAD_USAGE
     except ShardGymError as error:

@@ -11,6 +11,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from shardgym.cli.app import DryRunDone
+from shardgym.config.dry_run import for_dry_run
 from shardgym.config.parsing import parse_shard_plan
 from shardgym.config.plan import ShardPlan
 from shardgym.shards.build import build_sharded_gym_actors, with_policy
@@ -36,6 +38,13 @@ class Launch:
         return with_policy(parse_shard_plan(cfg), self.base_url or None, self.model_name)
 
     def start(self, plan: ShardPlan, console: Console) -> ShardSet:
+        """Under Gym's `dry_run` the command ends here, with success: the start has logged what it built."""
+        gym = self._build(for_dry_run(plan) or plan, console)
+        if gym.dry_run:
+            raise DryRunDone
+        return gym
+
+    def _build(self, plan: ShardPlan, console: Console) -> ShardSet:
         if self.address:
             os.environ["RAY_ADDRESS"] = self.address
         seen = {(s.name, n): ReplicaStatus(s.name, n) for s in plan.shards for n in range(s.replicas)}

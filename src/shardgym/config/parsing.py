@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from shardgym.config.backend_specs import DEFAULT_BACKEND
 from shardgym.config.block import find_block
+from shardgym.config.budget import DEFAULT_SPINUP_SECONDS, SERVERS_KEY, extended, gym_limits
 from shardgym.config.fields import Section, did_you_mean
 from shardgym.config.keys import SHARDING_KEYS
 from shardgym.config.overlays import claim_overlays, overlay_names
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     from shardgym.config.resources import CPUResourcesConfig
 
 ConfigLike: TypeAlias = Mapping[Any, Any] | str | os.PathLike[str] | ShardPlan
-
-DEFAULT_SPINUP_SECONDS = 1800.0
 
 
 def parse_shard_plan(cfg: ConfigLike) -> ShardPlan:
@@ -42,21 +41,27 @@ def draft_plan(cfg: object) -> tuple[ShardPlan, list[ConfigProblem]]:
     sharded = "shards" in block
     if sharded:
         shards = _sharded(block)
-        budget = _budget(block, shards)
+        budget = block.number("spinup_timeout", None)
     else:
         shards = [_unsharded(block)]
         budget = DEFAULT_SPINUP_SECONDS + (shards[0].readiness.timeout_seconds if shards[0].readiness else 0)
     plan = ShardPlan(
         shards=tuple(shards),
         placement_strategy=block.choice("placement_strategy", STRATEGIES, STRATEGIES[0]),
-        spinup_timeout=budget,
+        spinup_timeout=budget or DEFAULT_SPINUP_SECONDS,
         placement_timeout=block.number("placement_timeout", 180.0),
         allowed_duplicate_entries=block.texts("allowed_duplicate_entries"),
         required_env=block.texts("required_env"),
         cpu_pools=_cpu_pools(block.section("cpu_pools")),
         sharded=sharded,
         path=path,
+        spinup_is_set=sharded and budget is not None,
     )
+    for shard in shards:
+        plan = extended(plan, gym_limits(shard.config))
+    # A bad value is already noted, and comparing with its stand-in would mislead.
+    if sharded and (plan.spinup_is_set or "spinup_timeout" not in block):
+        _check_gates(block, shards, plan.spinup_timeout)
     if problems:
         secrets = find_secrets([values, dict(os.environ)])
         problems = [ConfigProblem(problem.path, redact(problem.message, secrets)) for problem in problems]
@@ -101,7 +106,8 @@ def _sharded(block: Section) -> list[ShardSpec]:
 def _unsharded(block: Section) -> ShardSpec:
     for key in SHARDING_KEYS:
         if key in block:
-            block.note(key, "only applies together with shards. Add shards, or remove this key.")
+            other = f"set {SERVERS_KEY} instead" if key == "spinup_timeout" else "remove this key"
+            block.note(key, f"only applies together with shards. Add shards, or {other}.")
     shard = {"name": DEFAULT_BACKEND, "actor_cpus": 1, "config_paths": block.values.get("config_paths")}
     if "config_paths" not in block:
         near = [key for key in block.values if key in block and did_you_mean(key, ("shards", "config_paths"))]
@@ -112,11 +118,7 @@ def _unsharded(block: Section) -> ShardSpec:
     return parse_shard(Section(shard, block.path, block.problems), [block])
 
 
-def _budget(block: Section, shards: list[ShardSpec]) -> float:
-    budget = block.number("spinup_timeout", None)
-    if budget is None and "spinup_timeout" in block:
-        return DEFAULT_SPINUP_SECONDS  # Already noted; comparing with a stand-in would mislead.
-    budget = budget or DEFAULT_SPINUP_SECONDS
+def _check_gates(block: Section, shards: list[ShardSpec], budget: float) -> None:
     gates = {shard.name: shard.readiness.timeout_seconds for shard in shards if shard.readiness}
     if late := {name: seconds for name, seconds in gates.items() if seconds > budget}:
         listing = ", ".join(f"shard {name!r} ({seconds:g} s)" for name, seconds in late.items())
@@ -125,7 +127,6 @@ def _budget(block: Section, shards: list[ShardSpec]) -> float:
             f"{budget:g} s is shorter than external_service_readiness.timeout_seconds of {listing}. "
             f"Raise it to at least {max(late.values()):g}, or lower that timeout.",
         )
-    return budget
 
 
 def _cpu_pools(section: Section) -> dict[str, "CPUResourcesConfig"]:

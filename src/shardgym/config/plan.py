@@ -98,6 +98,8 @@ class ShardPlan:
     cpu_pools: Mapping[str, "CPUResourcesConfig"]
     sharded: bool
     path: str
+    #: Whether the user gave `spinup_timeout`. If not, Gym's own limits may extend it.
+    spinup_is_set: bool = False
 
     def key(self, name: str) -> str:
         """The full path of a block key, as the user would write it in an override."""

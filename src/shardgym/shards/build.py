@@ -8,6 +8,7 @@ from typing import Any
 
 from shardgym.checks.startup import check_before_start
 from shardgym.cluster.protocol import Cluster, ClusterError
+from shardgym.config.dry_run import for_dry_run
 from shardgym.config.parsing import ConfigLike, parse_shard_plan
 from shardgym.config.plan import ShardPlan
 from shardgym.config.readiness import policy_urls
@@ -39,6 +40,7 @@ def build_sharded_gym_actors(
     `base_urls` and `model_name` fill Gym's `policy_base_url` and `policy_model_name`. `postprocess(row,
     result)` runs in the replicas, and gives each outcome's value. `on_progress` is called from another
     thread with each change of a replica's status, and must not block. `cluster` is for a `FakeCluster`.
+    Under Gym's `dry_run` it builds the venvs, logs that, and returns shards that are already shut down.
 
     Raises `ShardConfigError` before Ray is touched, or `ShardSetupError` after all has been torn down.
     """
@@ -47,6 +49,8 @@ def build_sharded_gym_actors(
         raise ShardConfigError(
             f"postprocess must be a function of (row, result), not {type(postprocess).__name__}."
         )
+    dry_plan = for_dry_run(plan)
+    plan = dry_plan or plan
     check_before_start(plan, cfg)
     layouts = lay_out(plan)
     assignments = assign(plan, layouts, postprocess)
@@ -71,12 +75,24 @@ def build_sharded_gym_actors(
                 QueueSettings(s.name, s.rollout_timeout, s.max_in_flight, s.health_timeout)
                 for s in plan.shards
             ]
-            return OwnedShardSet(
-                Blueprint(session, queues, dict(supervisor.catalogs)), supervisor, undo.pop_all().close
-            )
+            # A config file may set it too, which only Gym reads.
+            dry_run = dry_plan is not None or any(each.dry_run for each in supervisor.catalogs.values())
+            blueprint = Blueprint(session, queues, dict(supervisor.catalogs), dry_run)
+            gym = OwnedShardSet(blueprint, supervisor, undo.pop_all().close)
         except BaseException:
             session.loop_thread.run(supervisor.stop())
             raise
+    if dry_run:
+        _end_dry_run(gym)
+    return gym
+
+
+def _end_dry_run(gym: ShardSet) -> None:
+    gym.shutdown()
+    built = (f"  {one.name} on {one.host}: {one.detail}\n" for one in gym.status() if one.detail)
+    logger.warning(
+        "The dry run is done.\n%sNo server is running. Remove dry_run to run rows.", "".join(built)
+    )
 
 
 def with_policy(

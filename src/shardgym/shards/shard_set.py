@@ -40,6 +40,7 @@ class Blueprint:
     cluster: Cluster
     queues: Sequence[QueueSettings]
     catalogs: Mapping[str, Catalog]
+    dry_run: bool = False
 
 
 class ShardSet(RowCalls):
@@ -57,6 +58,11 @@ class ShardSet(RowCalls):
         self.router = Router(blueprint.catalogs)
         self._dispatcher = dispatcher
         self._episodes = EpisodeHolder(blueprint.cluster, blueprint.queues, dispatcher.table)
+
+    @property
+    def dry_run(self) -> bool:
+        """Whether Gym's `dry_run` was set. The venvs are then built, and these shards are already shut down."""
+        return self._blueprint.dry_run
 
     @property
     def routes(self) -> dict[str, str]:
@@ -120,6 +126,8 @@ class ShardSet(RowCalls):
     def _check_open(self) -> None:
         self._loop_thread.check_process()
         if self._dispatcher.closed:
+            if self._blueprint.dry_run:
+                raise ClosedError("dry_run only builds the servers' venvs. Remove it to run rows.")
             raise ClosedError("These shards have been shut down. Build new ones.")
 
     def status(self) -> list[ReplicaStatus]:

@@ -1,5 +1,6 @@
 """Start-up on real NeMo Gym."""
 
+import json
 import logging
 import os
 import socket
@@ -13,7 +14,7 @@ import pytest
 import shardgym as sg
 from tests.backends.nemo_gym.test_run import listeners
 from tests.envs import by_index
-from tests.gym_support import ScriptedPolicy, example_rows, gym_config, gym_shard
+from tests.gym_support import POLICY_PATH, ScriptedPolicy, example_rows, gym_config, gym_shard, server_path
 from tests.support import ROOT, eventually, family, live_groups
 
 pytestmark = [pytest.mark.nemo, pytest.mark.usefixtures("ray_cluster")]
@@ -169,23 +170,61 @@ def test_two_shards_build_one_venv_together_and_a_half_built_one_is_rebuilt(loca
         assert sum(os.path.exists(f"{s.log_dir}/{s.shard}.venv.log") for s in gym.status()) == 1
 
 
-def test_a_dry_run_builds_the_venvs_from_the_gym_venv_and_starts_no_server(local_shard, tmp_path):
+def test_a_dry_run_builds_the_venvs_from_the_gym_venv_and_says_so(local_shard, tmp_path, write, caplog):
     # A stand-in for uv: Gym's own command finds it beside the interpreter of `gym_venv`.
     (tools := tmp_path / "gym/bin").mkdir(parents=True)
     (tools / "python").write_text(f'#!/bin/sh\nexec {sys.executable} "$@"\n')
     (tools / "uv").write_text(FAKE_UV)
     for tool in tools.iterdir():
         tool.chmod(0o755)
-    keys = {"gym_venv": str(tools.parent), "uv_venv_dir": str(tmp_path / "venvs"), "dry_run": True}
-    cfg = gym_config(gym_shard("quiz", "mcqa"), server_venv="per_server", **keys)
-    with sg.build_sharded_gym_actors(cfg, base_urls=["http://127.0.0.1:9/v1"], model_name="m") as gym:
-        assert (tmp_path / "venvs/resources_servers/mcqa/.venv/built").exists()
-        rows = example_rows("mcqa")[:1]
-        for outcome in (*gym.run_rollouts(rows), *gym.verify(rows, ["A"])):
-            assert "dry_run builds the servers' venvs" in outcome.failure.message
-        assert not listeners(family(gym.status()[0].worker_pid))
+    # Gym's users keep such settings in a file among the config paths, and an image's build has no policy.
+    write("site.yaml", "dry_run: true\nserver_spinup_timeout_seconds: ${oc.env:UNSET_PATIENCE,7200}")
+    paths = [POLICY_PATH, server_path("mcqa"), "site.yaml"]
+    cfg = {"config_paths": paths, "gym_venv": str(tools.parent), "uv_venv_dir": str(tmp_path / "venvs")}
+    seen = []
+    with sg.build_sharded_gym_actors(cfg, on_progress=seen.append) as gym:
+        assert gym.dry_run and not live_groups()
+        assert {status.state for status in seen} == {"starting", "stopped"}
+        assert "The dry run is done" in caplog.text and "3 venvs are built" in caplog.text
+        for server in (
+            "resources_servers/mcqa",
+            "responses_api_agents/simple_agent",
+            "responses_api_models/vllm_model",
+        ):
+            venv = tmp_path / "venvs" / server / ".venv"
+            assert (venv / "built").exists() and str(venv) in caplog.text
+        with pytest.raises(sg.ClosedError, match="dry_run only builds"):
+            gym.run_rollouts(example_rows("mcqa"))
+        assert gym.catalogs["nemo_gym"].start_limits == {"server_spinup_timeout_seconds": 7200}
     absent = gym_config(local_shard("two"), server_venv=None, gym_venv="/absent")
     assert "gym_venv: there is no /absent/bin/python" in str(failed_start(absent))
+
+
+def test_a_dry_run_ends_a_command_with_success_and_no_output(cli, write, tmp_path, caplog):
+    gate = {"services": [{"name": "judge", "url": "http://127.0.0.1:9/health"}], "timeout_seconds": 60}
+    block = gym_config(gym_shard("quiz", "mcqa", replicas=9, actor_gpus=8), external_service_readiness=gate)
+    recipe = write("recipe.json", json.dumps({"env": {"nemo_gym": block}}))
+    rows = write("rows.jsonl", json.dumps(example_rows("mcqa")[0]))
+    output = tmp_path / "out.jsonl"
+    done = cli("run", recipe, "++env.nemo_gym.dry_run=true", "--data", rows, "--output", output)
+    assert done.code == 0 and not output.exists() and "ready" not in done.out + done.err
+    assert "The dry run is done" in caplog.text and "no venv to build" in caplog.text
+
+
+def test_a_package_that_the_shared_venv_lacks_is_named_with_the_remedy():
+    shard = {**gym_shard("puzzles"), "config_paths": [POLICY_PATH, server_path("reasoning_gym")]}
+    (failure,) = failed_start(gym_config(shard)).failures
+    last = failure.message.splitlines()[-1]
+    assert last.startswith(f"reasoning_gym needs reasoning_gym, which {sys.executable} lacks.")
+    assert "reasoning_gym/requirements.txt" in last and "server_venv: per_server" in last
+
+
+def test_an_invalid_server_beside_a_sound_one_is_named_with_each_fault():
+    (failure,) = failed_start(gym_config(gym_shard("quiz", "mcqa", "spartqa"))).failures
+    first, *faults, remedy = failure.message.splitlines()
+    assert first.endswith("the config of spartqa_simple_agent invalid.") and "config_paths" in remedy
+    assert all(fault.startswith("  spartqa_simple_agent: ") for fault in faults)
+    assert "datasets -> 0 -> license: Must be one of: 'Apache 2.0'" in faults[0]
 
 
 def test_a_server_that_forking_does_not_suit_is_launched_as_gym_does(policy, caplog):

@@ -16,9 +16,11 @@ from shardgym.backends.nemo_gym.completions import response_of
 from shardgym.backends.nemo_gym.episode import GymEpisode
 from shardgym.backends.nemo_gym.inventory import CLEAR_PATH, FINISH_PATH, HEAD, Inventory
 from shardgym.backends.nemo_gym.liveness import Liveness
+from shardgym.backends.nemo_gym.nulls import has_nulls, tidied, without_nulls
 from shardgym.backends.nemo_gym.numbering import Numbering
 from shardgym.backends.nemo_gym.resources import ResourcesServer
 from shardgym.backends.nemo_gym.stack import Stack
+from shardgym.backends.nemo_gym.venvs import describe_built
 
 if TYPE_CHECKING:
     import aiohttp
@@ -50,6 +52,7 @@ def catalog_of(inventory: Inventory) -> Catalog:
             for name, route in collector.routes.items()
             if route.agent_kind
         },
+        start_limits=inventory.start_limits,
     )
 
 
@@ -67,10 +70,12 @@ class NemoGymBackend(Backend):
         importlib.import_module("aiohttp")  # Only now, so that it overlaps the imports of Gym.
         await stack.resolve()
         inventory = self._inventory = stack.inventory
-        context.announce(catalog_of(inventory))
-        if context.config.get("dry_run"):  # Under it, each of Gym's servers exits once it is built.
+        if inventory.dry_run:  # Under it, each of Gym's servers exits once it is built.
+            catalog = replace(catalog_of(inventory), ray_users=())
+            context.announce(catalog)
             await stack.interpreters()
-            return catalog_of(inventory)
+            return replace(catalog, dry_run=describe_built(context.shard, inventory))
+        context.announce(catalog_of(inventory))
         context.add_models(inventory.models, inventory.endpoint_wait_seconds)
         if inventory.idle and context.replica == 0:
             context.note(f"no config path defines a server for these overlays: {', '.join(inventory.idle)}")
@@ -132,14 +137,7 @@ class NemoGymBackend(Backend):
             await self._stack.revive(self._lost)
             self._watch(self._stack, self._session)
 
-    def _require_servers(self) -> None:
-        if self._session is None:
-            raise unsupported(
-                "dry_run builds the servers' venvs, and starts no server. Remove it to run rows."
-            )
-
     async def run(self, row: Any, route: str) -> Any:
-        self._require_servers()
         if route in self._inventory.without_policy:
             raise unsupported(
                 f"Shard {self.context.shard.name!r} was started with no policy, for verify and episodes alone. "
@@ -152,7 +150,8 @@ class NemoGymBackend(Backend):
         return await self._in_group(functools.partial(self._score, completion), _checked(row), route)
 
     def episode(self, row: Any, route: str) -> GymEpisode:
-        collector, server = self._inventory.collector, self._verifier(_checked(row), route)
+        row = _checked(row)
+        collector, server = self._inventory.collector, self._verifier(row, route)
         facts = collector.routes[route]
 
         def fields() -> dict[str, Any]:
@@ -162,7 +161,6 @@ class NemoGymBackend(Backend):
         return GymEpisode(server, facts, row, fields)
 
     def _verifier(self, row: Mapping[str, Any], route: str) -> ResourcesServer:
-        self._require_servers()
         names = [
             name for name in self._inventory.collector.routes[route].verifiers if name in self._resources
         ]
@@ -185,9 +183,16 @@ class NemoGymBackend(Backend):
     async def _in_group(self, work: _Work, row: Mapping[str, Any], route: str) -> Any:
         ticket, facts = self.context.ticket(), self._inventory.collector.routes[route]
         if not 1 < facts.cohort == ticket.size:
-            return await work(row, route, ticket)
+            return await work(await self._without_nulls(row, route), route, ticket)
         async with self._numbering.together(facts, ticket):
-            return await work(row, route, ticket)
+            return await work(await self._without_nulls(row, route), route, ticket)
+
+    async def _without_nulls(self, row: Mapping[str, Any], route: str) -> Mapping[str, Any]:
+        if not has_nulls(row):
+            return row
+        names = (*self._inventory.collector.routes[route].verifiers, row.get("task_source"))
+        offers = [await server.offer() for name, server in self._resources.items() if name in names]
+        return without_nulls(row, {key for offer in offers for key in offer.required})
 
     async def _score(self, completion: Any, given: Mapping[str, Any], route: str, ticket: Ticket) -> Any:
         collector, server = self._inventory.collector, self._verifier(given, route)
@@ -224,4 +229,4 @@ class NemoGymBackend(Backend):
 def _checked(row: Any) -> Mapping[str, Any]:
     if not isinstance(row, Mapping):
         raise TypeError(f"A NeMo Gym row is a mapping, not {type(row).__name__}.")
-    return row
+    return tidied(row)

@@ -25,7 +25,6 @@ IGNORED: dict[str, tuple[Any, str]] = {
     "environment_routing_mode": ("agent", "Rows go by their agent, task_source or taskset, or by route=."),
     "environment_server_name": (None, "Pass it as route=."),
     "rollout_collection_driver": (None, "Run that driver with Gym itself."),
-    "server_spinup_timeout_seconds": (600, "Set spinup_timeout instead."),
     **dict.fromkeys(("num_samples_in_parallel", "max_resident_rollout_tasks"), (None, _AT_ONCE)),
     **dict.fromkeys(("limit", "input_jsonl_fpath", "dispatch_budget_s", "drain_margin_s"), (None, _CHOOSE)),
     **dict.fromkeys(("resume_from_cache", "dispatch_longest_first"), (False, _CHOOSE)),

@@ -70,7 +70,7 @@ def resolve(
     unseen_configs: Mapping[str, bytes],
 ) -> None:
     """Write the inventory or an error, the peers' entries, and any reason not to fork, to a file."""
-    from shardgym.backends.nemo_gym import resolving
+    from shardgym.backends.nemo_gym import errors, resolving
 
     if unseen_configs:
         patches.supply_configs(unseen_configs)
@@ -80,7 +80,7 @@ def resolve(
         if reply["inventory"].dangling():
             reply["peers"] = {name: resolving.entry_names(peer) for name, peer in peers.items()}
     except Exception as error:
-        reply["error"] = resolving.describe_error(error)
+        reply["error"] = errors.describe_error(error)
     with open(reply_fd, "wb") as file:
         pickle.dump(reply, file, 5)
 

@@ -1,12 +1,9 @@
 """The child process of `offline.py`. It runs in Gym's interpreter, which may lack our packages."""
 
-import contextlib
 import difflib
 import gc
-import io
 import logging
 import pickle
-import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,39 +23,29 @@ def main() -> None:
     patches.cache_reads()
     with open(int(sys.argv[1]), "r+b") as file:
         file.seek(0)
-        configs, with_files = pickle.load(file)
-        replies = {name: _resolve(config, with_files) for name, config in configs.items()}
+        configs, with_files, sharing = pickle.load(file)
+        replies = {name: _resolve(config, with_files, name in sharing) for name, config in configs.items()}
         file.seek(0)
         pickle.dump(replies, file, 5)
 
 
-def _resolve(config: dict[str, Any], with_files: bool) -> "Resolved":
-    from nemo_gym.config_types import AlmostServerError
+def _resolve(config: dict[str, Any], with_files: bool, shares_venv: bool) -> "Resolved":
+    from nemo_gym import component_search_roots
 
-    from shardgym.backends.nemo_gym import resolving
+    from shardgym.backends.nemo_gym import errors, packages, resolving
     from shardgym.backends.nemo_gym.offline import Resolved
 
     resolved = Resolved()
-    with contextlib.redirect_stderr(io.StringIO()) as printed:
-        try:
-            config["config_paths"] = _load_paths(config.get("config_paths", []), resolved, with_files)
-            resolved.entries = tuple(resolving.entry_names(config))
-            resolved.inventory = resolving.take_inventory(config)
-        except Exception as error:
-            resolved.error = resolving.describe_error(error)
-            resolved.error += _remedy(resolved.error)
-            if isinstance(error, AlmostServerError):  # Gym prints what is wrong, and raises only a count.
-                details = printed.getvalue().rpartition("Almost-Servers Detected")[2].splitlines()
-                resolved.error += "".join(f"\n{line.strip()}" for line in details if line.strip(" ═"))
+    try:
+        config["config_paths"] = _load_paths(config.get("config_paths", []), resolved, with_files)
+        resolved.entries = tuple(resolving.entry_names(config))
+        resolved.inventory = resolving.take_inventory(config)
+    except Exception as error:
+        resolved.error = errors.describe_error(error)
+    if resolved.inventory and shares_venv:
+        servers, roots = resolved.inventory.launched, component_search_roots()
+        resolved.lacks = {name: packages.find_lack(server, roots) for name, server in servers.items()}
     return resolved
-
-
-def _remedy(error: str) -> str:
-    """For what a Gym file interpolates, where OmegaConf says only that it is not found."""
-    if key := re.search(r"Interpolation key '(.+)' not found$", error):
-        return f". Set {key[1]} in the Gym block: Gym's env.yaml is not read."
-    variable = re.search(r"Environment variable '(.+)' not found\W*$", error)
-    return f". Export {variable[1]}." if variable else ""
 
 
 def _load_paths(paths: list[str], resolved: "Resolved", with_files: bool) -> list[str]:

@@ -124,7 +124,7 @@ class Inventory:
     `relays` only pass requests on to an agent. They are not launched, and their address is that agent's.
     `versions` are those of Python and Ray. With a gateway, `model_yaml` is the model servers' own config.
     `without_policy` are the routes that need a policy, if none was given. The `dormant` servers work only for
-    those, and are not launched either.
+    those, and are not launched either. `start_limits` are Gym's own, in seconds, where they are not its default.
     """
 
     gym_version: str
@@ -148,6 +148,8 @@ class Inventory:
     dormant: frozenset[str] = frozenset()
     server_key: str | None = field(default=None, repr=False)
     keyless: tuple[KeylessUrl, ...] = ()
+    start_limits: Mapping[str, float] = field(default_factory=dict)
+    dry_run: bool = False
 
     @property
     def launched(self) -> dict[str, Server]:

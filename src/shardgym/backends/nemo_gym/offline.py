@@ -12,7 +12,8 @@ from typing import Any
 from shardgym.backends.base import MODEL, StartError
 from shardgym.backends.nemo_gym.in_gym import missing_gym
 from shardgym.backends.nemo_gym.inventory import Inventory
-from shardgym.backends.nemo_gym.venvs import main_interpreter, main_venv
+from shardgym.backends.nemo_gym.packages import Lack
+from shardgym.backends.nemo_gym.venvs import PER_SERVER, main_interpreter, main_venv
 from shardgym.config.plan import ShardSpec
 from shardgym.process.child import module_command, spawn
 from shardgym.process.memory_files import memory_file
@@ -30,7 +31,7 @@ class Resolved:
 
     The inventory leaves out `missing_paths`. `entries` are the top-level keys of the shard's files.
     On request, `files` has each file as it is written, in the order of merging,
-    and `includes` the files that it pulls in.
+    and `includes` the files that it pulls in. If the servers share a venv, `lacks` has what it lacks for each.
     """
 
     inventory: Inventory | None = None
@@ -40,6 +41,7 @@ class Resolved:
     entries: tuple[str, ...] = ()
     files: dict[str, dict[Any, Any]] = field(default_factory=dict, repr=False)
     includes: dict[str, list[str]] = field(default_factory=dict, repr=False)
+    lacks: dict[str, Lack] = field(default_factory=dict)
 
     @cached_property
     def values(self) -> dict[Any, Any]:
@@ -110,7 +112,9 @@ def _in_child(shards: Sequence[ShardSpec], with_files: bool) -> dict[str, Resolv
     limit_seconds = IMPORT_SECONDS + _SECONDS_PER_SHARD * len(shards)
     # The configs hold keys, so they cross in a file that has no name.
     with tempfile.TemporaryDirectory(prefix="shardgym-check-") as folder, memory_file() as file:
-        pickle.dump(({shard.name: {**_STAND_INS, **shard.config} for shard in shards}, with_files), file, 5)
+        configs = {shard.name: {**_STAND_INS, **shard.config} for shard in shards}
+        sharing = {shard.name for shard in shards if shard.server_venv != PER_SERVER}
+        pickle.dump((configs, with_files, sharing), file, 5)
         file.flush()
         command = module_command(interpreter.python, _CHILD, file.fileno())
         child = spawn(command, env=env, cwd=cwd, log=Path(folder, "log"), pass_fds=[file.fileno()])

@@ -35,10 +35,17 @@ def lenient_parser() -> Any:
     """Gym's parser, which here lets a dangling reference pass, and leaves the choice of hosts to us.
 
     Gym stops at the first such reference, and misses those in lists. `Inventory` finds them all.
+    Its `almost_servers` are the entries that failed validation, which Gym only prints.
     """
     from nemo_gym import global_config
 
     class Parser(global_config.GlobalConfigDictParser):  # type: ignore[misc]
+        almost_servers: Any = ()
+
+        def detect_and_report_almost_servers(self, *args: Any, **options: Any) -> Any:
+            self.almost_servers = super().detect_and_report_almost_servers(*args, **options)
+            return self.almost_servers
+
         def validate_and_populate_defaults(self, *args: Any, **options: Any) -> Any:
             original = global_config.is_server_ref
             global_config.is_server_ref = lambda value: None
@@ -208,7 +215,7 @@ def add_session_routes() -> None:
         server: Any = next((owner for owner in owners if hasattr(owner, "seed_session")), None)
 
         async def offer(request: Any) -> Any:
-            return JSONResponse(_offer_of(server, endpoints))
+            return JSONResponse(_offer_of(server, endpoints) | {"required": _required_keys(app)})
 
         async def session(request: Any) -> Any:
             return JSONResponse({})  # Gym's middleware adds the cookie.
@@ -232,6 +239,17 @@ def add_session_routes() -> None:
 
 def _is_gymnasium(server: Any) -> bool:
     return any(each.__name__ == "GymnasiumServer" for each in type(server).__mro__)
+
+
+def _required_keys(app: Any) -> list[str]:
+    """Those without a default, in the requests that are made of a row."""
+    names = set()
+    for route in app.router.routes:
+        takes_row = getattr(route, "path", None) in ("/verify", "/seed_session", "/reset", "/step")
+        if takes_row and (body := getattr(route, "body_field", None)):
+            fields = getattr(body.field_info.annotation, "model_fields", {})
+            names |= {field.alias or name for name, field in fields.items() if field.is_required()}
+    return sorted(names)
 
 
 def _offer_of(server: Any, endpoints: dict[str, Any]) -> dict[str, Any]:

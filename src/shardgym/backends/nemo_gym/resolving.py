@@ -14,12 +14,11 @@ from typing import Any
 
 from nemo_gym import component_search_roots, global_config
 from nemo_gym.cli.setup_command import get_venv_path, setup_env_command
-from nemo_gym.config_types import ConfigError
+from nemo_gym.config_types import AlmostServerError, ConfigError
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from shardgym.backends.addresses import LOOPBACK
-from shardgym.backends.nemo_gym import patches, ray_use
+from shardgym.backends.nemo_gym import errors, patches, ray_use
 from shardgym.backends.nemo_gym.collector_settings import read_collector
 from shardgym.backends.nemo_gym.hosts import choose_hosts, find_keyless, take_server_key
 from shardgym.backends.nemo_gym.inventory import (
@@ -32,6 +31,9 @@ from shardgym.backends.nemo_gym.inventory import (
     port_mark,
 )
 from shardgym.backends.nemo_gym.model_servers import reroute
+from shardgym.config import budget
+from shardgym.config.fields import Section
+from shardgym.errors import ConfigProblem
 
 _AGENT, _RESOURCES, _MODEL, _ENVIRONMENT = _TYPES = (
     "responses_api_agents",
@@ -41,6 +43,7 @@ _AGENT, _RESOURCES, _MODEL, _ENVIRONMENT = _TYPES = (
 )
 _RELAY = "legacy_agent"
 _UNASSIGNED_PORT = -1
+_DEFAULT_LIMIT_SECONDS = 600.0
 
 
 def parse(config: Mapping[str, Any]) -> DictConfig:
@@ -51,7 +54,11 @@ def parse(config: Mapping[str, Any]) -> DictConfig:
         skip_load_from_dotenv=True,
         offline=True,
     )
-    parsed: DictConfig = patches.lenient_parser().parse(options)
+    parser = patches.lenient_parser()
+    try:
+        parsed: DictConfig = parser.parse(options)
+    except AlmostServerError:
+        raise AlmostServerError(errors.describe_invalid(parser.almost_servers)) from None
     return parsed
 
 
@@ -79,18 +86,6 @@ def _defines(entry: Mapping[str, Any]) -> bool:
     return any(key in ("entrypoint", "_copy", "_inherit_from") for key in entry) or any(
         isinstance(value, Mapping) and _defines(value) for value in entry.values()
     )
-
-
-def describe_error(error: Exception) -> str:
-    """An error of `parse` or `take_inventory`, without the copy of the config that some carry."""
-    text = str(error).partition("Found global config dict yaml")[0].strip()
-    if isinstance(error, OmegaConfBaseException):
-        text = f"{error.full_key}: {text.splitlines()[0]}"
-        if "policy_" in text:
-            text += (
-                ". Pass base_urls= and model_name=, or set policy_base_url and policy_model_name in the block"
-            )
-    return f"{type(error).__name__}: {text}"
 
 
 def take_inventory(
@@ -121,7 +116,7 @@ def take_inventory(
     fronts, sources, refused = _routes(parsed, servers)
     fronts = {route: relays.get(front, front) for route, front in fronts.items()}
     tasksets = dict(parsed.get("environment_server_routes") or {})
-    wait_seconds = parsed.get("model_endpoint_readiness_timeout_seconds")
+    limits = _start_limits(parsed)
 
     for server in servers.values():
         node = parsed[server.name][server.type][server.implementation]
@@ -145,15 +140,17 @@ def take_inventory(
         refused=refused,
         idle=tuple(idle),
         reuse_venvs=reuse_venvs,
-        endpoint_wait_seconds=600.0 if wait_seconds is None else float(wait_seconds),
+        endpoint_wait_seconds=limits.get(budget.MODELS_KEY, _DEFAULT_LIMIT_SECONDS),
         env=env,
         relays=relays,
         collector=read_collector(parsed, servers, fronts),
         yaml=OmegaConf.to_yaml(parsed),
         server_key=server_key,
         keyless=find_keyless(parsed, servers),
+        start_limits=limits,
+        dry_run=bool(parsed.get("dry_run")),
     )
-    if stand_ins:
+    if stand_ins and not inventory.dry_run:  # That builds for the run to come, which has a policy.
         without_policy, dormant = _lacking_policy(parsed, inventory)
         # With no gateway this is a check, and the trainer may yet pass a policy.
         inventory = replace(
@@ -164,6 +161,19 @@ def take_inventory(
     models = reroute(parsed, inventory, gateway_url)
     # Only they get it: some agents hand a model server's URL on to a sandbox, which cannot reach our loopback.
     return replace(inventory, models=models, model_yaml=OmegaConf.to_yaml(parsed))
+
+
+def _start_limits(parsed: DictConfig) -> dict[str, float]:
+    values = {key: parsed.get(key) for key in (budget.SERVERS_KEY, budget.MODELS_KEY)}
+    problems: list[ConfigProblem] = []
+    budget.check_gym_limits(Section(values, "", problems))
+    if problems:
+        raise ConfigError(" ".join(map(str, problems)))
+    return {
+        key: seconds
+        for key, seconds in budget.gym_limits(values).items()
+        if seconds != _DEFAULT_LIMIT_SECONDS
+    }
 
 
 def _lacking_policy(parsed: DictConfig, inventory: Inventory) -> tuple[tuple[str, ...], frozenset[str]]:

@@ -18,6 +18,7 @@ from shardgym.backends.models import JUDGING, ROW_HEADER
 from shardgym.backends.nemo_gym.driver_files import DriverFiles
 from shardgym.backends.nemo_gym.in_gym import KNOWN_VERSIONS
 from shardgym.backends.nemo_gym.inventory import HEAD, KEY_CHARACTERS, Inventory, Server
+from shardgym.backends.nemo_gym.packages import explain_death
 from shardgym.backends.nemo_gym.patches import CARRY_VARIABLE, DOOR_VARIABLE, RESOURCES_VARIABLE
 from shardgym.backends.nemo_gym.ports import PortBook, accepts, is_guarded, listens
 from shardgym.backends.nemo_gym.problems import find_problems, keyless_urls, ray_mismatch
@@ -98,7 +99,7 @@ class Stack:
             file.seek(0)
             reply = pickle.load(file)
         if "error" in reply:
-            raise StartError(f"{reply['error']}\n{child.log_tail()}".strip())
+            raise StartError(reply["error"])
         self.inventory = reply["inventory"]
         problems = files.problems(self.inventory.launched.values())
         if problems := problems or find_problems(
@@ -115,13 +116,13 @@ class Stack:
         ):
             self._hazard = f"forking is untested with nemo-gym {self.inventory.gym_version}"
 
-    async def _death(self, name: str, child: Child, parent: ForkServer | None) -> StartError:
+    async def _death(self, name: str, child: Child, parent: ForkServer | None, hint: str = "") -> StartError:
         """Blame the warm parent for a child that it never got to fork."""
         if parent is not None and child.pid is None:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(parent.process.exited(), 2)
             return StartCrashError(parent.process.obituary("Importing NeMo Gym"))
-        return StartCrashError(child.obituary(name))
+        return StartCrashError(child.obituary(name) + hint)
 
     async def launch(self) -> None:
         """Start every server, and return once each answers on a port that it owns."""
@@ -217,13 +218,21 @@ class Stack:
                 if child.poll() is not None:
                     if "address already in use" in child.log_tail().lower():
                         raise _PortTakenError(name, ports[name])
-                    raise await self._death(f"Server {name}", child, self._parent_of.get(name))
+                    raise await self._death(
+                        f"Server {name}", child, self._parent_of.get(name), self._hint(name)
+                    )
                 if name in waiting and child.pid and await accepts(hosts[name], ports[name]):
                     if listens(child.pid, ports[name]):
                         if await self._is_shut(name):
                             waiting.remove(name)
                     elif await accepts(hosts[name], ports[name]):  # Not ours, which has just died.
                         raise _PortTakenError(name, ports[name])
+
+    def _hint(self, name: str) -> str:
+        if (server := self.inventory.servers.get(name)) is None:
+            return ""
+        is_shared = self._context.shard.server_venv != PER_SERVER
+        return explain_death(server, self.children[name].log_tail(), self._pythons[name].python, is_shared)
 
     async def _is_shut(self, name: str) -> bool:
         """Whether strangers on other hosts are known to be kept out. Raises `StartError` if they are not."""

@@ -96,6 +96,14 @@ async def prepare_venv(
     return interpreter
 
 
+def describe_built(shard: ShardSpec, inventory: Inventory) -> str:
+    """What a dry run leaves behind."""
+    if shard.server_venv != PER_SERVER:
+        return f"no venv to build, as server_venv is {shard.server_venv!r} and not {PER_SERVER!r}"
+    venvs = sorted({server.venv for server in inventory.launched.values()})
+    return f"{len(venvs)} {'venvs are' if venvs[1:] else 'venv is'} built: {', '.join(venvs)}"
+
+
 def _try_lock(fd: int) -> bool:
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -11,13 +11,14 @@ from typing import Any
 from shardgym.checks.job import Job
 from shardgym.checks.registry import register_check
 from shardgym.checks.report import CannotCheckError, Finding, fatal, passed, warn
+from shardgym.config.budget import MODELS_KEY, SERVERS_KEY, gym_limits, undercut
 from shardgym.config.keys import BLOCK_KEYS, GYM_SETTINGS, SHARD_KEYS
 from shardgym.errors import ConfigProblem
 
 _OUR_KEYS = (*BLOCK_KEYS, "config_paths", "port_range_low", "port_range_high", "nemo_gym_log_dir")
 _SHARD_ONLY = ("replicas", "actor_cpus", "actor_gpus", "actor_memory", "inherited_overlays", "runtime_env")
 # Gym's own settings that look like ours.
-_GYM_KEYS = ("server_spinup_timeout_seconds", "model_endpoint_readiness_timeout_seconds", *GYM_SETTINGS)
+_GYM_KEYS = (SERVERS_KEY, MODELS_KEY, *GYM_SETTINGS)
 _ALIKE = 0.8
 
 
@@ -77,6 +78,8 @@ def budget_covers_readiness(job: Job) -> Iterator[Finding]:
             f"of shard {', '.join(equal)}, so nothing is left for boot.",
             "Raise it by the time that the servers take to start.",
         )
+    for shard in plan.shards:
+        yield from map(warn, undercut(plan, gym_limits(shard.config)))
     readiness = f", of which readiness may take {max(gates.values()):g} s" if gates else ""
     yield passed(f"{budget:g} s to start{readiness}")
 

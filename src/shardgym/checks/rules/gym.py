@@ -5,18 +5,22 @@ from collections.abc import Iterator
 from shardgym.backends.base import MODEL
 from shardgym.backends.nemo_gym.inventory import Inventory
 from shardgym.backends.nemo_gym.offline import Resolved
+from shardgym.backends.nemo_gym.packages import remedy
 from shardgym.backends.nemo_gym.problems import find_problems, keyless_urls, ray_mismatch
+from shardgym.backends.nemo_gym.venvs import main_interpreter
 from shardgym.backends.routing import NoRouteError, Router, find_clashes
 from shardgym.checks.job import Job
 from shardgym.checks.registry import register_check
 from shardgym.checks.report import CannotCheckError, Finding, fatal, passed, skipped, warn
 from shardgym.checks.rules.config import counted
+from shardgym.config.budget import gym_limits, undercut
 from shardgym.config.fields import did_you_mean
 from shardgym.config.keys import GYM_SETTINGS
 from shardgym.config.plan import ShardSpec
 
 # The child that runs Gym has a deadline of its own, with a better message.
 GYM_SECONDS = 900.0
+_BRINGS_PACKAGES = {"pip", "uv", "conda", "py_executable", "py_modules", "image_uri", "container"}
 
 
 def _inventories(job: Job) -> Iterator[tuple[ShardSpec, Inventory]]:
@@ -43,6 +47,7 @@ def shards_resolve(job: Job) -> Iterator[Finding]:
                 yield warn(doubt)
             for doubt in keyless_urls(resolved.inventory) if resolved.inventory else ():
                 yield warn(f"shard {shard.name!r}: {doubt}")
+            yield from _missing_packages(job, shard, resolved)
     sizes = [
         f"{shard.name} has {counted(len(found.launched), 'server')} in {found.config_bytes / 1024:.0f} KiB"
         for shard, found in _inventories(job)
@@ -72,6 +77,32 @@ def _problems(job: Job, shard: ShardSpec, resolved: Resolved) -> Iterator[str]:
             yield f"{name} has model: null, and cannot start. Give it a value, as with ++{key}=MODEL."
 
 
+def _missing_packages(job: Job, shard: ShardSpec, resolved: Resolved) -> Iterator[Finding]:
+    if resolved.inventory is None or not resolved.lacks:
+        return
+    # Then the servers may not run in the interpreter that was asked.
+    elsewhere = _BRINGS_PACKAGES & (shard.runtime_env or {}).keys() or (
+        job.mounts is not None and shard.server_venv == "current"
+    )
+    venv = f"{main_interpreter(shard).python} (server_venv: {shard.server_venv})"
+    for name, lack in resolved.lacks.items():
+        server, who = resolved.inventory.servers[name], f"shard {shard.name!r}: {name}"
+        if lack.fatal:
+            problem = f"{who} needs {', '.join(lack.fatal)}, which {venv} lacks."
+            if elsewhere:
+                yield skipped(
+                    f"{problem} Whether the job's container or runtime_env has it is not known here."
+                )
+            else:
+                yield fatal(problem, remedy(server))
+        elif lack.doubtful and not elsewhere:
+            yield warn(
+                f"{who} lists and imports {', '.join(lack.doubtful)}, which {venv} lacks. "
+                "It may start, and then fail rows or score them wrongly.",
+                remedy(server),
+            )
+
+
 @register_check("policy", applies=lambda job: job.gym_shards, timeout_seconds=GYM_SECONDS)
 def policy_is_known(job: Job) -> Iterator[Finding]:
     """No fault, as the trainer passes `base_urls` at the start."""
@@ -87,9 +118,16 @@ def policy_is_known(job: Job) -> Iterator[Finding]:
 @register_check("gym_settings", applies=lambda job: job.gym_shards, timeout_seconds=GYM_SECONDS)
 def settings_are_applied(job: Job) -> Iterator[Finding]:
     inventories = list(_inventories(job))
-    for _, inventory in inventories:
-        for key, remedy in inventory.collector.ignored.items():
-            yield warn(f"Gym's setting {key} has no effect here.", remedy)
+    for shard, inventory in inventories:
+        for key, instead in inventory.collector.ignored.items():
+            yield warn(f"Gym's setting {key} has no effect here.", instead)
+        # The check `budget` has those of the block.
+        of_files = {k: v for k, v in inventory.start_limits.items() if k not in gym_limits(shard.config)}
+        yield from map(warn, undercut(job.need_plan(), of_files))
+        if inventory.dry_run:
+            yield warn(
+                "dry_run is set, so the job builds its venvs and takes no row.", "Remove it to run rows."
+            )
     catalogs, unknown = job.catalogs()
     if unknown:
         yield skipped(unknown)

@@ -47,17 +47,6 @@ def plan_of(block: Mapping[str, Any]) -> ShardPlan:
     return replace(plan, shards=tuple(shards))
 
 
-def for_dry_run(plan: ShardPlan) -> ShardPlan:
-    """Venvs are built where an image is: on one small machine, with no GPU and no service."""
-    small: dict[str, Any] = {"replicas": 1, "actor_cpus": 0.01, "actor_gpus": 0, "actor_memory": 0}
-    shards = (
-        replace(shard, **small, nodes="any", readiness=None)
-        for shard in plan.shards
-        if shard.backend == "nemo_gym"
-    )
-    return replace(plan, shards=tuple(shards), placement_strategy="PACK", cpu_pools={})
-
-
 def with_gym_venv(plan: ShardPlan) -> ShardPlan:
     """Where the trainer's venv has no NeMo Gym, NeMo RL's venv for it stands in. Ray must be connected."""
     lacking = [

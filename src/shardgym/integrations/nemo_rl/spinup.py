@@ -60,9 +60,7 @@ def spinup_nemo_gym_actor(
         raise ShardSetupError(str(error)) from None
     plan = recipe.with_gym_venv(plan)
     if block.get("dry_run"):
-        build_sharded_gym_actors(
-            recipe.for_dry_run(plan), base_urls=base_urls, model_name=model_name
-        ).shutdown()
+        build_sharded_gym_actors(plan, base_urls=base_urls, model_name=model_name).shutdown()
         return new_actor()
 
     samples = Samples(convert, rule, env_configs.get("should_mask_flagged_samples") is not False)

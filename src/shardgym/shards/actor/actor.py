@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -321,9 +322,8 @@ class ReplicaActor:
                 self._gateway.add(models)
                 # A restart does not wait: its rows do, and the policy may be paused or on the move.
                 if seconds > 0 and not self._is_restart:
-                    self._waits.add(
-                        "model endpoints", lambda on_waiting: self._gateway.await_models(seconds, on_waiting)
-                    )
+                    wait = functools.partial(self._gateway.await_models, seconds, lambda: self._backend_ready)
+                    self._waits.add("model endpoints", wait)
             case Refusing(reason):
                 self._holds.refusal = self._redact(reason)
                 self._apply_holds()

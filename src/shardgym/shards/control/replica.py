@@ -18,6 +18,7 @@ from shardgym.cluster.protocol import (
     RuntimeEnvError,
 )
 from shardgym.cluster.silence import BEATS
+from shardgym.config.budget import budget_name, extended, how_to_raise
 from shardgym.config.plan import ShardPlan
 from shardgym.disks import rays_disk_hint
 from shardgym.placement.replicas import ReplicaLayout
@@ -165,6 +166,7 @@ class Replica:
             while True:
                 await self._catch_up(report)
                 if on_catalog is not None and report.catalog is not None:
+                    self._plan = extended(self._plan, report.catalog.start_limits)
                     on_catalog(report.catalog)
                 facts: dict[str, Any] = {
                     "node_id": report.node_id,
@@ -174,6 +176,10 @@ class Replica:
                     "phase": report.phase,
                     "log_dir": report.log_dir or None,
                 }
+                if report.state == "ready" and report.catalog is not None and report.catalog.dry_run:
+                    facts["phase"] = "dry run done"
+                    self._publish(state="stopped", detail=report.catalog.dry_run, **facts)
+                    return None
                 if report.state == "ready":
                     # A revival says nothing of how long rows may have to wait for the next start.
                     seconds = self.status.start_seconds if began is None else self._loop.time() - began
@@ -315,9 +321,8 @@ class Replica:
                 return death and replace(death, warm=False)  # What could not be revived starts afresh.
         except TimeoutError:
             status = self.status
-            return Death(
-                f"The restart ran out of spinup_timeout while {status.phase}. {status.detail}", "budget"
-            )
+            ran_out = f"The restart ran out of {budget_name(self._plan)} while {status.phase}."
+            return Death(f"{ran_out} {how_to_raise(self._plan)}. {status.detail}", "budget")
         except NoRoomError as error:
             return Death(f"No other node has room for the replica. {error}", "placement", reachable=False)
         except SilentHeadError as error:
@@ -328,7 +333,8 @@ class Replica:
             return self._death_from(error)
 
     def mark_stopped(self) -> None:
-        self._publish(state="stopped", phase="stopped", detail="")
+        if self.status.state != "stopped":  # A dry run keeps what it has to say.
+            self._publish(state="stopped", phase="stopped", detail="")
 
     async def stop(self) -> None:
         """Close the backend and end its processes, in a bounded time. The caller kills the actor."""

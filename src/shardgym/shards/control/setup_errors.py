@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from shardgym.config.budget import budget_name, how_to_raise
 from shardgym.config.plan import ShardPlan
 from shardgym.disks import rays_disk_hint
 from shardgym.errors import SetupFailure, SetupKind, ShardSetupError
@@ -56,9 +57,8 @@ def out_of_budget(
         )
         for status, seconds in waiting
     ]
-    headline = f"{len(failures)} of {total} replicas did not start within spinup_timeout ({plan.spinup_timeout:g} s)."
-    needs_shards = "" if plan.sharded else " (which needs `shards` beside it)"
-    remedy = f"Raise {plan.key('spinup_timeout')}{needs_shards}, or check what they are waiting for."
+    headline = f"{len(failures)} of {total} replicas did not start within {budget_name(plan)}."
+    remedy = f"{how_to_raise(plan)}, or check what they are waiting for."
     shards = {shard.name for shard in plan.shards if shard.runtime_env}
     if any(status.pid is None and status.shard in shards for status, _ in waiting):
         remedy += " An actor that never starts often has a slow or wrong runtime_env."

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from shardgym.backends.base import Catalog
 from shardgym.backends.routing import find_clashes
 from shardgym.cluster.protocol import Cluster, ClusterError
+from shardgym.config.budget import extended
 from shardgym.config.plan import ShardPlan
 from shardgym.errors import SetupFailure, ShardSetupError
 from shardgym.placement.packing import total_need
@@ -85,21 +86,22 @@ class ShardSupervisor:
     async def start(self) -> None:
         """Start every replica. Raises `ShardSetupError` at the first failure, or when the budget ends."""
         loop = asyncio.get_running_loop()
-        total = len(self.table.records)
+        began, total = loop.time(), len(self.table.records)
         try:
-            async with asyncio.timeout(self._plan.spinup_timeout):
+            async with asyncio.timeout(self._plan.spinup_timeout) as budget:
                 self._tasks = [
                     asyncio.create_task(self._live(replica)) for replica in self._replicas.values()
                 ]
                 while self._started < total and not self._dead:
                     await self._news.wait()
                     self._news.clear()
+                    budget.reschedule(began + self._plan.spinup_timeout)
                     await self._check_catalogs()
         except TimeoutError:
             waiting = [
                 (r.status, loop.time() - r.phase_began)
                 for r in self._replicas.values()
-                if r.status.state != "ready"
+                if r.status.state not in ("ready", "stopped")
             ]
             if waiting and not self._dead:
                 raise setup_errors.out_of_budget(self._plan, waiting, total) from None
@@ -117,6 +119,8 @@ class ShardSupervisor:
             self._dead.append((replica.status, death))
             return
         self._started += 1
+        if replica.status.state == "stopped":  # A dry run.
+            return
         # At once: others may take half an hour more to start, and this one may die meanwhile.
         await replica.supervise()
         if self._started < len(self.table.records) and replica.record.death is not None:
@@ -127,6 +131,8 @@ class ShardSupervisor:
         known = self.catalogs.get(shard)
         self.catalogs[shard] = catalog
         if known is None or (known.agents, known.servers) != (catalog.agents, catalog.servers):
+            # Only Gym knows the limits that its config files set.
+            self._plan = extended(self._plan, catalog.start_limits)
             self._catalogs_changed = True
             self._news.set()
 

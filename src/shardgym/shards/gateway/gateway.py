@@ -146,14 +146,21 @@ class Gateway:
                 seen, first = now, False
             await asyncio.sleep(_FILE_POLL_SECONDS)
 
-    async def await_models(self, seconds: float, on_waiting: Callable[[str], None]) -> None:
-        """Return once each model has a URL that takes connections. Raises `TimeoutError`."""
+    async def await_models(
+        self, seconds: float, have_begun: Callable[[], bool], on_waiting: Callable[[str], None]
+    ) -> None:
+        """Return once each model has a URL that takes connections. Raises `TimeoutError`.
+
+        The seconds count only once they `have_begun`: as in Gym, they do not cut short the servers' own start.
+        """
         clock = asyncio.get_running_loop().time
         deadline = clock() + seconds
         while complaints := "; ".join(
             filter(None, await asyncio.gather(*map(_absence, self.upstreams.values())))
         ):
-            if clock() >= deadline:
+            if not have_begun():
+                deadline = clock() + seconds
+            elif clock() >= deadline:
                 raise TimeoutError(
                     f"{complaints} after {seconds:g} s. Start that server, correct its URL, or raise "
                     "model_endpoint_readiness_timeout_seconds (0 skips this wait)."
