@@ -189,7 +189,7 @@ def test_only_a_positive_number_is_one(value):
             "pkg.mod:Class",
         ),
         (
-            {"shards": [shard()], "cpu_pools": {"judge": {"num_workers": "2"}}},
+            {"shards": [shard()], "cpu_pools": {"judge": {"num_workers": "two"}}},
             "cpu_pools.judge.num_workers",
             "integer",
         ),

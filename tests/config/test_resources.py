@@ -16,19 +16,23 @@ def test_defaults_and_sizes():
     assert sg.CPUResourcesConfig(cpu_memory_per_worker="4GiB").cpu_memory_per_worker == 4 * 2**30
 
 
-def test_a_whole_number_of_any_type_becomes_an_int():
-    config = sg.CPUResourcesConfig(
-        num_workers=np.int64(2), num_cpus_per_worker=np.float32(0.5), cpu_memory_per_worker=2e9
-    )
+@pytest.mark.parametrize(
+    "values", [(np.int64(2), np.float32(0.5), 2e9), ("2", "0.5", "2000000000"), (" 2.0\n", ".5", "2e9")]
+)
+def test_a_number_may_be_of_any_type_or_text(values):
+    config = sg.CPUResourcesConfig(**dict(zip(sg.CPUResourcesConfig.model_fields, values, strict=False)))
     assert repr(list(config.model_dump().values())) == "[2, 0.5, 2000000000, 'SPREAD']"
 
 
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        *(("num_workers", value) for value in (0, -1, True, np.True_, "2", 2.5)),
-        *(("num_cpus_per_worker", value) for value in (0, 1e-9, True, "2", float("nan"), float("inf"))),
-        *(("cpu_memory_per_worker", value) for value in (0, 1.5, float("inf"), True, "4", "0GiB", "much")),
+        *(
+            ("num_workers", value)
+            for value in (0, -1, True, np.True_, "", "2GiB", "2.5", 2.5, np.nan, np.inf)
+        ),
+        *(("num_cpus_per_worker", value) for value in (0, 1e-9, True, "two", "nan", np.nan, np.inf)),
+        *(("cpu_memory_per_worker", value) for value in (0, 1.5, np.inf, True, "inf", "0GiB", "much")),
         ("pg_pack_strategy", "spread"),
         ("num_gpus", 1),
     ],
@@ -48,10 +52,6 @@ def app():
     def main(*, judge: sg.CPUResourcesConfig):
         return judge
 
-    @app.command
-    def inside():
-        return sg.CPUResourcesConfig(num_workers="3")
-
     return app
 
 
@@ -67,8 +67,6 @@ def test_it_stays_strict_under_cyclopts(app):
     for words in ("--judge.num-workers 2.5", "--judge.num-workers 0", "--judge.num-cpus-per-worker nan"):
         with pytest.raises(cyclopts.ValidationError):
             app(words)
-    with pytest.raises(pydantic.ValidationError):
-        app("inside")
 
 
 def test_each_option_has_a_help_text(app, capsys, monkeypatch):

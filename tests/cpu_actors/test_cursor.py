@@ -17,6 +17,12 @@ def test_bundles_go_out_lowest_first_around_explicit_ranges():
         cursor.claim(-1)
 
 
+@pytest.mark.parametrize("count", [0, -1, -2])
+def test_any_count_below_one_takes_all_that_remain(count):
+    cursor = BundleCursor(4)
+    assert (cursor.claim(count, start=2), cursor.claim(count)) == ([2, 3], [0, 1])
+
+
 @pytest.mark.parametrize(
     ("count", "start", "words"),
     [
@@ -26,8 +32,7 @@ def test_bundles_go_out_lowest_first_around_explicit_ranges():
         (3, None, "2 of the group's 4 are free"),
         (1, -1, "no bundle -1"),
         (1, 4, "no bundle 4"),
-        (0, None, "num_workers must be"),
-        (-2, None, "num_workers must be"),
+        (1.5, None, "num_workers must be"),
         (True, None, "num_workers must be"),
     ],
 )

@@ -100,6 +100,17 @@ def test_plain_and_remote_classes_start_inside_and_outside_a_group(ray, worker_c
         ray.kill(actors[-1])
 
 
+def test_each_actor_class_is_of_the_class_as_it_is_now(ray):
+    class Judge:
+        def read(self):
+            return self.threshold
+
+    for threshold in (1, 2):
+        Judge.threshold = threshold
+        judge = launcher.to_actor_class(Judge).remote()
+        assert ray.get(judge.read.remote(), timeout=60) == threshold
+
+
 def test_an_actor_keeps_its_class_and_options_and_may_be_given_a_pool(ray):
     @ray.remote(num_cpus=0.5, max_restarts=1, concurrency_groups={"io": 1})
     class Judge:
@@ -131,8 +142,6 @@ def test_a_request_that_its_bundle_cannot_hold_is_a_typed_error(ray, worker_cls)
     ]:
         with pytest.raises(BundleError, match=words):
             launcher.build_actors(cls, pg=group, **options)
-    with pytest.raises(BundleError, match="without a placement group"):
-        launcher.build_actor(worker_cls, bundle_idx=1)
     with pytest.raises(CPUCapacityError, match="can never fit"):
         launcher.build_actor(worker_cls, actor_cpus=5)
     with pytest.raises(sg.ShardConfigError, match="plain or ray.remote class"):

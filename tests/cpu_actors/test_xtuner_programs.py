@@ -8,7 +8,6 @@ import pytest
 
 from shardgym import (
     AutoCPUWorkers,
-    BundleError,
     CPUActorLauncher,
     CPUCapacityError,
     CPUResourceManager,
@@ -132,7 +131,6 @@ def test_agent_loops_get_their_share_of_a_bundle_and_keep_child_tasks_in_the_gro
 
 
 def test_a_worker_is_told_its_cpus_and_one_that_was_killed_can_be_replaced(ray, judger_cls):
-    @ray.remote(num_cpus=1)
     class Worker(judger_cls):
         def __init__(self, config, num_cpus):
             self.given = config, num_cpus
@@ -142,22 +140,29 @@ def test_a_worker_is_told_its_cpus_and_one_that_was_killed_can_be_replaced(ray, 
         def build_placement_group(resources_config):
             return ray.util.placement_group([{"CPU": 2}, {"CPU": 3}], name="uneven")
 
+        @classmethod
+        def to_actor_class(cls, worker_cls):
+            return ray.remote(num_cpus=1)(worker_cls)
+
     workers, pg = Uneven.from_config(worker_cls=Worker, worker_config="old", cpu_config=CPUResourcesConfig())
     ray.kill(workers[1])
-    workers[1:] = AutoCPUWorkers.from_placement_group(Worker, "new", pg, np.int32(1), np.int32(1))
+    workers[1:] = AutoCPUWorkers.from_placement_group(Worker, "new", pg, np.int32(0), np.int32(1))
     assert [(each["given"], each["resources"]) for each in look(ray, workers)] == [
         (("old", 2), {"CPU": 2}),
         (("new", 3), {"CPU": 3}),
     ]
 
 
-def test_outside_a_group_a_class_keeps_its_own_scheduling_strategy(ray, ray_cluster, judger_cls):
+def test_outside_a_group_a_class_keeps_its_strategy_and_a_bundle_is_ignored(
+    ray, ray_cluster, judger_cls, caplog
+):
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     # Left to itself, Ray avoids the node with the GPUs.
     node_id = ray_cluster.node_ids[2]
     pinned = ray.remote(scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False))(judger_cls)
-    assert look(ray, CPUActorLauncher.build_actors(pinned, pg=None, start_bundle_idx=0))[0]["node"] == node_id
+    assert look(ray, CPUActorLauncher.build_actors(pinned, pg=None, start_bundle_idx=2))[0]["node"] == node_id
+    assert "Bundle 2 is ignored" in caplog.text
 
 
 def test_pools_are_the_books(ray, caplog):
@@ -176,6 +181,14 @@ def test_pools_are_the_books(ray, caplog):
     assert "has changed" not in caplog.text
     manager.pools["judger"].num_workers = 1
     assert manager.get("judger").num_workers == 3 and "judger has changed since" in caplog.text
+
+
+def test_a_manager_that_is_passed_on_has_books_of_its_own(ray):
+    manager = CPUResourceManager()
+    manager.register("judger", CPUResourcesConfig())
+    passed = ray.get(ray.put(manager), timeout=60)
+    passed.register("judger", CPUResourcesConfig())
+    assert (list(manager.pools), list(passed.pools)) == (["judger"], ["judger", "judger#2"])
 
 
 def test_with_no_manager_a_registration_is_a_value_error():
@@ -230,16 +243,34 @@ def test_both_spellings_at_once_are_refused_by_name(call, ours, theirs, value):
         ("get_pg_options", {"num_cpus": "2"}, "num_cpus must be a number"),
     ],
 )
-def test_a_slip_is_refused_though_the_constructor_would_take_anything(judger_cls, call, options, words):
+def test_a_slip_is_refused(call, options, words):
+    class Judger:
+        def __init__(self): ...
+
     with pytest.raises(ShardConfigError, match=words):
-        getattr(CPUActorLauncher, call)(judger_cls, **options)
+        getattr(CPUActorLauncher, call)(Judger, **options)
 
 
-def test_calls_that_start_nothing(judger_cls):
-    assert CPUActorLauncher.to_actor_class(judger_cls) is AutoCPUWorkers.to_actor_class(worker_cls=judger_cls)
-    assert CPUActorLauncher.build_actors(worker_cls=judger_cls, num_workers=0) == []
-    with pytest.raises(BundleError, match="Bundle 2 was given without a placement group"):
-        CPUActorLauncher.build_actors(judger_cls, start_bundle_idx=2)
+def test_the_other_builders_option_reaches_a_constructor_that_takes_anything(judger_cls, caplog):
+    kwargs = {"actor_num_cpus": 4}
+    assert for_constructor(CPUActorLauncher.to_actor_class(judger_cls), [], kwargs, {}) == kwargs
+    assert "To size the actor, write actor_num_cpus_per_worker" in caplog.text
+
+
+def test_an_override_that_xtuner_would_call_is_not_passed_over_in_silence(judger_cls, caplog):
+    class Tagging(AutoCPUWorkers):
+        @classmethod
+        def build_actor(cls, *args, **kwargs):
+            return super().build_actor(*args, tag=1, **kwargs)
+
+    assert AutoCPUWorkers.build_actors(worker_cls=judger_cls, num_workers=0) == [] and not caplog.text
+    Tagging.build_actors(judger_cls, num_workers=0)
+    with pytest.raises(AssertionError, match="pg must be"):
+        Tagging.from_placement_group(judger_cls, "config", None)
+    assert [message.partition(",")[0] for message in caplog.messages] == [
+        "build_actors does not call Tagging.build_actor",
+        "from_placement_group does not call Tagging.build_actor",
+    ]
 
 
 @pytest.mark.parametrize(

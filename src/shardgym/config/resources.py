@@ -1,8 +1,6 @@
 """The size of a pool of CPU workers."""
 
 import contextlib
-import sys
-import traceback
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
@@ -31,14 +29,14 @@ class CPUResourcesConfig(BaseModel):
     @field_validator("num_workers", "num_cpus_per_worker", "cpu_memory_per_worker", mode="before")
     @classmethod
     def _read(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, str):  # From an environment variable, or a command line.
+            with contextlib.suppress(ValueError):
+                value = float(value)
         if is_number(value):  # Strict mode refuses 2e9 and NumPy's integers for an int.
             return int(value) if value == int(value) else float(value)
-        if not isinstance(value, str):
-            return value
-        if _caller_is_cyclopts():
-            with contextlib.suppress(ValueError):
-                return float(value) if info.field_name == "num_cpus_per_worker" else int(value)
-        return parse_bytes(value) if info.field_name == "cpu_memory_per_worker" else value
+        if isinstance(value, str) and info.field_name == "cpu_memory_per_worker":
+            return parse_bytes(value)
+        return value
 
     @field_validator("num_cpus_per_worker")
     @classmethod
@@ -46,12 +44,3 @@ class CPUResourcesConfig(BaseModel):
         if cpus < LEAST_CPUS:
             raise ValueError(f"Ray cannot reserve less than {LEAST_CPUS} CPU")
         return cpus
-
-
-def _caller_is_cyclopts() -> bool:
-    """Cyclopts hands a model the raw words of a command line, with no converter and no other sign of it."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        module = frame.f_globals.get("__name__", "")
-        if module != __name__ and not module.startswith("pydantic."):
-            return bool(module.startswith("cyclopts."))
-    return False

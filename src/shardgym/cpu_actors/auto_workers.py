@@ -54,13 +54,13 @@ class AutoCPUWorkers(CPUActorLauncher):
 
         Raises what `build_placement_group` and `from_placement_group` raise, and then no group is left.
         """
-        remote_class = cls.to_actor_class(worker_cls)
+        cls.to_actor_class(worker_cls)  # Refuses what is no class, before any wait.
         # A subclass that was written for xtuner overrides these two without the timeouts.
         wait = () if pg_ready_timeout is None else (pg_ready_timeout,)
         limit: Any = {} if start_timeout is START_TIMEOUT_SECONDS else {"start_timeout": start_timeout}
         pg = cls.build_placement_group(cpu_config, *wait)
         try:
-            return cls.from_placement_group(remote_class, worker_config, pg, **limit), pg
+            return cls.from_placement_group(worker_cls, worker_config, pg, **limit), pg
         except BaseException:
             from shardgym.cluster.ray import groups as ray_groups
 
@@ -78,13 +78,14 @@ class AutoCPUWorkers(CPUActorLauncher):
         *,
         start_timeout: float = START_TIMEOUT_SECONDS,
     ) -> list[Any]:
-        """Workers in the lowest free bundles, or from `start_bundle_idx` on; -1 takes all that remain.
+        """Workers in the lowest free bundles, or from `start_bundle_idx` on; below 1 takes all that remain.
 
         Each has the CPUs and memory of its own bundle. Waits up to `start_timeout` for the constructors;
         0 does not wait. Raises `BundleError` or `WorkerStartError`, and then the bundles are free again.
         """
         from shardgym.cluster.ray import groups as ray_groups
 
+        cls._warn_of_overrides("from_placement_group", "build_actors", "build_actor")
         remote_class = cls.to_actor_class(worker_cls)
         arguments.positive("start_timeout", start_timeout, zero=True)
         declared = ray_groups.declared_resources(remote_class)
@@ -92,7 +93,7 @@ class AutoCPUWorkers(CPUActorLauncher):
         specs = bundles_of(pg, start_timeout)
         seating = cls._seating(ray_groups.group_id(pg), len(specs), start_timeout)
         if start_bundle_idx is not None and all(map(arguments.is_whole, (start_bundle_idx, num_workers))):
-            end = len(specs) if num_workers == ALL_REMAINING else start_bundle_idx + num_workers
+            end = len(specs) if num_workers < 1 else start_bundle_idx + num_workers
             cls._unseat_the_dead(seating, range(start_bundle_idx, end), start_timeout)
         bundles = seating.cursor.claim(num_workers, start_bundle_idx)
         try:

@@ -22,9 +22,16 @@ class BundleCursor:
         self._lock = threading.Lock()
 
     def claim(self, count: int = ALL_REMAINING, start: int | None = None) -> list[int]:
-        """Take `count` bundles from `start` on, or else the lowest free ones. Raises `BundleError`."""
-        if not is_whole(count) or (count < 1 and count != ALL_REMAINING):
-            raise BundleError(f"num_workers must be 1 or more, or -1 for all that remain, not {count!r}.")
+        """Take `count` bundles from `start` on, or else the lowest free ones. Raises `BundleError`.
+
+        As in xtuner, any count below 1 means all that remain.
+        """
+        if not is_whole(count):
+            raise BundleError(
+                f"num_workers must be a whole number, or -1 for all that remain, not {count!r}."
+            )
+        if count < 1:
+            count = ALL_REMAINING
         with self._lock:
             wanted = self._lowest_free(count) if start is None else self._range(count, start)
             self._taken.update(wanted)

@@ -22,12 +22,15 @@ _SHARED = (*_SIBLINGS, "capture_child_tasks")
 _WITHHELD = ("actor_cpus", "start_timeout")
 
 
+def _parameters(remote_class: Any) -> list[inspect.Parameter]:
+    return list(inspect.signature(private.plain_class(remote_class).__init__).parameters.values())
+
+
 def open_parameters(remote_class: Any, args: Sequence[Any]) -> set[str]:
     """The keywords that the constructor names, less those that `args` fill. `**kwargs` names none."""
-    parameters = inspect.signature(private.plain_class(remote_class).__init__).parameters.values()
     return {
         each.name
-        for position, each in enumerate(parameters, -1)  # `self` is not among `args`.
+        for position, each in enumerate(_parameters(remote_class), -1)  # `self` is not among `args`.
         if each.kind is each.KEYWORD_ONLY
         or (each.kind is each.POSITIONAL_OR_KEYWORD and position >= len(args))
     }
@@ -38,15 +41,16 @@ def for_constructor(
 ) -> dict[str, Any]:
     """`kwargs`, and those of the launcher's `given` options that the constructor gets too.
 
-    Raises `ShardConfigError` for an option of the other builder, which a `**kwargs` would swallow.
+    Raises `ShardConfigError` for an option of the other builder, or warns if a `**kwargs` takes it.
     """
     named = open_parameters(remote_class, args)
     worker = private.plain_class(remote_class).__name__
     for name, meant in _SIBLINGS.items():
         if name in kwargs and name not in named:
-            raise ShardConfigError(
-                f"{name} is no option of this call, and {worker}'s constructor does not name it. Write {meant}."
-            )
+            slip = f"{name} is no option of this call, and {worker}'s constructor does not name it"
+            if not any(each.kind is each.VAR_KEYWORD for each in _parameters(remote_class)):
+                raise ShardConfigError(f"{slip}. Write {meant}.")
+            logger.warning("%s. It goes to its **kwargs. To size the actor, write %s.", slip, meant)
     wanted = {name: value for name, value in given.items() if name in named and value is not None}
     for name in _WITHHELD:
         if name in wanted:

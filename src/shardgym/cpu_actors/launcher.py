@@ -1,11 +1,13 @@
 """Placement groups for CPU workers, and plain actors inside or outside them."""
 
+import inspect
+import logging
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from shardgym.config import arguments
 from shardgym.config.fields import is_number, shown
-from shardgym.cpu_actors.cursor import BundleError, bundle_range
+from shardgym.cpu_actors.cursor import bundle_range
 from shardgym.cpu_actors.groups import placed_group
 from shardgym.cpu_actors.keywords import for_constructor
 from shardgym.cpu_actors.starting import ANY_BUNDLE, Seat, bundles_of, fit, launch, launch_outside
@@ -16,6 +18,8 @@ from shardgym.runtime.worker_bundles import group_wait_seconds
 
 if TYPE_CHECKING:
     from shardgym.config.resources import CPUResourcesConfig
+
+logger = logging.getLogger(__name__)
 
 START_TIMEOUT_SECONDS = 600.0
 
@@ -112,6 +116,7 @@ class CPUActorLauncher:
         too. Waits up to `start_timeout` for the constructors; 0 does not wait. Raises `BundleError`,
         `CPUCapacityError` or `WorkerStartError`, and then no actor is left.
         """
+        cls._warn_of_overrides("build_actors", "build_actor")
         cpus = arguments.either(actor_cpus=actor_cpus, actor_num_cpus_per_worker=actor_num_cpus_per_worker)
         memory = arguments.either(actor_memory=actor_memory, actor_memory_per_worker=actor_memory_per_worker)
         remote_class = cls.to_actor_class(
@@ -131,6 +136,19 @@ class CPUActorLauncher:
             capture_child_tasks,
             start_timeout,
         )
+
+    @classmethod
+    def _warn_of_overrides(cls, caller: str, *builders: str) -> None:
+        """In xtuner `caller` goes through these, so a subclass may count on its own."""
+        for name in builders:
+            if inspect.getattr_static(cls, name) is not vars(CPUActorLauncher)[name]:
+                logger.warning(
+                    "%s does not call %s.%s, as xtuner's does. Override %s too, if its actors need that.",
+                    caller,
+                    cls.__name__,
+                    name,
+                    caller,
+                )
 
 
 def _build(
@@ -165,7 +183,9 @@ def _build(
     kwargs = for_constructor(remote_class, args, kwargs, given)
     if pg is None:
         if first_bundle not in (None, 0, ANY_BUNDLE):
-            raise BundleError(f"Bundle {first_bundle!r} was given without a placement group. Give pg= too.")
+            logger.warning(
+                "Bundle %r is ignored, as no placement group was given. Give pg= too.", first_bundle
+            )
         demand = Demand.of_workers("worker", num_workers, Resources.from_ray({"CPU": 1, **asked}), "SPREAD")
         return launch_outside(remote_class, args, kwargs, demand, start_timeout)
     specs = bundles_of(pg, start_timeout)

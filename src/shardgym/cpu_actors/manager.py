@@ -48,6 +48,14 @@ class CPUResourceManager:
         self._entries: dict[str, _Entry] = {}
         self._lock = threading.RLock()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, as for an actor, has books of its own."""
+        with self._lock:
+            return {**vars(self), "pools": dict(self.pools), "_entries": dict(self._entries), "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
     def register(self, name: str, config: "CPUResourcesConfig") -> str:
         """Add a pool, and return the name it got: `name#2` if `name` is taken.
 

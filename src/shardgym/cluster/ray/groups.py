@@ -1,6 +1,5 @@
 """Blocking calls on placement groups, and on plain actors in them."""
 
-import functools
 import secrets
 import time
 from collections.abc import Mapping, Sequence
@@ -99,7 +98,6 @@ def is_actor_class(value: object) -> bool:
     return isinstance(value, ray.actor.ActorClass)
 
 
-@functools.cache
 def actor_class(plain: type) -> Any:
     return ray.remote(plain)
 
