@@ -5,8 +5,10 @@ import re
 
 import pytest
 
-import shardgym as sg
-from tests.checks.configs import MCQA, assert_finds, gym_shard, job
+from shardgym.checks.job import load_job
+from shardgym.checks.rules.gym import shards_resolve
+from shardgym.checks.running import check_job
+from tests.checks.configs import MCQA, assert_finds, gym_shard, job, ref
 
 pytestmark = pytest.mark.nemo
 
@@ -27,17 +29,23 @@ SERVERS = {
         "optional.py": "import absent_g",
     },
     "vendored": {"app.py": "import sys\nsys.path.insert(0, 'vendor')\nimport absent_h"},
+    "installing": {"app.py": "import os\nif os.name:\n    open('ran', 'w')\nimport absent_i"},
 }
 PUZZLES = "resources_servers/reasoning_gym/configs/reasoning_gym.yaml"
 
 
 @pytest.fixture(scope="module")
-def report(tmp_path_factory):
+def checked(tmp_path_factory):
     root = tmp_path_factory.mktemp("root")
     for server, files in SERVERS.items():
         for name, text in files.items():
             (path := root / "resources_servers" / server / name).parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text)
+    (agent := root / "responses_api_agents/thinker").mkdir(parents=True)
+    (agent / "app.py").write_text("import absent_j")
+    thinker = {"entrypoint": "app.py", "model_server": ref("policy_model")}
+    agents = {"thinker": {"responses_api_agents": {"thinker": thinker}}}
+    policy = {"policy_base_url": "http://127.0.0.1:9/v1"}
     own = {
         name: {"resources_servers": {name: {"entrypoint": "app.py", "domain": "other"}}} for name in SERVERS
     }
@@ -51,11 +59,24 @@ def report(tmp_path_factory):
         gym_shard("brought", PUZZLES, runtime_env={"pip": ["reasoning-gym"]}),
         gym_shard("quiz", MCQA, "site.yaml"),
         gym_shard("slip", "slip.yaml"),
+        gym_shard("wait", overrides={"model_endpoint_readiness_timeout_seconds": "2h"}),
+        gym_shard("verifying", overrides=agents),
+        gym_shard("training", overrides=agents | policy),
         gym_shard("invalid", MCQA, "resources_servers/spartqa/configs/spartqa.yaml"),
     ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NEMO_GYM_EXTRA_ROOTS", str(root))
-        return sg.preflight(job(*shards, server_venv="current", spinup_timeout=900))
+        patch.delenv("RAY_ADDRESS", raising=False)
+        patch.chdir(root)
+        loaded = load_job(job(*shards, server_venv="current", spinup_timeout=900))
+        report = check_job(loaded, ())
+    assert not list(root.rglob("ran")) and not list(root.rglob("__pycache__"))
+    return loaded, report
+
+
+@pytest.fixture
+def report(checked):
+    return checked[1]
 
 
 def test_each_package_that_a_server_cannot_do_without_is_named_and_no_other(report):
@@ -70,6 +91,8 @@ def test_each_package_that_a_server_cannot_do_without_is_named_and_no_other(repo
         ("fatal", "own", "direct", "absent_a, absent_b"),
         ("fatal", "own", "nested", "absent_c"),
         ("warn", "own", "lazy", "absent_d"),
+        ("fatal", "training", "thinker", "absent_j"),
+        ("warn", "verifying", "thinker", "absent_j"),
         ("skipped", "brought", "reasoning_gym", "reasoning_gym"),
     }
     assert_finds(
@@ -78,10 +101,28 @@ def test_each_package_that_a_server_cannot_do_without_is_named_and_no_other(repo
 
 
 @pytest.mark.parametrize(
+    ("facts", "address", "level"),
+    [
+        ({}, "local", "fatal"),
+        ({}, "127.0.0.1:9", "warn"),
+        ({"nodes": [{"count": 2, "cpus": 64}]}, "", "warn"),
+        ({"nodes": [{"count": 2, "cpus": 64}], "mounts": {}}, "", "skipped"),
+    ],
+)
+def test_a_job_for_other_nodes_or_a_container_is_not_refused(checked, monkeypatch, facts, address, level):
+    monkeypatch.setenv("RAY_ADDRESS", address)
+    for name, value in facts.items():
+        monkeypatch.setattr(checked[0], name, value)
+    found = [each for each in shards_resolve(checked[0]) if "'puzzles': reasoning_gym needs" in each.message]
+    assert [each.level for each in found] == [level]
+
+
+@pytest.mark.parametrize(
     ("name", "level", "message"),
     [
         ("gym", "fatal", "shard 'invalid'.*the config of spartqa_simple_agent invalid"),
-        ("gym", "fatal", "shard 'slip'.*server_spinup_timeout_seconds: must be a number of seconds"),
+        ("gym", "fatal", "shard 'wait'.*readiness_timeout_seconds is '2h'. Give it as a number"),
+        ("gym_settings", "warn", "server_spinup_timeout_seconds has no effect here. Give it as a number"),
         ("gym_settings", "warn", "dry_run is set"),
         (
             "gym_settings",

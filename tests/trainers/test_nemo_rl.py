@@ -211,8 +211,10 @@ def image(tmp_path):
 UNSHARDED = {"config_paths": [POLICY_PATH, server_path("mcqa")], "skip_venv_if_present": True}
 
 
-def test_a_dry_run_needs_no_policy_and_leaves_nothing_running(ray_address, image):
-    block = UNSHARDED | {"dry_run": True, "gym_venv": str(gym_venv()), "uv_venv_dir": str(image)}
+def test_a_dry_run_needs_no_policy_and_leaves_nothing_running(ray_address, image, tmp_path):
+    (site := tmp_path / "site.yaml").write_text("dry_run: true")
+    paths = [*UNSHARDED["config_paths"], str(site)]
+    block = UNSHARDED | {"config_paths": paths, "gym_venv": str(gym_venv()), "uv_venv_dir": str(image)}
     actor = spinup_nemo_gym_actor(
         {"nemo_gym": block}, ["http://127.0.0.1:9/v1"], "m", tokenizer=ByteTokenizer()
     )

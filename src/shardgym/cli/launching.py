@@ -41,6 +41,7 @@ class Launch:
         """Under Gym's `dry_run` the command ends here, with success: the start has logged what it built."""
         gym = self._build(for_dry_run(plan) or plan, console)
         if gym.dry_run:
+            console.print("No row was run, and no output was written.")
             raise DryRunDone
         return gym
 

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from shardgym.config.fields import Section, shown
 from shardgym.config.plan import ShardPlan
 
 DEFAULT_SPINUP_SECONDS = 1800.0
@@ -14,22 +13,20 @@ DEFAULT_SPINUP_SECONDS = 1800.0
 UNLIMITED_SECONDS = 86_400.0
 SERVERS_KEY = "server_spinup_timeout_seconds"
 MODELS_KEY = "model_endpoint_readiness_timeout_seconds"
+AS_SECONDS = "Give it as a number of seconds, such as 7200."
 
 
 def _seconds(value: Any) -> float | None:
     """Gym takes a text too, as `${oc.env:...}` gives one."""
     with contextlib.suppress(TypeError, ValueError, OverflowError):
-        if not isinstance(value, bool) and not math.isnan(seconds := float(value)):
+        if not math.isnan(seconds := float(value)):
             return seconds
     return None
 
 
-def check_gym_limits(config: Section) -> None:
-    """Note each that is no number. What is left for Gym to interpolate is checked once it has."""
-    for key in (SERVERS_KEY, MODELS_KEY):
-        value = config.values.get(key)
-        if value is not None and _seconds(value) is None and "${" not in str(value):
-            config.note(key, f"must be a number of seconds, not {shown(value)}.")
+def is_no_number(value: Any) -> bool:
+    """Of a limit that is set. What is left for Gym to interpolate is judged once it has."""
+    return value is not None and _seconds(value) is None and "${" not in str(value)
 
 
 def gym_limits(config: Mapping[str, Any]) -> dict[str, float]:

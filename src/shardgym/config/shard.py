@@ -8,7 +8,6 @@ from typing import Any
 
 from shardgym.config.backend_specs import DEFAULT_BACKEND, IMPORT_STRING, built_in, spec_of
 from shardgym.config.block import plain_copy
-from shardgym.config.budget import check_gym_limits
 from shardgym.config.fields import Layers, Section, did_you_mean, shown
 from shardgym.config.keys import BLOCK_KEYS, JOB_KEYS, SHARD_KEYS, SHARDING_KEYS, TRAINER_KEYS
 from shardgym.config.plan import MOST_REPLICAS, ShardSpec
@@ -67,7 +66,6 @@ def parse_shard(shard: Section, inherited: Sequence[Section]) -> ShardSpec:
     if log_dir := merged.text("nemo_gym_log_dir", ""):
         config["nemo_gym_log_dir"] = f"{log_dir.rstrip('/')}/{name}"
     merged.section("environment_server_routes")
-    check_gym_limits(merged)
 
     return ShardSpec(
         name=name,

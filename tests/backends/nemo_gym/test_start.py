@@ -200,15 +200,31 @@ def test_a_dry_run_builds_the_venvs_from_the_gym_venv_and_says_so(local_shard, t
     assert "gym_venv: there is no /absent/bin/python" in str(failed_start(absent))
 
 
-def test_a_dry_run_ends_a_command_with_success_and_no_output(cli, write, tmp_path, caplog):
+def test_a_dry_run_ends_a_command_with_success_and_leaves_its_output_alone(cli, write, tmp_path, caplog):
     gate = {"services": [{"name": "judge", "url": "http://127.0.0.1:9/health"}], "timeout_seconds": 60}
     block = gym_config(gym_shard("quiz", "mcqa", replicas=9, actor_gpus=8), external_service_readiness=gate)
     recipe = write("recipe.json", json.dumps({"env": {"nemo_gym": block}}))
     rows = write("rows.jsonl", json.dumps(example_rows("mcqa")[0]))
-    output = tmp_path / "out.jsonl"
-    done = cli("run", recipe, "++env.nemo_gym.dry_run=true", "--data", rows, "--output", output)
-    assert done.code == 0 and not output.exists() and "ready" not in done.out + done.err
+    output = write("out.jsonl", "of an earlier run\n")
+    dry = "++env.nemo_gym.dry_run=true"
+    done = cli("run", recipe, dry, "--data", rows, "--output", output, "--overwrite")
+    assert done.code == 0 and not done.out and "ready" not in done.err and not live_groups()
+    assert "No row was run, and no output was written." in done.err
+    assert [file.read_text() for file in tmp_path.glob("out.*")] == ["of an earlier run\n"]
     assert "The dry run is done" in caplog.text and "no venv to build" in caplog.text
+
+
+def test_gyms_limit_lets_a_slow_unsharded_server_start_and_the_error_names_it(local_shard, monkeypatch):
+    for module in ("budget", "parsing"):
+        monkeypatch.setattr(f"shardgym.config.{module}.DEFAULT_SPINUP_SECONDS", 0.5)
+    paths = local_shard("judge", before="time.sleep(0.5)")["config_paths"]
+    block = {"config_paths": paths, "server_venv": "current"}
+    error = str(failed_start({"env": {"nemo_gym": block}}))
+    assert "within the start-up budget (0.5 s)" in error
+    assert "Set env.nemo_gym.server_spinup_timeout_seconds above 0.5" in error
+    with sg.build_sharded_gym_actors({**block, "server_spinup_timeout_seconds": 180}) as gym:
+        (status,) = gym.status()
+        assert status.state == "ready" and status.start_seconds > 0.5
 
 
 def test_a_package_that_the_shared_venv_lacks_is_named_with_the_remedy():

@@ -42,6 +42,7 @@ def unsharded(**keys):
         (unsharded(**{KEY: 7200}, external_service_readiness=readiness(300)), 7500),
         (unsharded(**{MODELS: 3600}), 3600),
         (unsharded(**{MODELS: 0}), 1800),
+        (unsharded(**{MODELS: False}), 1800),
         (job(gym_shard("a"), **{KEY: 7200}), 7200),
         (job(gym_shard("a"), gym_shard("b", overrides={KEY: 5000}), common_overrides={KEY: 2000}), 5000),
         (job(gym_shard("a"), **{KEY: 7200}, external_service_readiness=readiness(3600)), 7200),
@@ -52,12 +53,13 @@ def test_gyms_limits_extend_a_budget_that_the_user_has_not_set(cfg, seconds):
     assert sg.parse_shard_plan(cfg).spinup_timeout == seconds
 
 
-@pytest.mark.parametrize("value", ["2h", "", True, [7200], float("nan"), 10**400])
-def test_a_limit_that_is_no_number_is_refused_where_it_is_set(value):
-    with pytest.raises(
-        sg.ShardConfigError, match=rf"shards\[0\].overrides.{KEY}: must be a number of seconds"
-    ):
-        sg.parse_shard_plan(job(gym_shard("a", overrides={KEY: value})))
+@pytest.mark.parametrize("value", ["2h", "", [7200], float("nan"), 10**400])
+def test_a_limit_that_is_no_number_is_warned_of_and_the_job_starts(value, cluster, caplog):
+    cluster.host("nemo_gym")
+    plan = sg.parse_shard_plan(unsharded(**{KEY: value}))
+    sg.build_sharded_gym_actors(plan, cluster=cluster).shutdown()
+    assert plan.spinup_timeout == 1800
+    assert f"{KEY} is " in caplog.text and "no effect. Give it as a number of seconds" in caplog.text
 
 
 def test_spinup_timeout_in_an_unsharded_block_points_at_gyms_key():

@@ -7,6 +7,7 @@ from nemo_gym import global_config
 from omegaconf import DictConfig, OmegaConf
 
 from shardgym.backends.nemo_gym.inventory import Collector, Route, Server
+from shardgym.config.budget import AS_SECONDS, SERVERS_KEY, is_no_number
 
 APPLIED = ("agent_map", "agent_name", "environment_server_routes", "responses_create_params")
 _REPEAT = "Repeat the rows yourself, and pass group_size, or use `shardgym run --repeats`."
@@ -62,6 +63,8 @@ def read_collector(parsed: DictConfig, servers: Mapping[str, Server], fronts: Ma
         for key, (idle, remedy) in IGNORED.items()
         if _plain(parsed, key) not in (None, idle, [], {})
     }
+    if is_no_number(_plain(parsed, SERVERS_KEY)):
+        ignored[SERVERS_KEY] = AS_SECONDS
     rebuilds = _rebuilds_tokens(parsed)
     if rebuilds is None:
         ignored["token_id_capture.rebuild_response"] = "It needs token_id_capture.dir, and no sink."

@@ -23,6 +23,7 @@ _SERVER_PACKAGES = (
 )
 _NO_MODULE = re.compile(r"^ModuleNotFoundError: No module named '([\w.]+)'", re.MULTILINE)
 _CHANGES_IMPORTS = {"sys.path", "sys.modules", "sys.meta_path", "site.addsitedir"}
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _REQUIREMENT = re.compile(r"\s*([A-Za-z0-9][\w.-]*)\s*(?:$|[\[<>=!~@;#(])")
 
 
@@ -101,7 +102,15 @@ def _read(file: Path) -> tuple[list[tuple[str, int, bool]], bool]:
     imports = [(*each, node in tree.body) for node in ast.walk(tree) for each in _imported(node)]
     attributes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
     used = {f"{node.value.id}.{node.attr}" for node in attributes if isinstance(node.value, ast.Name)}
-    return imports, bool(used & _CHANGES_IMPORTS)
+    return imports, bool(used & _CHANGES_IMPORTS) or _calls_before_an_import(tree)
+
+
+def _calls_before_an_import(tree: ast.Module) -> bool:
+    """Such a call may install the package, or show Python the way to it."""
+    last = max((at for at, node in enumerate(tree.body) if any(_imported(node))), default=0)
+    run = (node for node in tree.body[:last] if not isinstance(node, _DEFINITIONS))
+    nodes = (node for statement in run for node in ast.walk(statement))
+    return any(isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) for node in nodes)
 
 
 def _imported(node: ast.AST) -> Iterator[tuple[str, int]]:

@@ -32,8 +32,6 @@ from shardgym.backends.nemo_gym.inventory import (
 )
 from shardgym.backends.nemo_gym.model_servers import reroute
 from shardgym.config import budget
-from shardgym.config.fields import Section
-from shardgym.errors import ConfigProblem
 
 _AGENT, _RESOURCES, _MODEL, _ENVIRONMENT = _TYPES = (
     "responses_api_agents",
@@ -165,15 +163,9 @@ def take_inventory(
 
 def _start_limits(parsed: DictConfig) -> dict[str, float]:
     values = {key: parsed.get(key) for key in (budget.SERVERS_KEY, budget.MODELS_KEY)}
-    problems: list[ConfigProblem] = []
-    budget.check_gym_limits(Section(values, "", problems))
-    if problems:
-        raise ConfigError(" ".join(map(str, problems)))
-    return {
-        key: seconds
-        for key, seconds in budget.gym_limits(values).items()
-        if seconds != _DEFAULT_LIMIT_SECONDS
-    }
+    if budget.is_no_number(wait := values[budget.MODELS_KEY]):
+        raise ConfigError(f"{budget.MODELS_KEY} is {wait!r}. {budget.AS_SECONDS}")
+    return {key: limit for key, limit in budget.gym_limits(values).items() if limit != _DEFAULT_LIMIT_SECONDS}
 
 
 def _lacking_policy(parsed: DictConfig, inventory: Inventory) -> tuple[tuple[str, ...], frozenset[str]]:

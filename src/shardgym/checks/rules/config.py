@@ -11,7 +11,8 @@ from typing import Any
 from shardgym.checks.job import Job
 from shardgym.checks.registry import register_check
 from shardgym.checks.report import CannotCheckError, Finding, fatal, passed, warn
-from shardgym.config.budget import MODELS_KEY, SERVERS_KEY, gym_limits, undercut
+from shardgym.config.budget import AS_SECONDS, MODELS_KEY, SERVERS_KEY, gym_limits, is_no_number, undercut
+from shardgym.config.fields import shown
 from shardgym.config.keys import BLOCK_KEYS, GYM_SETTINGS, SHARD_KEYS
 from shardgym.errors import ConfigProblem
 
@@ -80,6 +81,8 @@ def budget_covers_readiness(job: Job) -> Iterator[Finding]:
         )
     for shard in plan.shards:
         yield from map(warn, undercut(plan, gym_limits(shard.config)))
+        if is_no_number(limit := shard.config.get(SERVERS_KEY)):
+            yield warn(f"{SERVERS_KEY} is {shown(limit)}, and so has no effect.", AS_SECONDS)
     readiness = f", of which readiness may take {max(gates.values()):g} s" if gates else ""
     yield passed(f"{budget:g} s to start{readiness}")
 

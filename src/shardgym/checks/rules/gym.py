@@ -1,8 +1,9 @@
 """Checks of what NeMo Gym makes of each shard."""
 
+import os
 from collections.abc import Iterator
 
-from shardgym.backends.base import MODEL
+from shardgym.backends.base import MODEL, RESOURCES
 from shardgym.backends.nemo_gym.inventory import Inventory
 from shardgym.backends.nemo_gym.offline import Resolved
 from shardgym.backends.nemo_gym.packages import remedy
@@ -13,7 +14,7 @@ from shardgym.checks.job import Job
 from shardgym.checks.registry import register_check
 from shardgym.checks.report import CannotCheckError, Finding, fatal, passed, skipped, warn
 from shardgym.checks.rules.config import counted
-from shardgym.config.budget import gym_limits, undercut
+from shardgym.config.budget import SERVERS_KEY, gym_limits, is_no_number, undercut
 from shardgym.config.fields import did_you_mean
 from shardgym.config.keys import GYM_SETTINGS
 from shardgym.config.plan import ShardSpec
@@ -78,29 +79,34 @@ def _problems(job: Job, shard: ShardSpec, resolved: Resolved) -> Iterator[str]:
 
 
 def _missing_packages(job: Job, shard: ShardSpec, resolved: Resolved) -> Iterator[Finding]:
-    if resolved.inventory is None or not resolved.lacks:
+    """FATAL only if the server is sure to start, and in the very interpreter that was asked."""
+    if (inventory := resolved.inventory) is None or not resolved.lacks:
         return
-    # Then the servers may not run in the interpreter that was asked.
-    elsewhere = _BRINGS_PACKAGES & (shard.runtime_env or {}).keys() or (
+    is_replaced = _BRINGS_PACKAGES & (shard.runtime_env or {}).keys() or (
         job.mounts is not None and shard.server_venv == "current"
     )
+    on_other_nodes = job.nodes is not None or os.environ.get("RAY_ADDRESS", "").strip() not in ("", "local")
+    verifiers = (name for name, server in inventory.servers.items() if server.type == RESOURCES)
+    verifying = {each for name in verifiers for each in inventory.reachable(name)}
     venv = f"{main_interpreter(shard).python} (server_venv: {shard.server_venv})"
     for name, lack in resolved.lacks.items():
-        server, who = resolved.inventory.servers[name], f"shard {shard.name!r}: {name}"
-        if lack.fatal:
-            problem = f"{who} needs {', '.join(lack.fatal)}, which {venv} lacks."
-            if elsewhere:
-                yield skipped(
-                    f"{problem} Whether the job's container or runtime_env has it is not known here."
+        server, who = inventory.servers[name], f"shard {shard.name!r}: {name}"
+        problem = f"{who} needs {', '.join(lack.fatal)}, which {venv} lacks."
+        if not lack.fatal:
+            if lack.doubtful and not is_replaced:
+                yield warn(
+                    f"{who} lists and imports {', '.join(lack.doubtful)}, which {venv} lacks. "
+                    "It may start, and then fail rows or score them wrongly.",
+                    remedy(server),
                 )
-            else:
-                yield fatal(problem, remedy(server))
-        elif lack.doubtful and not elsewhere:
-            yield warn(
-                f"{who} lists and imports {', '.join(lack.doubtful)}, which {venv} lacks. "
-                "It may start, and then fail rows or score them wrongly.",
-                remedy(server),
-            )
+        elif is_replaced:
+            yield skipped(f"{problem} Whether the job's container or runtime_env has it is not known here.")
+        elif on_other_nodes:
+            yield warn(f"{problem} The start fails if the nodes lack it too.", remedy(server))
+        elif inventory.without_policy and name not in verifying:
+            yield warn(f"{problem} Only a job with no policy may start without it.", remedy(server))
+        else:
+            yield fatal(problem, remedy(server))
 
 
 @register_check("policy", applies=lambda job: job.gym_shards, timeout_seconds=GYM_SECONDS)
@@ -119,9 +125,10 @@ def policy_is_known(job: Job) -> Iterator[Finding]:
 def settings_are_applied(job: Job) -> Iterator[Finding]:
     inventories = list(_inventories(job))
     for shard, inventory in inventories:
+        # The check `budget` has the limits that stand in the block.
         for key, instead in inventory.collector.ignored.items():
-            yield warn(f"Gym's setting {key} has no effect here.", instead)
-        # The check `budget` has those of the block.
+            if key != SERVERS_KEY or not is_no_number(shard.config.get(key)):
+                yield warn(f"Gym's setting {key} has no effect here.", instead)
         of_files = {k: v for k, v in inventory.start_limits.items() if k not in gym_limits(shard.config)}
         yield from map(warn, undercut(job.need_plan(), of_files))
         if inventory.dry_run:

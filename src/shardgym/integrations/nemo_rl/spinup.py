@@ -59,16 +59,15 @@ def spinup_nemo_gym_actor(
     except ShardGymError as error:
         raise ShardSetupError(str(error)) from None
     plan = recipe.with_gym_venv(plan)
-    if block.get("dry_run"):
-        build_sharded_gym_actors(plan, base_urls=base_urls, model_name=model_name).shutdown()
-        return new_actor()
-
     samples = Samples(convert, rule, env_configs.get("should_mask_flagged_samples") is not False)
     with contextlib.ExitStack() as undo:
         actor = new_actor()
         undo.callback(ray.kill, actor)
         loaded = actor.load.remote()
         gym = build_sharded_gym_actors(plan, base_urls=base_urls, model_name=model_name, postprocess=convert)
+        if gym.dry_run:  # Left without shards, the actor says why it takes no rows.
+            undo.pop_all()
+            return actor
         undo.callback(gym.shutdown)
         try:
             ray.get([loaded, actor.attach.remote(gym, samples, streak, options)], timeout=plan.spinup_timeout)
