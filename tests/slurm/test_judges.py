@@ -74,8 +74,10 @@ def test_a_judge_that_fails_on_one_node_ends_the_job_and_the_other_is_asked_to_s
     assert (project / "stopped").exists()
 
 
-def test_a_judges_whole_task_that_is_killed_on_one_node_ends_the_job(slurm, project):
-    done = slurm.launch(job_whose_judge_on_n2("kill -9 $PPID"), "--wait", "--", "sleep", "999", cwd=project)
+def test_a_judges_task_that_is_killed_on_one_node_ends_the_job_and_the_judges_children(slurm, project):
+    """This Slurm tracks processes by their parents, so it would not find the orphans."""
+    job = job_whose_judge_on_n2("sleep 999 & env -i setsid sleep 999 & kill -9 $PPID; wait")
+    done = slurm.launch(job, "--wait", "--", "sleep", "999", cwd=project)
 
     assert done.returncode == 1
     assert "step service-judge ended with exit code 137" in done.stdout, done.stdout

@@ -47,8 +47,13 @@ def _unix_peer(fd: int) -> bytes | None:
     return address.raw[2:].partition(b"\0")[0] if is_unix else None
 
 
+def kill_marked_at_death() -> marks.Mark:
+    """When we die, end all that wear the returned mark. Raises `OSError`."""
+    mark = marks.new_mark()
+    _post("marked", mark).wait()
+    return mark
+
+
 def kill_descendants_at_death() -> None:
     """When we die, end all that we start from now on, wherever it has moved. Raises `OSError`."""
-    mark = marks.new_mark()
-    _post("marked", mark).wait()  # First, so that it has no mark itself.
-    marks.wear(mark)
+    marks.wear(kill_marked_at_death())

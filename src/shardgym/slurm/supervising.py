@@ -8,7 +8,7 @@ import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from shardgym.process import tree
+from shardgym.process import marks, sentries, tree
 from shardgym.process.warden import reap
 
 logger = logging.getLogger(__name__)
@@ -49,6 +49,7 @@ def run(
 
     The caller has adopted orphans, and kills what is left.
     """
+    bind = _binding()
     others = set(tree.children(os.getpid()))
     try:
         process = subprocess.Popen(
@@ -57,7 +58,7 @@ def run(
             stdin=subprocess.DEVNULL,
             stdout=stdout,
             stderr=stderr,
-            preexec_fn=tree.die_with_parent,
+            preexec_fn=bind,
         )
     except OSError as error:
         logger.error("Cannot run %s: %s.", command[0], error.strerror)
@@ -80,6 +81,24 @@ def run(
             _end(family, stop)
     code = -signal.SIGKILL if process.returncode is None else process.returncode
     return code if code >= 0 else 128 - code
+
+
+def _binding() -> Callable[[], None]:
+    """For a child to call, so that it and all it starts end if we are killed. Only cgroups let Slurm find orphans.
+
+    We wear no mark ourselves, or the sentry would take Ray's warden before that had cleaned up.
+    """
+    try:
+        mark = sentries.kill_marked_at_death()
+    except OSError as error:
+        logger.warning("If this step is killed, only Slurm can end the processes that it started: %s", error)
+        return tree.die_with_parent
+
+    def bind() -> None:
+        tree.die_with_parent()
+        marks.wear(mark)
+
+    return bind
 
 
 def _end(family: Callable[[], list[int]], stop: StopRequest) -> None:
