@@ -62,7 +62,13 @@ ARGUMENTS = [
     "*",
     "é\\",
 ]
-MPI_SETTINGS = {"MPI_HOME": "/opt/mpi", "OMPI_MCA_pml": "ucx", "MPICH_GPU_SUPPORT_ENABLED": "1"}
+MPI_SETTINGS = {
+    "MPI_HOME": "/opt/mpi",
+    "OMPI_MCA_pml": "ucx",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_CC": "gcc",
+    "MPICH_GPU_SUPPORT_ENABLED": "1",
+}
 KEY = "nvapi-0123456789abcdef"
 
 
@@ -196,7 +202,9 @@ def test_workers_get_a_raised_file_limit_and_no_mpi_variables(run):
     for worker in run.workers:
         assert MPI_SETTINGS.items() <= worker["mpi"].items()
         assert not [name for name in worker["mpi"] if "RANK" in name]
-        assert worker["slurm"].keys() & {"SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID"} == {"SLURM_JOB_ID"}
+        # Open MPI's MPI_Init aborts with the first, and its mpirun without SLURM_TASKS_PER_NODE.
+        assert "SLURM_STEP_ID" not in worker["slurm"]
+        assert worker["slurm"].keys() >= {"SLURM_JOB_ID", "SLURM_NODEID", "SLURM_TASKS_PER_NODE"}
     assert run.slurm_step.isdecimal()
 
 

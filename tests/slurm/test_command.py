@@ -99,6 +99,18 @@ def test_the_config_is_checked_against_what_services_leave_to_ray(launch):
     assert "✗ FATAL nodes" in outside and "⚠ WARN groups: nothing runs on group judges" in outside
 
 
+def test_a_shard_must_fit_the_memory_that_the_heads_services_leave(launch):
+    def errors(memory):
+        return launch(
+            recipe={"shards": [{**SHARD, "actor_cpus": 1, "actor_memory": "6GiB", "nodes": None}]},
+            groups=[{"name": "solo", "nodes": 1, "memory": "20G"}],
+            services=[{"name": "lb", "command": "x", "memory": memory}],
+        ).err
+
+    assert "FATAL" not in errors("1G")
+    assert "✗ FATAL nodes" in errors("16G")
+
+
 def test_services_must_fit_the_memory_of_their_own_group(launch):
     def errors(ray):
         groups = [{**GROUPS[0], "memory": "1G"}, {"name": "b", "nodes": 1, "memory": "8G", "ray": ray}]

@@ -135,6 +135,7 @@ def test_a_container_wraps_every_step_and_keeps_our_variables_and_a_missing_comm
     wrapper.parent.mkdir()
     wrapper.write_text(
         "#!/bin/bash\n"
+        "[[ $1 != --help ]] || exec echo '  --container-env=NAME[,NAME...]'\n"
         "for word; do case $word in\n"
         '  --container-env=*) kept=${word#*=};; --container-*) flags+=("$word");; *) rest+=("$word");;\n'
         "esac; done\n"

@@ -9,8 +9,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from shardgym import ShardGymError
-from shardgym.slurm.job_file import parse_job
-from shardgym.slurm.network import claim_ports, own_address
+from shardgym.slurm import network
+from shardgym.slurm.job_file import DEFAULT_RAY_PORTS, parse_job
+from shardgym.slurm.network import claim_ports, claim_ray_ports, own_address
 from shardgym.slurm.quoting import quote
 from shardgym.slurm.script import render
 from shardgym.slurm.submitting import exit_code
@@ -138,6 +139,29 @@ def test_running_the_752_node_script_gives_each_node_to_exactly_one_step(tmp_pat
     assert sorted(started) == sorted((tmp_path / "logs/demo-9/run/nodes").read_text().splitlines())
 
 
+@pytest.mark.parametrize("listed", ["--container-entrypoint", "--container-env=NAME[,NAME...]"])
+def test_a_pyxis_without_container_env_gets_a_warning_and_not_the_option(tmp_path, listed):
+    """srun's help lists the options of its plugins, and it refuses any other."""
+    programs = {
+        "scontrol": "echo NodeAddr=n1",
+        "srun": f'if [ "$1" = --help ]; then echo "  {listed}"; else echo "$*"; fi',
+    }
+    for name, body in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "KEY": "1"}
+    env |= dict.fromkeys(("SLURM_JOB_ID", "SLURM_JOB_NODELIST", "SLURM_JOB_CPUS_PER_NODE"), "9")
+    job = parse_job({**SMALL, "workdir": str(tmp_path), "container": "image", "required_env": ["KEY"]})
+    done = subprocess.run(
+        ["bash", "-c", render(job, ["true"])], env=env, check=True, capture_output=True, text=True, timeout=60
+    )
+
+    is_old = listed == "--container-entrypoint"
+    assert "--container-image=image" in done.stdout
+    assert re.findall(r"--container-env=(\w*)", done.stdout) == ([] if is_old else ["KEY"])
+    assert ("pyxis 0.15" in done.stderr) == is_old
+
+
 def test_like_groups_are_no_heterogeneous_job():
     script = render(parse_job({**LARGE, "groups": LARGE["groups"][::2]}), ["true"])
     assert "#SBATCH --nodes=744" in script
@@ -165,6 +189,22 @@ def test_nodes_on_one_host_get_ports_apart_and_never_a_strangers():
             assert taken not in first + second
             assert claim_ports(ports, 1, stack) == []
         assert claim_ports(ports, 1, stack)[0] == first[0]
+
+
+@pytest.mark.parametrize(
+    ("ports", "wanted", "claimed"),
+    [
+        (DEFAULT_RAY_PORTS, 1800, [*range(1200, 1300), *range(2000, 3000)]),
+        (DEFAULT_RAY_PORTS, 8 * 224, [*range(1200, 1300), *range(2000, 3000)]),
+        (DEFAULT_RAY_PORTS, 400, [*range(1200, 1300), *range(2000, 2300)]),
+        (range(1200, 2000), 800, [*range(1200, 2000)]),
+        (range(1500, 2300), 400, [*range(2000, 2300), *range(1500, 1600)]),
+    ],
+)
+def test_ray_keeps_off_nemo_rls_ports_unless_the_others_are_too_few(monkeypatch, ports, wanted, claimed):
+    monkeypatch.setattr(network, "claim", contextlib.nullcontext)
+    monkeypatch.setattr(network, "is_free", lambda port: True)
+    assert claim_ray_ports(ports, wanted, contextlib.ExitStack()) == claimed
 
 
 def test_the_address_comes_from_the_route_or_the_named_interface():

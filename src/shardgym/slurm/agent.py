@@ -32,8 +32,8 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 _REPORT_SECONDS = 10.0
-# An MPI library would take itself for a rank of whatever set these. Paths and Open MPI's settings are the user's.
-_MPI_VARIABLE = re.compile(r"(?!OMPI_MCA_|.*(HOME|ROOT|DIR)$)(PMI|PMIX|MPI|OMPI)_")
+# An MPI library would take itself for a rank of whatever set these. Paths are the user's.
+_MPI_VARIABLE = re.compile(r"(?!.*(HOME|ROOT|DIR)$)(PMI|PMIX|MPI|OMPI_COMM_WORLD)_")
 
 
 class Agent:
@@ -61,7 +61,7 @@ class Agent:
         return 0 if self._stop.made else code
 
     def _report_failure(self, log: Path, code: int) -> None:
-        """Once this task has failed, Slurm kills the service on all nodes. The script would stop it gently."""
+        """Gives the script time to show this log, and to stop all steps in order, before Slurm ends this one."""
         logger.error("%s ended with exit code %d.", log.parent.name, code)
         MeetingPlace(log.parents[1]).report_failed_service(str(log))
         deadline = time.monotonic() + _REPORT_SECONDS

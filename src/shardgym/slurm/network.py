@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import itertools
 import socket
+from collections.abc import Iterable
 
 import psutil
 
@@ -12,6 +13,10 @@ from shardgym.process.ports import claim, is_free
 
 LOOPBACK = "127.0.0.1"
 _BLOCK = 50
+# NeMo RL picks a free one of these for a store or a rendezvous, and binds it only after more workers have started.
+_TRAINERS_PORTS = range(1300, 2000)
+# As many as NeMo RL's launcher gives a node's workers.
+_ENOUGH_PORTS = 1000
 
 
 def own_address(peer: str, interface: str | None) -> str:
@@ -43,7 +48,17 @@ def own_address(peer: str, interface: str | None) -> str:
     return LOOPBACK if ipaddress.ip_address(address).is_loopback else address
 
 
-def claim_ports(ports: range, wanted: int, until: contextlib.ExitStack) -> list[int]:
+def claim_ray_ports(ports: range, wanted: int, until: contextlib.ExitStack) -> list[int]:
+    """The trainer's are taken only if the others are too few. Last in the list would not do: Ray shuffles it."""
+    claimed = claim_ports((port for port in ports if port not in _TRAINERS_PORTS), wanted, until)
+    if len(claimed) < min(wanted, _ENOUGH_PORTS):
+        claimed += claim_ports(
+            (port for port in ports if port in _TRAINERS_PORTS), wanted - len(claimed), until
+        )
+    return claimed
+
+
+def claim_ports(ports: Iterable[int], wanted: int, until: contextlib.ExitStack) -> list[int]:
     """Up to about `wanted` ports that are free, and that no other agent on this host will give out."""
     claimed: list[int] = []
     for block, members in itertools.groupby(ports, lambda port: port // _BLOCK):

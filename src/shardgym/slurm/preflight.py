@@ -86,10 +86,10 @@ def check_launch(
 
 
 def _node_groups(job: Job) -> Iterator[NodeGroup]:
-    """What Ray will offer. The head stands apart if its own services take GPUs."""
+    """What Ray will offer. The head stands apart if its own services take GPUs or memory."""
     for group in job.ray_groups:
         first, other = (job.left_for_ray(group, first_node=is_first) for is_first in (True, False))
-        apart = int(first.gpus != other.gpus)
+        apart = int(first != other)
         for name, count, shape in [
             (f"{group.name}-head", apart, first),
             (group.name, group.nodes - apart, other),

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import shutil
 import sys
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from typing import Any
 from shardgym.cluster.embedded.node_defaults import job_node_defaults
 from shardgym.errors import ShardGymError
 from shardgym.process.child import module_command, spawn
-from shardgym.slurm.network import LOOPBACK, claim_ports
+from shardgym.slurm.network import LOOPBACK, claim_ray_ports
 from shardgym.slurm.temp_folders import make_temp_folder
 
 _OWN_PORTS = (
@@ -30,8 +29,8 @@ _FEWEST_PORTS = 20
 _OBJECT_STORE_SHARE = 0.3
 _KEPT_LOGS = ("gcs_server.*", "raylet.*", "*agent*.log")
 _KEPT_BYTES = 2**20
-# By these, Open MPI and others would take each of Ray's workers for the one task of this step.
-_STEP_VARIABLE = re.compile(r"SLURM_(STEP.*|PROCID|LOCALID|NODEID|GTIDS|NTASKS.*|NPROCS|TASK.*)")
+# By this, Open MPI would take each of Ray's workers for the task of this step. Its mpirun needs some of the others.
+_STEP_VARIABLE = "SLURM_STEP_ID"
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ class RayNode:
             self.env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         self._child = spawn(
             module_command(sys.executable, "shardgym.cluster.embedded.slurm_node", self._folder, expected),
-            env={name: value for name, value in self.env.items() if not _STEP_VARIABLE.fullmatch(name)},
+            env={name: value for name, value in self.env.items() if name != _STEP_VARIABLE},
             log=self._folder / "node.log",
         )
         until.callback(self._child.wait, 10)
@@ -114,7 +113,8 @@ class RayNode:
 
 def _ports(settings: NodeSettings, ip: str, until: contextlib.ExitStack) -> dict[str, Any]:
     shared = settings.shared_host or ip == LOOPBACK
-    ports = claim_ports(settings.ports, max(400, 8 * settings.cpus) if shared else len(settings.ports), until)
+    wanted = max(400, 8 * settings.cpus) if shared else len(settings.ports)
+    ports = claim_ray_ports(settings.ports, wanted, until)
     if len(ports) < _FEWEST_PORTS:
         raise ShardGymError(
             f"Only {len(ports)} of Ray's ports {settings.ports[0]}-{settings.ports[-1]} are free here. "

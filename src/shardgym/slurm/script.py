@@ -135,7 +135,12 @@ def _container_variables(job: Job, container: Container) -> Iterator[str]:
             *('"${!RAY_@}"', '"${!SHARDGYM_@}"', '${PYXIS_CONTAINER_ENV:+"$PYXIS_CONTAINER_ENV"}'),
         ],
     )
-    yield f'every_step+=({_CONTAINER_ENV}"$(commas "${{kept[@]}}")")'
+    yield f"if [[ $(srun --help) == *{_CONTAINER_ENV}* ]]; then"
+    yield f'  every_step+=({_CONTAINER_ENV}"$(commas "${{kept[@]}}")")'
+    yield "else"
+    yield '  say "srun has no --container-env, which came with pyxis 0.15." \\'
+    yield '    "So any variable that the image sets beats the job\'s, even one in required_env."'
+    yield "fi"
 
 
 def _service_step(job: Job, service: Service) -> Iterator[str]:
