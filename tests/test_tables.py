@@ -1,5 +1,6 @@
 """Rows as pandas, `datasets` and verl's preprocessing give and write them."""
 
+import asyncio
 import datetime
 import decimal
 import gzip
@@ -15,7 +16,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardgym as sg
-from shardgym.backends.nemo_gym.nulls import tidied, without_nulls
+from shardgym.backends.nemo_gym.null_fields import OTHERS, REFUSED, null_fields
+from shardgym.backends.nemo_gym.nulls import Nulls, tidied
 from shardgym.cli.launching import Launch
 from shardgym.integrations.nemo_rl.streaming import groups_of
 from shardgym.integrations.prompts import tools_of
@@ -24,7 +26,7 @@ from shardgym.row_values import jsonable
 from shardgym.rows import placed_rows, read_rows
 from tests import envs
 from tests.checks.configs import assert_finds, job, shard
-from tests.gym_support import gym_shard
+from tests.gym_support import example_rows, gym_shard
 
 TWO = job(shard("math"), shard("tools", routes=["search"]), environment_server_routes={"quiz": "math"})
 ROUTED = [
@@ -32,7 +34,7 @@ ROUTED = [
     {"task_source": "math"},
     {"task_id": {"taskset": "quiz"}, "task_input": {"question": "2+2?"}},
     {"agent_ref": {"type": "responses_api_agents"}, "task_source": "search"},
-    {"other": 1},
+    {},
 ]
 ASKED = {"responses_create_params": {"input": [{"role": "user", "content": "2+2?"}]}}
 TOOL = {"type": "function", "name": "add", "strict": None}
@@ -89,19 +91,83 @@ def test_gaps_are_absent_routes(through_pandas):
     assert_finds(report, "data", "ok", r"5 rows.*\(math 3, tools 2\)")
 
 
-def test_gym_is_sent_the_rows_that_went_into_the_table(through_pandas):
-    sent = [without_nulls(tidied(row), ()) for row in listed(through_pandas(GYM_ROWS))]
-    text = json.dumps(sent, default=jsonable, allow_nan=False)
-    assert json.loads(text) == GYM_ROWS and type(sent[0]["_ng_task_index"]) is int
+def sent(row, *servers):
+    """What is posted for a row to servers with these `null_fields`."""
+
+    async def ask(number):
+        return servers[number]
+
+    settled = asyncio.run(Nulls(ask).settled(tidied(row), range(len(servers))))
+    return json.loads(json.dumps(settled, default=jsonable, allow_nan=False))
 
 
-def test_nulls_that_are_meant_reach_gym():
+def test_gym_is_sent_the_requests_that_went_into_the_table(through_pandas):
+    rows = [sent(row, {OTHERS: REFUSED}) for row in listed(through_pandas(GYM_ROWS))]
+    assert rows[0] == GYM_ROWS[0] and type(rows[0]["_ng_task_index"]) is int
+    assert rows[1].keys() == GYM_ROWS[1].keys() and rows[1].items() >= ASKED.items()
+
+
+def test_a_null_reaches_gym_unless_it_would_be_refused_and_nan_only_if_it_is_required():
+    import fastapi
+    import pydantic
+
+    class Run(pydantic.BaseModel, extra="allow"):
+        persona: str | None
+        turn: int = 0
+
+    class Verify(pydantic.BaseModel, extra="allow"):
+        answer: str | None
+        tolerance: float | None = 0.5
+        mode: str = "strict"
+        persona: str = ""
+        hints: list = ["Think."]
+
+        @pydantic.field_validator("hints", mode="before")
+        def none_is_empty(cls, value):
+            return value or []
+
+    class Closed(Verify, extra="forbid"):
+        pass
+
+    def fields(path, model):
+        def endpoint(body: model): ...
+
+        (app := fastapi.FastAPI()).post(path)(endpoint)
+        return null_fields(app)
+
+    servers = fields("/run", Run), fields("/verify", Verify)
+    keys = ["persona", "answer", "tolerance", "hints", "unnamed"]
+    nulls = dict.fromkeys([*keys, "turn", "mode", "agent_ref", "_ng_task_index"])
+    assert list(sent(nulls, *servers)) == keys
+    assert sent(dict.fromkeys(nulls, np.nan), *servers) == {"persona": None, "answer": None}
+    assert list(sent(nulls, fields("/verify", Closed))) == ["answer", "tolerance", "hints"]
     tool = TOOL | {"parameters": {"properties": {"a": {"default": None}}}}
-    data = {"answer": None, "state": {"constraint": None}}
+    data = {"answer": None, "state": {"constraint": None}, "calls": [{"limit": None}]}
     row = {"responses_create_params": {"input": "Hi", "tools": [tool]}, **data}
-    assert without_nulls(tidied(row | {"gap": None}), ["answer"]) == row
-    task = {"task_input": {"task_data": data | {"gap": np.nan}}}
-    assert without_nulls(tidied(task), ["answer"]) == {"task_input": {"task_data": data}}
+    assert sent(row, *servers) == sent(row | {"calls": np.array(data["calls"])}, *servers) == row
+    task = {"task_input": {"task_data": data | {"gap": np.nan, "mode": None}}}
+    assert sent(task, *servers) == {"task_input": {"task_data": data}}
+
+
+@pytest.mark.nemo
+@pytest.mark.parametrize(("name", "key"), [("calendar", "exp_cal_state"), ("xlam_fc", "expected_answers")])
+def test_verifiers_that_tell_null_from_absent_get_their_rows_back_from_parquet(path, name, key):
+    """The first gives 0 without its null `constraint`, and both give 0 with a gap that is left in."""
+    pd.DataFrame(rows := example_rows(name)).to_parquet(path)
+    assert [row[key] for row in rows_in(path)] == [row[key] for row in rows]
+
+
+def test_rows_that_have_been_in_arrow_bring_a_warning_of_their_nested_nulls(path, cluster, caplog):
+    import datasets
+
+    rows = [ASKED | {"n": 1, "calls": [{"first": 1}]}, ASKED | {"n": 2, "calls": [{"second": 2}]}]
+    pd.DataFrame(rows).to_parquet(path)
+    doubt = "nulls in 'calls.first', 'calls.second' may be gaps"
+    for data in (pd.read_parquet(path).to_dict("records"), datasets.Dataset.from_list(rows)):
+        assert_finds(sg.preflight(TWO, data=data, route="math"), "data", "warn", doubt)
+    with sg.build_sharded_gym_actors(envs.config(envs.shard()), cluster=cluster) as gym:
+        assert [out.ok for _ in range(2) for out in gym.run_rollouts(data)] == [True] * 4
+    assert caplog.text.count(doubt) == 1
 
 
 def test_the_trainers_adapters_read_gaps_as_absent(through_pandas):
@@ -109,7 +175,6 @@ def test_the_trainers_adapters_read_gaps_as_absent(through_pandas):
     data = through_pandas(rows)
     samples = records(data)
     assert [sample["prompt"][0]["content"] for sample in samples] == ["2+2?", "3+3?"]
-    assert json.loads(samples[1]["extra_info"]["gym_row"], parse_constant=pytest.fail)["tools"] is None
     assert [len(tools_of(row)) for row in listed(data)] == [1, 0]
     repeats = [{"n": 1}, {"n": 1}, {"n": 2}, {"_ng_task_index": 0}, {"_ng_task_index": 0}]
     assert groups_of(listed(through_pandas(repeats))) == [range(2), range(2, 3), range(3, 5)]
@@ -193,6 +258,19 @@ def test_check_names_the_row_and_the_nulls_that_may_have_been_meant(path):
     pd.DataFrame([{"state": {"constraint": each}} for each in ("at 9", None)]).to_parquet(path)
     report = sg.preflight(TWO, data=path, route="math")
     assert_finds(report, "data", "warn", "nulls in 'state.constraint' are read as absent")
+    pd.DataFrame([{"answer": "4", "task_source": "math"}, {}]).to_parquet(path)
+    assert_finds(
+        sg.preflight(TWO, data=path, route="math"), "data", "warn", "nulls in 'answer' are read as null"
+    )
+
+
+def test_a_changed_byte_is_found_by_its_pages_checksum_and_a_folder_is_named(path):
+    options = {"compression": "none", "write_statistics": False, "write_page_checksum": True}
+    path.write_bytes(pd.DataFrame({"answer": ["right"]}).to_parquet(**options).replace(b"right", b"wrong"))
+    with pytest.raises(sg.ShardConfigError, match="damaged.*checksum"):
+        rows_in(path)
+    with pytest.raises(sg.ShardConfigError, match="is a folder.*read_parquet"):
+        rows_in(path.parent)
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,14 @@ from typing import IO, Any
 
 from shardgym.errors import ConfigProblem, ShardConfigError
 from shardgym.row_values import TRL_ROW, VERL_ROW, is_absent, jsonable
+from shardgym.tables import Path, is_doubtful, listed
 
 MAGIC = b"PAR1"
 _BATCH_ROWS = 64
 _BUFFER_BYTES = 2**20
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
-# In these, a null and no key mean the same.
-_KNOWN_STRUCTS = frozenset({"responses_create_params", "agent_ref", "task_id"})
-_MOST_LISTED = 5
+# A struct and a field within it, whose null a verifier of NeMo Gym needs. `calendar` gives 0 without it.
+_MEANT_NULLS = (("exp_cal_state", "constraint"),)
 
 _Convert = Callable[[Any], Any]
 
@@ -31,6 +31,7 @@ def parquet_rows(file: IO[bytes], name: str, warn: Callable[[str], None]) -> Ite
     if not file.seekable():
         raise _refusal(name, "is Parquet, which cannot be read from a pipe. Give the file's own path.")
     converters, number = _Converters(pyarrow), 0
+    null_columns: set[str] = set()
     try:
         # By default a whole row group is read at once, and that is often the whole file.
         table = pyarrow.parquet.ParquetFile(
@@ -48,6 +49,7 @@ def parquet_rows(file: IO[bytes], name: str, warn: Callable[[str], None]) -> Ite
                 except (TypeError, ValueError, RecursionError) as error:
                     problem = f"is not readable as JSON ({error}). Fix or remove it."
                     raise _refusal(f"{name}, row {number}", problem) from None
+                null_columns.update(key for key in columns if row.get(key, True) is None)
                 yield row
                 number += 1
     except ShardConfigError:
@@ -60,11 +62,19 @@ def parquet_rows(file: IO[bytes], name: str, warn: Callable[[str], None]) -> Ite
         else:
             problem = f"has a value that Python cannot hold{where}: {cause}. Store that column as text."
         raise _refusal(name, problem) from None
-    if fields := sorted(converters.dropped):
-        more = f" and {len(fields) - _MOST_LISTED} more" if len(fields) > _MOST_LISTED else ""
+    nulls: dict[str, set[Path]] = {
+        "null": {(key,) for key in null_columns},
+        "absent keys": converters.dropped,
+    }
+    doubts = [
+        f"nulls in {listed(doubtful)} are read as {reading}"
+        for reading, paths in nulls.items()
+        if (doubtful := list(filter(is_doubtful, paths)))
+    ]
+    if doubts:
         warn(
-            f"{name}: nulls in {', '.join(map(repr, fields[:_MOST_LISTED]))}{more} are read as absent keys, as "
-            "Parquet stores both alike. If a verifier needs such a null, use JSON Lines or a JSON column."
+            f"{name}: {', and '.join(doubts)}. Parquet stores a null and a missing key alike. If a verifier "
+            "tells them apart, use JSON Lines."
         )
 
 
@@ -88,13 +98,13 @@ class _Converters:
 
     def __init__(self, arrow: Any) -> None:
         self._arrow = arrow
-        self.dropped: set[str] = set()
+        self.dropped: set[Path] = set()
 
-    def of(self, kind: Any, path: tuple[str, ...]) -> _Convert:
+    def of(self, kind: Any, path: Path) -> _Convert:
         convert = self._of_present(kind, path)
         return lambda value: None if value is None else convert(value)
 
-    def _of_present(self, kind: Any, path: tuple[str, ...]) -> _Convert:
+    def _of_present(self, kind: Any, path: Path) -> _Convert:
         arrow = self._arrow
         if isinstance(kind, arrow.JsonType):
             return json.loads
@@ -110,14 +120,15 @@ class _Converters:
             return lambda values: list(map(item, values))
         return _scalar
 
-    def _of_struct(self, kind: Any, path: tuple[str, ...]) -> _Convert:
+    def _of_struct(self, kind: Any, path: Path) -> _Convert:
         fields = {field.name: self._of_present(field.type, (*path, field.name)) for field in kind}
-        is_known = not _KNOWN_STRUCTS.isdisjoint(path)
+        meant = [key for within, key in _MEANT_NULLS if within in path and key in fields]
 
         def convert(struct: dict[str, Any]) -> dict[str, Any]:
             kept = {key: fields[key](value) for key, value in struct.items() if not is_absent(value)}
-            if len(kept) < len(struct) and not is_known:
-                self.dropped.update(".".join((*path, key)) for key in struct.keys() - kept.keys())
+            if len(kept) < len(struct):
+                kept = dict.fromkeys(meant) | kept
+                self.dropped.update((*path, key) for key in struct.keys() - kept.keys())
             return kept
 
         return convert

@@ -12,8 +12,6 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from shardgym.errors import ShardConfigError
-
 #: Where a sample of a verl data set has its row, within `extra_info`, and where one of a TRL data set has.
 VERL_ROW = "gym_row"
 TRL_ROW = "shardgym_row"
@@ -62,21 +60,13 @@ def jsonable(value: Any) -> Any:
         except UnicodeDecodeError:
             return f"data:application/octet-stream;base64,{base64.b64encode(value).decode()}"
     if hasattr(value, "tolist"):  # NumPy and torch.
-        # An array of objects is how pandas gives a list that was in Parquet, whose structs are filled with None.
-        return _unfilled(value.tolist()) if getattr(value, "dtype", None) == "O" else value.tolist()
+        return value.tolist()
     raise TypeError(f"A row must be JSON, and this one holds a {type(value).__name__}.")
 
 
-def _unfilled(value: Any) -> Any:
+def unfilled(value: Any) -> Any:
+    """Plain lists and dicts with no absent value, for an array that pandas has made of a list of structs."""
+    value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, dict):
-        return {key: _unfilled(item) for key, item in present(value).items()}
-    return list(map(_unfilled, value)) if isinstance(value, list) else value
-
-
-def refuse_table(name: str, rows: object) -> None:
-    """Raises `ShardConfigError` for a data frame or an Arrow table, whose columns would be taken for rows."""
-    if hasattr(rows, "columns") and hasattr(rows, "shape"):
-        raise ShardConfigError(
-            f"{name} is a {type(rows).__name__}, which iterates over its columns. Pass its rows: "
-            '.to_dict("records") in pandas, .to_dicts() in Polars, .to_pylist() in Arrow.'
-        )
+        return {key: unfilled(item) for key, item in present(value).items()}
+    return list(map(unfilled, value)) if isinstance(value, list) else value

@@ -62,6 +62,12 @@ def _read(
         raise ShardConfigError(
             [ConfigProblem(str(path), f"is damaged or cut short: {error}. Copy it again.")]
         ) from None
+    except IsADirectoryError:
+        problem = (
+            "is a folder. Give one file. To join a folder of Parquet files: "
+            'pandas.read_parquet(folder).to_parquet("rows.parquet").'
+        )
+        raise ShardConfigError([ConfigProblem(str(path), problem)]) from None
     except OSError as error:
         raise ShardConfigError(
             [ConfigProblem(str(path), f"cannot be read: {error.strerror}. Check the path.")]

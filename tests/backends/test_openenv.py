@@ -32,6 +32,17 @@ def test_an_action_is_a_dict_or_the_envs_own_class(cluster, kind):
         assert [each.call("state").value.step_count for each in (episode, other)] == [2, 0]
 
 
+def test_reset_gets_a_null_and_not_a_gap():
+    from shardgym.backends.openenv.episode import Interface
+    from tests.backends.openenv_envs import Adder
+
+    class Levels(Adder):
+        def reset(self, level, limit=10, size=3, seed=None): ...
+
+    row = {"level": float("nan"), "limit": None, "size": float("nan"), "seed": 2.0}
+    assert repr(Interface(Levels()).reset_arguments(row)) == "{'level': None, 'limit': None, 'seed': 2}"
+
+
 def test_a_bad_action_moves_nothing_and_no_reward_is_not_zero(cluster):
     with build("Adder", cluster) as gym, gym.episode({}) as episode:
         episode.reset()

@@ -7,7 +7,7 @@ from typing import Any
 from shardgym.backends.base import AGENT, RESOURCES, Catalog
 from shardgym.config.fields import did_you_mean
 from shardgym.errors import ConfigProblem, UnroutableRowsError
-from shardgym.row_values import given
+from shardgym.row_values import given, is_absent
 
 _MOST_LISTED = 20
 
@@ -39,15 +39,23 @@ class Router:
         """The shard, and the route within it. Raises `NoRouteError`."""
         name = source = None
         if type(row) is dict or isinstance(row, Mapping):
-            if (taskset := taskset_of(row)) is not None:
+            # This runs for every row, so the usual ones make no call of ours.
+            if "task_input" in row and (taskset := taskset_of(row)) is not None:
                 return self._paired(self._look_up("task_id.taskset", taskset, self._tasksets), None)
-            if (reference := given(row, "agent_ref")) is not None:
-                if not isinstance(reference, Mapping):
+            if (reference := row.get("agent_ref")) is not None:
+                if type(reference) is dict or isinstance(reference, Mapping):
+                    if type(name := reference.get("name")) is not str and is_absent(name):
+                        name = None
+                elif not is_absent(reference):
                     raise NoRouteError(
                         f'agent_ref must be a mapping such as {{"name": ...}}, not {reference!r:.60}.'
                     )
-                name = given(reference, "name")
-            source = given(row, "task_source")
+            if (
+                (source := row.get("task_source")) is not None
+                and type(source) is not str
+                and is_absent(source)
+            ):
+                source = None
         found = self._choose(name, source, route)
         return self._paired(found, source) if self._allowed else found
 
@@ -126,7 +134,7 @@ class Router:
 
 def taskset_of(row: Mapping[str, Any]) -> Any:
     """None unless the row is a task that names one."""
-    if "task_input" not in row or not isinstance(task := row.get("task_id"), Mapping):
+    if not isinstance(task := row.get("task_id"), Mapping):
         return None
     return None if given(row, "task_input") is None else given(task, "taskset")
 

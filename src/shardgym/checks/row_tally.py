@@ -9,8 +9,9 @@ from typing import Any
 from shardgym.backends.routing import NoRouteError, Router, taskset_of
 from shardgym.checks.job import DataLike
 from shardgym.errors import ConfigProblem, ShardConfigError
-from shardgym.row_values import given, refuse_table
+from shardgym.row_values import given
 from shardgym.rows import placed_rows
+from shardgym.tables import check_table
 
 _MOST_CAUSES = 20
 _OTHER_CAUSES = "They name further routes that no shard hosts. Correct the rows, or add shards."
@@ -80,7 +81,7 @@ def tally_rows(
 def _placed(data: DataLike, tally: RowTally) -> Iterator[tuple[str, Any]]:
     if isinstance(data, str | os.PathLike):
         return placed_rows(data, tally.doubts.append)
-    refuse_table("data", data)
+    check_table("data", data, tally.doubts.append)
     return ((f"index {index}", row) for index, row in enumerate(data))
 
 

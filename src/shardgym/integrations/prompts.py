@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from shardgym.row_values import given, jsonable
+from shardgym.row_values import given, unfilled
 
 Message = dict[str, Any]
 NO_PROMPT: list[Message] = [{"role": "user", "content": ""}]
@@ -23,7 +23,7 @@ def tools_of(row: Mapping[str, Any]) -> list[dict[str, Any]]:
     for holder in (params_of(row) or {}, row):
         tools = given(holder, "tools")
         if hasattr(tools, "tolist"):
-            tools = json.loads(json.dumps(tools, default=jsonable))
+            tools = unfilled(tools)
         if tools:
             return list(map(chat_tool, tools))
     return []

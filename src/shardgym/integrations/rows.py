@@ -8,8 +8,9 @@ from typing import Any
 
 from shardgym.config.fields import shown
 from shardgym.errors import ConfigProblem, ShardConfigError
-from shardgym.row_values import given, jsonable, refuse_table
+from shardgym.row_values import given, jsonable
 from shardgym.rows import placed_rows
+from shardgym.tables import check_table
 
 logger = logging.getLogger(__name__)
 
@@ -24,9 +25,9 @@ def samples_of(rows: Rows, convert: Callable[[dict[str, Any], str], Sample]) -> 
         try:
             if not isinstance(row, Mapping):
                 raise ValueError(f"it is {shown(row)}, and a row is a mapping.")
-            kept = {key: given(row, key) for key in row}  # NaN is not JSON.
-            text = json.dumps(kept, ensure_ascii=False, default=jsonable)
-            samples.append(convert(json.loads(text.encode()), text))
+            text = json.dumps(dict(row), ensure_ascii=False, default=jsonable)
+            plain = json.loads(text.encode())
+            samples.append(convert({key: given(plain, key) for key in plain}, text))
         except UnicodeEncodeError as error:
             near = error.object[max(error.start - 20, 0) : error.end]
             problem = f"has half of a character, at the end of {near!r}, which no tokenizer takes. Remove it."
@@ -41,7 +42,7 @@ def samples_of(rows: Rows, convert: Callable[[dict[str, Any], str], Sample]) -> 
 def _named(rows: Rows) -> Iterator[tuple[str, Any]]:
     if isinstance(rows, str | os.PathLike):
         return ((f"{rows}, {place}", row) for place, row in placed_rows(rows, logger.warning))
-    refuse_table("rows", rows)
+    check_table("rows", rows)
     if isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable):
         raise ShardConfigError(f"rows must be a list of rows or the path of a file, not {shown(rows)}.")
     return ((f"row {index}", row) for index, row in enumerate(rows))

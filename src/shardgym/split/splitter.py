@@ -1,5 +1,6 @@
 """Splitting a recipe, and proving with Gym's own parser that the shards hold what the whole did."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from shardgym.errors import ConfigProblem, ShardConfigError, ShardGymError
 from shardgym.split.assigning import Share, deal, furnish
 from shardgym.split.pieces import directives, find_pieces, loose_settings
 from shardgym.split.ties import Graph, TiedPieces
+
+logger = logging.getLogger(__name__)
 
 _MOST_NAMED = 6
 
@@ -48,6 +51,8 @@ def split_recipe(recipe: Mapping[str, Any], count: int, data: DataLike | None = 
         tally = tally_rows(data, Router({shard.name: catalog_of(inventory)}))
         if problems := tally.problems():
             raise ShardConfigError(problems)
+        for doubt in tally.doubts:
+            logger.warning(doubt)
         rows.update({route: total for (_, route), total in tally.routed.items()})
 
     pieces = find_pieces(shard.config, whole)

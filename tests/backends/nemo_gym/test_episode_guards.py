@@ -8,6 +8,7 @@ import pytest
 
 from shardgym.backends.base import RowFailedError
 from shardgym.backends.nemo_gym.episode import GymEpisode
+from shardgym.backends.nemo_gym.nulls import Nulls
 from shardgym.backends.nemo_gym.patches import OFFER_PATH, SESSION_PATH
 from shardgym.backends.nemo_gym.resources import ResourcesServer
 
@@ -24,7 +25,9 @@ class Served:
         self.answer = lambda: {"reward": 1.0}
         self.revive()
         server = SimpleNamespace(name="own", implementation=implementation, num_workers=num_workers)
-        self.server = ResourcesServer(server, self, self, lambda: 1, contextlib.nullcontext)
+        self.server = ResourcesServer(
+            server, self, self, lambda: 1, contextlib.nullcontext, Nulls(pytest.fail)
+        )
 
     def revive(self):
         self.children["own"] = SimpleNamespace(poll=lambda: None)

@@ -52,9 +52,8 @@ def assert_tables_score(gym, quiz, tools, folder):
     written = [json.loads(record_of(0, out)[1], parse_constant=pytest.fail)["value"] for out in outcomes]
     assert [(each["reward"], type(each["_ng_task_index"])) for each in written] == [(1.0, int)] * 8
     assert {each["_ng_task_index"] for each in written[1::2]} == {7}
-    # Where a verifier requires a key, null may be its value, so it is sent. This one wants a list.
-    (refused,) = gym.verify([tools | {"expected_synonyms": None}], ["Hello."])
-    assert "list_type" in refused.failure.message
+    (scored,) = gym.verify([quiz | more | {"grading_mode": None}], ["Hello."])
+    assert scored.value["reward"] == 0.0
 
 
 def test_two_shards_on_separate_nodes_score_the_wheels_rows_and_leave_nothing(tmp_path):

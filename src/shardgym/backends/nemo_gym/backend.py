@@ -16,8 +16,9 @@ from shardgym.backends.nemo_gym.completions import response_of
 from shardgym.backends.nemo_gym.episode import GymEpisode
 from shardgym.backends.nemo_gym.inventory import CLEAR_PATH, FINISH_PATH, HEAD, Inventory
 from shardgym.backends.nemo_gym.liveness import Liveness
-from shardgym.backends.nemo_gym.nulls import has_nulls, tidied, without_nulls
+from shardgym.backends.nemo_gym.nulls import Nulls, tidied
 from shardgym.backends.nemo_gym.numbering import Numbering
+from shardgym.backends.nemo_gym.patches import NULLS_PATH
 from shardgym.backends.nemo_gym.resources import ResourcesServer
 from shardgym.backends.nemo_gym.stack import Stack
 from shardgym.backends.nemo_gym.venvs import describe_built
@@ -92,6 +93,9 @@ class NemoGymBackend(Backend):
         self._numbering = Numbering(context.job_id)
         self._client = Client()
         self._session = self._client.session
+        self._nulls = Nulls(
+            lambda name: self._client.post(name, stack.urls[name] + NULLS_PATH, None, context.ticket().number)
+        )
         self._resources = {
             name: ResourcesServer(
                 server,
@@ -99,6 +103,7 @@ class NemoGymBackend(Backend):
                 self._client,
                 lambda: context.ticket().number,
                 functools.partial(self._working, frozenset(inventory.reachable(name))),
+                self._nulls,
             )
             for name, server in inventory.servers.items()
             if server.type == RESOURCES
@@ -171,6 +176,12 @@ class NemoGymBackend(Backend):
             )
         return self._resources[row["task_source"] if row.get("task_source") in names else names[0]]
 
+    def _receivers(self, row: Mapping[str, Any], route: str) -> list[str]:
+        """The servers that read a rollout's row, in their order."""
+        facts, source = self._inventory.collector.routes[route], row.get("task_source")
+        verifiers = [source] if source in facts.verifiers else facts.verifiers
+        return [name for name in (facts.agent, *verifiers) if name in self._uses[route]]
+
     @contextlib.contextmanager
     def _working(self, servers: frozenset[str]) -> Iterator[None]:
         self._running[key := next(self._keys)] = servers
@@ -183,21 +194,15 @@ class NemoGymBackend(Backend):
     async def _in_group(self, work: _Work, row: Mapping[str, Any], route: str) -> Any:
         ticket, facts = self.context.ticket(), self._inventory.collector.routes[route]
         if not 1 < facts.cohort == ticket.size:
-            return await work(await self._without_nulls(row, route), route, ticket)
+            return await work(row, route, ticket)
         async with self._numbering.together(facts, ticket):
-            return await work(await self._without_nulls(row, route), route, ticket)
-
-    async def _without_nulls(self, row: Mapping[str, Any], route: str) -> Mapping[str, Any]:
-        if not has_nulls(row):
-            return row
-        names = (*self._inventory.collector.routes[route].verifiers, row.get("task_source"))
-        offers = [await server.offer() for name, server in self._resources.items() if name in names]
-        return without_nulls(row, {key for offer in offers for key in offer.required})
+            return await work(row, route, ticket)
 
     async def _score(self, completion: Any, given: Mapping[str, Any], route: str, ticket: Ticket) -> Any:
         collector, server = self._inventory.collector, self._verifier(given, route)
         facts = collector.routes[route]
         await server.require_stateless(facts.cohort)
+        given = await server.settled(given)
         with self._numbering.numbered(given, facts, ticket) as row:
             fields = protocol.flattened(row, facts, collector.create_params)
             response = response_of(completion, protocol.create_params(fields), facts.parses_reasoning)
@@ -206,6 +211,7 @@ class NemoGymBackend(Backend):
     async def _collect(self, given: Mapping[str, Any], route: str, ticket: Ticket) -> Any:
         collector, clock = self._inventory.collector, asyncio.get_running_loop().time
         facts, began, post = collector.routes[route], clock(), self._client.post
+        given = await self._nulls.settled(given, self._receivers(given, route))
         with self._numbering.numbered(given, facts, ticket) as row:
             body = protocol.prepared(row, facts, collector.create_params)
             if facts.captures:

@@ -11,7 +11,6 @@ from shardgym.backends.base import EpisodeEnv, RowFailedError, unsupported
 from shardgym.backends.nemo_gym import protocol
 from shardgym.backends.nemo_gym.completions import response_of
 from shardgym.backends.nemo_gym.inventory import Route
-from shardgym.backends.nemo_gym.nulls import without_nulls
 from shardgym.backends.nemo_gym.patches import RELEASE_PATH, SESSION_PATH
 from shardgym.backends.nemo_gym.resources import Offer, ResourcesServer
 from shardgym.outcome import Failure
@@ -50,7 +49,7 @@ class GymEpisode(EpisodeEnv):
         self._route = route
         self._row = row
         self._make_fields = fields
-        self._fields: dict[str, Any] = {}
+        self._fields: Mapping[str, Any] = {}
         self._session: _Session | None = None
 
     async def reset(self) -> tuple[Any, Any]:
@@ -63,7 +62,7 @@ class GymEpisode(EpisodeEnv):
                 f"{server.name} has {server.num_workers} workers, and an episode's state would be in only one. "
                 "Set its num_workers to 1, and raise the shard's replicas."
             )
-        self._fields = without_nulls(self._make_fields(), offer.required)
+        self._fields = await server.settled(self._make_fields())
         # With the old cookies, a server may keep the old state.
         session = self._session = _Session(offer, server.process)
         if self._closings(session):  # A reset that is cut off brings no cookie to close its session by.
@@ -74,7 +73,7 @@ class GymEpisode(EpisodeEnv):
             return answer["observation"], answer["info"]
         seed = self._fields
         if protocol.is_task(self._row):
-            data = without_nulls(protocol.task_data(self._row), offer.required)
+            data = await server.settled(protocol.task_data(self._row))
             seed = _identity(session) | {"task_id": self._row["task_id"], "task_data": data}
         answer = await self._post(session, "/seed_session", seed)
         session.info = answer if isinstance(answer, dict) else {}

@@ -1,25 +1,27 @@
-"""A row without the nulls that a table has filled in, most of which Gym's request models would refuse."""
+"""A row without the gaps that a table has filled in, and with the nulls that its servers take."""
 
-from collections.abc import Collection, Mapping
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
-from shardgym.row_values import is_absent, jsonable, present, whole
+from shardgym.backends.nemo_gym.null_fields import OTHERS, REFUSED, REQUIRED, TAKEN
+from shardgym.row_values import is_absent, present, unfilled, whole
 
 _REQUEST = "responses_create_params"
 _TASK_PARTS = ("task_input", "task_data")
-_ROUTES = ("agent_ref", "task_source")
+_OWN = ("agent_ref", "task_source", *_TASK_PARTS)
 # Keys that end so hold a user's JSON schema, in which null is a value.
 _SCHEMAS = ("parameters", "schema")
 
 
 def tidied(row: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy in which the keys that Gym itself reads have no nulls. Any other absent value becomes None."""
+    """A copy in which the keys that Gym itself reads have no nulls."""
     copy: dict[str, Any] = {}
     for key, value in row.items():
         is_count = isinstance(key, str) and key.startswith("_ng_")
         if is_absent(value):
-            if not (is_count or key in _ROUTES):
-                copy[key] = None
+            if not (is_count or key in _OWN):
+                copy[key] = value
         elif key == _REQUEST and isinstance(value, Mapping):
             copy[key] = _request(value)
         elif key in _TASK_PARTS and isinstance(value, Mapping):
@@ -29,17 +31,45 @@ def tidied(row: Mapping[str, Any]) -> dict[str, Any]:
     return copy
 
 
-def has_nulls(row: Mapping[str, Any]) -> bool:
-    return any(value is None or (_is_part(key, value) and has_nulls(value)) for key, value in row.items())
+class Nulls:
+    """`ask(server)` gives a server's `null_fields`. Each is asked once, and only for a row with an absent value."""
+
+    def __init__(self, ask: Callable[[str], Awaitable[Mapping[str, str]]]) -> None:
+        self._ask = ask
+        self._fields: dict[str, Mapping[str, str]] = {}
+        self._asking = asyncio.Lock()
+
+    async def settled(self, row: Mapping[str, Any], servers: Sequence[str]) -> Mapping[str, Any]:
+        """A `tidied` row for these servers. Of those that name a key, the first decides.
+
+        None may be meant, so it stays unless it would be refused. NaN is a gap, so it goes unless the key is required.
+        """
+        if not _has_absent(row):
+            return row
+        for server in servers:
+            if server not in self._fields:
+                async with self._asking:
+                    if server not in self._fields:
+                        self._fields[server] = await self._ask(server)
+        return _settled(row, {key: use for each in servers[::-1] for key, use in self._fields[each].items()})
 
 
-def without_nulls(row: Mapping[str, Any], required: Collection[str]) -> dict[str, Any]:
-    """For a `tidied` row. A key that the verifier requires stays, as null may be its value."""
-    return {
-        key: without_nulls(value, required) if _is_part(key, value) else value
-        for key, value in row.items()
-        if value is not None or key in required
-    }
+def _has_absent(row: Mapping[str, Any]) -> bool:
+    return any(
+        is_absent(value) or (_is_part(key, value) and _has_absent(value)) for key, value in row.items()
+    )
+
+
+def _settled(row: Mapping[str, Any], fields: Mapping[str, str]) -> dict[str, Any]:
+    copy: dict[str, Any] = {}
+    for key, value in row.items():
+        if not is_absent(value):
+            copy[key] = _settled(value, fields) if _is_part(key, value) else value
+        elif (use := fields.get(key) or fields.get(OTHERS, TAKEN)) == REQUIRED or (
+            value is None and use != REFUSED
+        ):
+            copy[key] = None
+    return copy
 
 
 def _is_part(key: str, value: Any) -> bool:
@@ -66,4 +96,4 @@ def _bare(value: Any) -> Any:
     if isinstance(value, list | tuple):
         # Token ids and their like make long lists.
         return value if value and type(value[0]) in (int, float) else list(map(_bare, value))
-    return _bare(jsonable(value)) if hasattr(value, "tolist") else value
+    return _bare(unfilled(value)) if hasattr(value, "tolist") else value

@@ -24,6 +24,8 @@ RESOURCES_VARIABLE = "SHARDGYM_RESOURCES_SERVER"
 OFFER_PATH = "/shardgym/offer"
 SESSION_PATH = "/shardgym/session"
 RELEASE_PATH = "/shardgym/release"
+#: Each server has this route.
+NULLS_PATH = "/shardgym/nulls"
 #: It holds a server's port, its keys, and the secrets to keep out of its log, as JSON.
 DOOR_VARIABLE = "SHARDGYM_DOOR"
 #: The `host` of a server that has none of its own, after `lenient_parser`.
@@ -133,6 +135,7 @@ def settle_in(folder: Path) -> None:
 def patch_server() -> None:
     """Call this before a server builds its app."""
     carry_rows()
+    add_nulls_route()
     add_session_routes()
     guard_port()
 
@@ -195,6 +198,26 @@ def carry_rows() -> None:
     aiohttp.ClientSession.request = send_row  # type: ignore[method-assign]
 
 
+def add_nulls_route() -> None:
+    """Have a server say which keys of a row may be null."""
+    import fastapi
+    from starlette.responses import JSONResponse
+    from starlette.routing import Route
+
+    if CARRY_VARIABLE not in os.environ:
+        return
+    build = fastapi.FastAPI.build_middleware_stack
+
+    def build_with_route(app: Any) -> Any:
+        async def nulls(request: Any) -> Any:
+            return JSONResponse(_sibling("null_fields").null_fields(app))
+
+        app.router.routes.insert(0, Route(NULLS_PATH, nulls, methods=["POST"]))
+        return build(app)
+
+    fastapi.FastAPI.build_middleware_stack = build_with_route  # type: ignore[assignment,method-assign]
+
+
 def add_session_routes() -> None:
     """Have a resources server say what it offers, and free the state of a Gymnasium episode that is left early.
 
@@ -215,7 +238,7 @@ def add_session_routes() -> None:
         server: Any = next((owner for owner in owners if hasattr(owner, "seed_session")), None)
 
         async def offer(request: Any) -> Any:
-            return JSONResponse(_offer_of(server, endpoints) | {"required": _required_keys(app)})
+            return JSONResponse(_offer_of(server, endpoints))
 
         async def session(request: Any) -> Any:
             return JSONResponse({})  # Gym's middleware adds the cookie.
@@ -239,17 +262,6 @@ def add_session_routes() -> None:
 
 def _is_gymnasium(server: Any) -> bool:
     return any(each.__name__ == "GymnasiumServer" for each in type(server).__mro__)
-
-
-def _required_keys(app: Any) -> list[str]:
-    """Those without a default, in the requests that are made of a row."""
-    names = set()
-    for route in app.router.routes:
-        takes_row = getattr(route, "path", None) in ("/verify", "/seed_session", "/reset", "/step")
-        if takes_row and (body := getattr(route, "body_field", None)):
-            fields = getattr(body.field_info.annotation, "model_fields", {})
-            names |= {field.alias or name for name, field in fields.items() if field.is_required()}
-    return sorted(names)
 
 
 def _offer_of(server: Any, endpoints: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from shardgym.backends.base import RowFailedError, unsupported
 from shardgym.backends.nemo_gym import protocol
 from shardgym.backends.nemo_gym.client import Client
 from shardgym.backends.nemo_gym.inventory import Server
+from shardgym.backends.nemo_gym.nulls import Nulls
 from shardgym.backends.nemo_gym.patches import OFFER_PATH
 from shardgym.backends.nemo_gym.stack import Stack
 from shardgym.outcome import Failure
@@ -24,7 +25,7 @@ class Offer:
 
     `paths` take a POST. `is_gymnasium` says that it has Gym's `/reset` and `/step` in place of `/verify`.
     `closes` says that its `/close_session` does anything. `mode` is its `REVERIFY_MODE`.
-    `reads` and `freed` are from `session_use`. `required` are the keys that it needs of a row.
+    `reads` and `freed` are from `session_use`.
     """
 
     paths: list[str]
@@ -33,7 +34,6 @@ class Offer:
     mode: str
     reads: bool
     freed: bool
-    required: Sequence[str] = ()
 
     @property
     def needs_state(self) -> bool:
@@ -50,6 +50,7 @@ class ResourcesServer:
         client: Client,
         row_number: Callable[[], int],
         working: Callable[[], contextlib.AbstractContextManager[None]],
+        nulls: Nulls,
     ) -> None:
         self.name = server.name
         self.num_workers = server.num_workers
@@ -58,6 +59,7 @@ class ResourcesServer:
         self._client = client
         self._row_number = row_number
         self._working = working
+        self._nulls = nulls
         self._offer: Offer | None = None
         self._asking = asyncio.Lock()
 
@@ -77,6 +79,10 @@ class ResourcesServer:
             async with self._asking:
                 self._offer = self._offer or Offer(**await self.post(OFFER_PATH, None))
         return self._offer
+
+    async def settled(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
+        """With only the nulls that this server takes."""
+        return await self._nulls.settled(row, [self.name])
 
     async def require_stateless(self, cohort: int) -> None:
         """Raises `RowFailedError` unless a completion can be scored with no episode."""

@@ -16,7 +16,7 @@ from openenv.core.env_server.serialization import deserialize_action
 from shardgym.backends.base import EpisodeEnv, RowFailedError, call_member
 from shardgym.config.fields import shown
 from shardgym.outcome import Failure
-from shardgym.row_values import present, whole
+from shardgym.row_values import is_absent, whole
 
 # OpenEnv gives these as observations too, but they are no answer of the tool.
 _LOST_TOOL_CALLS = (ToolErrorType.TIMEOUT, ToolErrorType.TRANSPORT_ERROR)
@@ -38,15 +38,21 @@ class Interface:
         self.is_async = self.reset != "reset" and self.step != "step"
         self.action_class = _action_class(kind)
         self._reset_names = _keywords(getattr(env, self.reset))
+        parameters = inspect.signature(getattr(env, self.reset)).parameters
+        self._required = {name for name, each in parameters.items() if each.default is each.empty}
         self.tool_arguments = _taken({"timeout_s": _TOOL_SECONDS}, _keywords(getattr(env, self.step)))
 
     def reset_arguments(self, row: Any) -> dict[str, Any]:
-        """The row's keys, as far as `reset` takes them."""
+        """The row's keys, as far as `reset` takes them. None may be meant, and NaN is a table's gap."""
         if not isinstance(row, Mapping):
             raise TypeError(
                 f'A row must be a mapping of reset\'s arguments, such as {{"seed": 0}}, not {shown(row)}.'
             )
-        arguments = {key: whole(value) if key == "seed" else value for key, value in present(row).items()}
+        arguments = {
+            key: None if is_absent(value) else whole(value) if key == "seed" else value
+            for key, value in row.items()
+            if value is None or key in self._required or not is_absent(value)
+        }
         return _taken(arguments, self._reset_names)
 
 

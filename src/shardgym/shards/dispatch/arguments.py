@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from shardgym.backends.base import Verification
 from shardgym.config.fields import Section, is_number, shown
 from shardgym.errors import ConfigProblem, ShardConfigError
-from shardgym.row_values import refuse_table
+from shardgym.tables import check_table
 
 
 class Terms(NamedTuple):
@@ -69,7 +69,7 @@ _COLLECT = "Collect it first: [each async for each in it]."
 
 def check_rows(rows: object, *, allow_async: bool = False) -> None:
     """Refuses what is plainly not a collection of rows."""
-    refuse_table("rows", rows)
+    check_table("rows", rows)
     if _are_many(rows):
         return
     if not isinstance(rows, AsyncIterable):
