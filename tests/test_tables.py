@@ -334,6 +334,7 @@ def test_run_resume_and_smoke_read_parquet(cli, cluster, write, path, monkeypatc
     assert "input has changed" in cli(*run, "--resume").err
     assert "row 99: No shard hosts" in " ".join(cli(*run, "--overwrite").err.split())
     assert "JSON Lines" in " ".join(cli(*run[:-1], path.with_name("out.parquet")).err.split())
+    assert "is a folder" in " ".join(cli(*run[:3], path.parent, *run[4:]).err.split())
 
 
 @pytest.mark.nemo

@@ -77,7 +77,7 @@ def run(
     if (code := preflight_gate(config, overrides=overrides, data=data, route=route)) is not None:
         return code
     plan = launch.plan(load_config(config, overrides))
-    if data.exists() and not data.is_file():
+    if data.exists() and not (data.is_file() or data.is_dir()):  # Reading a folder gives its own advice.
         raise ShardConfigError(
             f"{data} must be a plain file, as it is read more than once. Save the rows first."
         )
