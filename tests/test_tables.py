@@ -314,7 +314,7 @@ def test_one_large_row_group_is_not_held_in_memory(path):
     assert 0 < held < path.stat().st_size / 2
 
 
-def test_run_resume_and_smoke_read_parquet(cli, cluster, write, path, monkeypatch):
+def test_run_resume_and_smoke_read_parquet(cli, cluster, write, path, monkeypatch, caplog):
     monkeypatch.setattr(
         Launch, "start", lambda _, plan, __: sg.build_sharded_gym_actors(plan, cluster=cluster)
     )
@@ -330,10 +330,11 @@ def test_run_resume_and_smoke_read_parquet(cli, cluster, write, path, monkeypatc
     assert sorted((each["index"], each["value"]["reward"]) for each in rows_in(output)) == [
         (n, n) for n in range(100)
     ]
+    assert cli(*run[:-1], path.with_name("out.parquet")).code == 0
+    assert "out.parquet will hold JSON Lines" in caplog.text
     frame.assign(task_source=["env"] * 99 + ["chess"]).to_parquet(path)
     assert "input has changed" in cli(*run, "--resume").err
     assert "row 99: No shard hosts" in " ".join(cli(*run, "--overwrite").err.split())
-    assert "JSON Lines" in " ".join(cli(*run[:-1], path.with_name("out.parquet")).err.split())
     assert "is a folder" in " ".join(cli(*run[:3], path.parent, *run[4:]).err.split())
 
 

@@ -90,10 +90,12 @@ class OutputFile:
         self._meta = {"format_version": FORMAT_VERSION, **identity}
         self._keep_bytes = 0
         self._created = not path.exists()
-        if path.suffix in (".gz", ".parquet") or (path.exists() and not path.is_file()):
+        if path.suffix == ".gz" or (path.exists() and not path.is_file()):
             raise ShardConfigError(
                 f"The output {path} must be a plain file of JSON Lines, such as rollouts.jsonl."
             )
+        if path.suffix == ".parquet":
+            logger.warning("%s will hold JSON Lines, whatever its name. Prefer rollouts.jsonl.", path)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("a+b")
