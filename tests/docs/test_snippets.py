@@ -26,7 +26,7 @@ PROGRAMS = {
     "gymnasium-python-1": r"(\d+\.0\n){10}",
     "gymnasium-python-2": r"1\.0\n",
     "models-python-1": "",
-    "pools-python-6": "",
+    "cpu-actors-python-2": "",
 }
 PROGRAMS_WITH_NO_CLUSTER = {
     "api-python-3": "",
@@ -119,7 +119,7 @@ def test_a_program_runs(name, folder):
 
 
 @pytest.mark.ray
-@pytest.mark.parametrize("name", ["pools-python-3", "pools-python-5"])
+@pytest.mark.parametrize("name", ["pools-python-3", "cpu-actors-python-1"])
 def test_a_program_starts_its_own_cluster(name, folder):
     run_program(name, folder, "")
 
