@@ -2,6 +2,8 @@ PYTHON ?= python3
 UV := .tools/uv/bin/uv
 BIN := .venv-test/bin
 INPUTS := pyproject.toml constraints.txt
+# An editable install has no bytecode. Under PYTHONDONTWRITEBYTECODE, each worker of each test would compile us again.
+COMPILE = $(@D)/bin/python -m compileall -q src tests
 
 .PHONY: smoke test test-trainers test-clusters test-hosts test-oldest lint example train bench constraints clean
 
@@ -74,6 +76,7 @@ $(UV):
 	python=$$(scripts/find-python $(UV) '>=3.11,<3.12') && $(UV) venv --quiet --clear --python "$$python" .venv-oldest
 	$(UV) pip install --quiet --python .venv-oldest --compile-bytecode --constraint constraints-oldest.txt \
 		--editable . hypothesis pytest pytest-timeout
+	$(COMPILE)
 	touch $@
 
 # pip installs torch, as it honours a site's own source of CPU builds, and uv does not.
@@ -83,8 +86,10 @@ $(UV):
 		--constraint constraints-trainers.txt torch
 	$(UV) pip install --quiet --python .venv-trainers --compile-bytecode --constraint constraints-trainers.txt \
 		--editable '.[math,trl]' --group trainers
+	$(COMPILE)
 	touch $@
 
 .venv-test/.ready: $(INPUTS) scripts/make-test-venv scripts/find-python | $(UV)
 	scripts/make-test-venv $(UV)
+	$(COMPILE)
 	touch $@
