@@ -36,6 +36,10 @@ class ShardConfigError(ShardGymError, ValueError):
         return type(self), (self.problems,), self.__dict__
 
 
+def bad_file(where: object, message: str) -> ShardConfigError:
+    return ShardConfigError([ConfigProblem(str(where), message)])
+
+
 @dataclass(frozen=True)
 class SetupFailure:
     """Why one replica did not start."""

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from shardgym.errors import ConfigProblem, ShardConfigError
+from shardgym.errors import ShardConfigError, bad_file
 from shardgym.row_values import TRL_ROW, VERL_ROW, is_absent, jsonable
 from shardgym.tables import Path, is_doubtful, listed
 
@@ -25,11 +25,11 @@ def parquet_rows(file: IO[bytes], name: str, warn: Callable[[str], None]) -> Ite
         import pyarrow
         import pyarrow.parquet
     except ImportError as error:
-        raise _refusal(
+        raise bad_file(
             name, f"is Parquet, which needs pyarrow ({error}). Install shardgym[parquet]."
         ) from None
     if not file.seekable():
-        raise _refusal(name, "is Parquet, which cannot be read from a pipe. Give the file's own path.")
+        raise bad_file(name, "is Parquet, which cannot be read from a pipe. Give the file's own path.")
     converters, number = _Converters(pyarrow), 0
     null_columns: set[str] = set()
     try:
@@ -48,7 +48,7 @@ def parquet_rows(file: IO[bytes], name: str, warn: Callable[[str], None]) -> Ite
                     row = _carried({key: convert(stored[key]) for key, convert in columns.items()})
                 except (TypeError, ValueError, RecursionError) as error:
                     problem = f"is not readable as JSON ({error}). Fix or remove it."
-                    raise _refusal(f"{name}, row {number}", problem) from None
+                    raise bad_file(f"{name}, row {number}", problem) from None
                 null_columns.update(key for key in columns if row.get(key, True) is None)
                 yield row
                 number += 1
@@ -61,7 +61,7 @@ def parquet_rows(file: IO[bytes], name: str, warn: Callable[[str], None]) -> Ite
             problem = f"is Parquet that is damaged or cut short{where}: {cause}. Copy or write it again."
         else:
             problem = f"has a value that Python cannot hold{where}: {cause}. Store that column as text."
-        raise _refusal(name, problem) from None
+        raise bad_file(name, problem) from None
     nulls: dict[str, set[Path]] = {
         "null": {(key,) for key in null_columns},
         "absent keys": converters.dropped,
@@ -76,10 +76,6 @@ def parquet_rows(file: IO[bytes], name: str, warn: Callable[[str], None]) -> Ite
             f"{name}: {', and '.join(doubts)}. Parquet stores a null and a missing key alike. If a verifier "
             "tells them apart, use JSON Lines."
         )
-
-
-def _refusal(where: str, problem: str) -> ShardConfigError:
-    return ShardConfigError([ConfigProblem(where, problem)])
 
 
 def _carried(sample: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from shardgym import parquet
-from shardgym.errors import ConfigProblem, ShardConfigError
+from shardgym.errors import bad_file
 
 MOST_ROW_CHARACTERS = 32 * 2**20
 _CHUNK_CHARACTERS = 2**16
@@ -57,27 +57,23 @@ def _read(
                 with _as_text(file, str(path)) as text:
                     yield from (("line", line, row) for line, row in _rows(text))
     except _BadRowError as error:
-        raise ShardConfigError([ConfigProblem(f"{path}, line {error.line}", str(error))]) from None
+        raise bad_file(f"{path}, line {error.line}", str(error)) from None
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
-        raise ShardConfigError(
-            [ConfigProblem(str(path), f"is damaged or cut short: {error}. Copy it again.")]
-        ) from None
+        raise bad_file(path, f"is damaged or cut short: {error}. Copy it again.") from None
     except IsADirectoryError:
         problem = (
             "is a folder. Give one file. To join a folder of Parquet files: "
             'pandas.read_parquet(folder).to_parquet("rows.parquet").'
         )
-        raise ShardConfigError([ConfigProblem(str(path), problem)]) from None
+        raise bad_file(path, problem) from None
     except OSError as error:
-        raise ShardConfigError(
-            [ConfigProblem(str(path), f"cannot be read: {error.strerror}. Check the path.")]
-        ) from None
+        raise bad_file(path, f"cannot be read: {error.strerror}. Check the path.") from None
 
 
 def _as_text(file: io.BufferedReader, name: str) -> IO[str]:
     binary: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
     if binary.peek(4).startswith(parquet.MAGIC):
-        raise ShardConfigError([ConfigProblem(name, "is Parquet within gzip. Unpack it with gunzip.")])
+        raise bad_file(name, "is Parquet within gzip. Unpack it with gunzip.")
     encoding = json.detect_encoding(binary.peek(4)[:4])
     # Bad bytes are kept for now, so that the error can name their line.
     return io.TextIOWrapper(binary, encoding, errors="surrogateescape")

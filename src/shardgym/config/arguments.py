@@ -1,9 +1,8 @@
 """Checks of the arguments that several entry points share. Each raises `ShardConfigError`."""
 
-import numbers
 from typing import Any
 
-from shardgym.config.fields import is_number, parse_bytes, shown
+from shardgym.config.fields import is_number, is_whole, parse_bytes, shown
 from shardgym.errors import ShardConfigError
 
 # An argument's name as the caller wrote it, and its value.
@@ -16,11 +15,6 @@ def either(**spellings: Any) -> Spelled:
     if len(given) > 1:
         raise ShardConfigError(f"{' and '.join(dict(given))} are the same argument. Give only one of them.")
     return next(iter(given or spellings.items()))
-
-
-def is_whole(value: object) -> bool:
-    """Whether this is an int, NumPy's too. A bool is not."""
-    return is_number(value) and isinstance(value, numbers.Integral)
 
 
 def positive(name: str, value: Any, *, zero: bool = False) -> float:

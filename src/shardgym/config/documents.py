@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from shardgym.config.fields import shown
-from shardgym.config.text import bad_file, read_text
+from shardgym.config.text import read_text
+from shardgym.errors import bad_file
 
 if TYPE_CHECKING or not yaml.__with_libyaml__:
     from yaml import SafeLoader as _SafeLoader

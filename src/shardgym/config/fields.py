@@ -17,6 +17,11 @@ D = TypeVar("D")
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
+def is_whole(value: object) -> bool:
+    """Whether this is an int, NumPy's too. A bool is not."""
+    return is_number(value) and isinstance(value, numbers.Integral)
+
+
 def parse_bytes(text: str) -> int:
     """Read a size such as `4GiB` (powers of 1024) or `500MB` (powers of 1000). Raises `ValueError`."""
     match = _SIZE.fullmatch(text)
@@ -101,7 +106,7 @@ class Section:
 
     def integer(self, key: str, default: D, *, least: int = 1, most: int | None = None) -> int | D:
         value: Any = self.values.get(key)
-        good = is_number(value) and isinstance(value, numbers.Integral)
+        good = is_whole(value)
         if good and least <= value <= (most or value):
             return int(value)
         bounds = f"{least} or more" if most is None else f"from {least} to {most}"

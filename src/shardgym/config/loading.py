@@ -11,8 +11,7 @@ from shardgym.config.documents import RecipeLoader, as_mapping, key_path, read_d
 from shardgym.config.fields import did_you_mean, shown
 from shardgym.config.interpolation import InterpolationError, Interpolator, Keys, is_interpolation, own_key
 from shardgym.config.overrides import apply_override, merge, name_of
-from shardgym.config.text import bad_file
-from shardgym.errors import ConfigProblem, ShardConfigError
+from shardgym.errors import ConfigProblem, ShardConfigError, bad_file
 
 MOST_FILES = 100
 _REPLACE = "_override_"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from shardgym.config.backend_specs import DEFAULT_BACKEND
 from shardgym.config.block import find_block
-from shardgym.config.budget import DEFAULT_SPINUP_SECONDS, SERVERS_KEY, extended, gym_limits
+from shardgym.config.budget import DEFAULT_SPINUP_SECONDS, SERVERS_KEY, extended, gate_seconds, gym_limits
 from shardgym.config.fields import Section, did_you_mean
 from shardgym.config.keys import SHARDING_KEYS
 from shardgym.config.overlays import claim_overlays, overlay_names
@@ -44,7 +44,7 @@ def draft_plan(cfg: object) -> tuple[ShardPlan, list[ConfigProblem]]:
         budget = block.number("spinup_timeout", None)
     else:
         shards = [_unsharded(block)]
-        budget = DEFAULT_SPINUP_SECONDS + (shards[0].readiness.timeout_seconds if shards[0].readiness else 0)
+        budget = None
     plan = ShardPlan(
         shards=tuple(shards),
         placement_strategy=block.choice("placement_strategy", STRATEGIES, STRATEGIES[0]),
@@ -55,8 +55,9 @@ def draft_plan(cfg: object) -> tuple[ShardPlan, list[ConfigProblem]]:
         cpu_pools=_cpu_pools(block.section("cpu_pools")),
         sharded=sharded,
         path=path,
-        spinup_is_set=sharded and budget is not None,
+        spinup_is_set=budget is not None,
     )
+    plan = replace(plan, spinup_timeout=plan.spinup_timeout + gate_seconds(plan))
     for shard in shards:
         plan = extended(plan, gym_limits(shard.config))
     # A bad value is already noted, and comparing with its stand-in would mislead.

@@ -5,14 +5,10 @@ import os
 import select
 import time
 
-from shardgym.errors import ConfigProblem, ShardConfigError
+from shardgym.errors import bad_file
 
 MOST_FILE_BYTES = 2 * 2**20
 _PIPE_SECONDS = 30.0
-
-
-def bad_file(where: object, message: str) -> ShardConfigError:
-    return ShardConfigError([ConfigProblem(str(where), message)])
 
 
 def read_text(path: str | os.PathLike[str]) -> str:

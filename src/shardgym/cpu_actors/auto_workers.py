@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from shardgym.cluster.ray import private
 from shardgym.config import arguments
-from shardgym.config.fields import shown
+from shardgym.config.fields import is_whole, shown
 from shardgym.cpu_actors.cursor import ALL_REMAINING, BundleCursor
 from shardgym.cpu_actors.keywords import open_parameters
 from shardgym.cpu_actors.launcher import START_TIMEOUT_SECONDS, CPUActorLauncher
@@ -92,7 +92,7 @@ class AutoCPUWorkers(CPUActorLauncher):
         extras = {name: amount for name, amount in declared.items() if name not in ("CPU", "memory")}
         specs = bundles_of(pg, start_timeout)
         seating = cls._seating(ray_groups.group_id(pg), len(specs), start_timeout)
-        if start_bundle_idx is not None and all(map(arguments.is_whole, (start_bundle_idx, num_workers))):
+        if start_bundle_idx is not None and all(map(is_whole, (start_bundle_idx, num_workers))):
             end = len(specs) if num_workers < 1 else start_bundle_idx + num_workers
             cls._unseat_the_dead(seating, range(start_bundle_idx, end), start_timeout)
         bundles = seating.cursor.claim(num_workers, start_bundle_idx)

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterable
 
-from shardgym.config.arguments import is_whole
+from shardgym.config.fields import is_whole
 from shardgym.errors import ShardConfigError
 
 ALL_REMAINING = -1

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from shardgym.config import arguments
-from shardgym.config.fields import is_number, shown
+from shardgym.config.fields import is_number, is_whole, shown
 from shardgym.cpu_actors.cursor import bundle_range
 from shardgym.cpu_actors.groups import placed_group
 from shardgym.cpu_actors.keywords import for_constructor
@@ -122,7 +122,7 @@ class CPUActorLauncher:
         remote_class = cls.to_actor_class(
             kwargs.pop("worker_cls", None) if worker_cls is None else worker_cls
         )
-        if arguments.is_whole(num_workers) and num_workers == 0:
+        if is_whole(num_workers) and num_workers == 0:
             return []
         return _build(
             remote_class,

@@ -89,7 +89,7 @@ def _model_names(run: Settings) -> Iterator[str]:
 
 @rule("tool_parser", _PARSER, "MODEL_PATH", "MODEL_NAME")
 def tool_parser_suits(run: Settings) -> Iterator[Finding]:
-    run.need(_PARSER, "MODEL_NAME" if run.has("MODEL_NAME") else "MODEL_PATH")
+    run.need(_PARSER, run.model_key)
     parser, rules = run.text(_PARSER), rules_for(_model_names(run))
     scaffold = run.text("SCAFFOLD").lower() if any(each.scaffolds for each in rules) else ""
     known = next((each for each in rules if not each.scaffolds or scaffold in each.scaffolds), None)

@@ -9,7 +9,7 @@ from typing import Any
 
 from shardgym.checks.report import CannotCheckError, Finding, fatal, passed, warn
 from shardgym.config.documents import as_mapping
-from shardgym.config.text import bad_file
+from shardgym.errors import bad_file
 
 _EXPERT_KEYS = (
     "num_experts",

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from shardgym.checks.trainer import templates
 from shardgym.checks.trainer.sourcing import ASSIGNMENT, Layer, Reader, RunEnv
-from shardgym.config.text import bad_file, decode, read_bytes, read_text
+from shardgym.config.text import decode, read_bytes, read_text
+from shardgym.errors import bad_file
 
 _FIRST_LINE = re.compile(r"(\s*#.*\n|\s*\n)*+\s*(export\s+)?[A-Za-z_]\w*=")
 

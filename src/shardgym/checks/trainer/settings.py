@@ -120,6 +120,10 @@ class Settings:
         return self.has(*_OF_TRAINING) or not self.has(*_OF_SERVING)
 
     @property
+    def model_key(self) -> str:
+        return "MODEL_NAME" if self.has("MODEL_NAME") else "MODEL_PATH"
+
+    @property
     def train_nodes_key(self) -> str:
         """A synchronous run trains on all its nodes, and need not split them."""
         is_sync = self.values.get(self.name("TRAINING_MODE"), "").strip().lower() == "sync"

@@ -28,7 +28,7 @@ def _memory_is_no_concern(run: Settings) -> bool:
     unless=_memory_is_no_concern,
 )
 def window_fits(run: Settings) -> Iterator[Finding]:
-    model, key = "MODEL_NAME" if run.has("MODEL_NAME") else "MODEL_PATH", run.train_nodes_key
+    model, key = run.model_key, run.train_nodes_key
     run.need(model, key, "MAX_PROMPT", "MAX_RESP")
     run.text(model)  # Skips the rule if only running the file could name the model.
     nodes, window = run.count(key), run.count("MAX_PROMPT") + run.count("MAX_RESP")

@@ -11,7 +11,8 @@ from pathlib import Path
 from shardgym.checks.report import Finding, fatal, warn
 from shardgym.checks.trainer import templates
 from shardgym.checks.trainer.shell_words import UNKNOWN, Command, Expander, ShellSyntaxError, commands
-from shardgym.config.text import bad_file, decode
+from shardgym.config.text import decode
+from shardgym.errors import bad_file
 
 ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)(\+?)=(.*)", re.DOTALL)
 _MISWRITTEN = re.compile(r"([A-Z_][A-Z0-9_.-]*)( ?=|:)|[\w.-]+=")

@@ -9,7 +9,7 @@ from pathlib import Path
 from shardgym.checks.report import Finding, fatal, skipped, warn
 from shardgym.checks.rules.config import counted
 from shardgym.checks.trainer.shell_words import UNKNOWN
-from shardgym.config.text import bad_file
+from shardgym.errors import bad_file
 
 #: The array in which a run file lists its templates.
 MODULES = "TEMPLATE_MODULES"
