@@ -1,18 +1,17 @@
 """What checks find, and how it reads."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from shardgym.errors import ConfigProblem, ShardConfigError
+from shardgym.terminal import for_a_terminal
 
 Level = Literal["fatal", "warn", "skipped", "ok"]
 
 # The worst comes first.
 _MARKS: dict[Level, str] = {"fatal": "✗ FATAL", "warn": "⚠ WARN", "skipped": "- skipped", "ok": "✓"}
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @dataclass(frozen=True)
@@ -87,12 +86,9 @@ class CheckResult:
 
     def __str__(self) -> str:
         lines = [f"{_MARKS[found.level]} {self.name}: {found.message}" for found in self.findings]
-        return "\n".join(map(_for_a_terminal, lines)) or f"{_MARKS['ok']} {self.name}"
-
-
-def _for_a_terminal(text: str) -> str:
-    """A message quotes the user's values, and an escape code in one could hide a line of the report."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text).replace("\n", "\n    ")
+        # A message quotes the user's values, and an escape code in one could hide a line of the report.
+        shown = (for_a_terminal(line).replace("\n", "\n    ") for line in lines)
+        return "\n".join(shown) or f"{_MARKS['ok']} {self.name}"
 
 
 def _as_json(found: Finding) -> dict[str, Any]:
