@@ -133,13 +133,13 @@ def _traffic(table: ReplicaTable) -> dict[tuple[str, str], dict[str, float]]:
     """By shard and model. `urls_down` is the most that any replica finds down now."""
     sums: dict[tuple[str, str], dict[str, float]] = {}
     for (name, actor_number), models in table.traffic.items():
-        record = table.records[name]
+        record = table.records.get(name)  # One that was scaled away is gone, and its requests still count.
         for model, traffic in models.items():
-            totals = sums.setdefault((record.status.shard, model), dict.fromkeys(traffic._fields, 0))
+            totals = sums.setdefault((name.rpartition("/")[0], model), dict.fromkeys(traffic._fields, 0))
             for key, value in traffic._asdict().items():
                 if key != "urls_down":
                     totals[key] += value
-                elif actor_number == record.actor_number:
+                elif record is not None and actor_number == record.actor_number:
                     totals[key] = max(totals[key], value)
     return sums
 
