@@ -72,7 +72,9 @@ def build_sharded_gym_actors(
                 undo.callback(_register_pools(plan, layouts, nodes))
             session.loop_thread.run(supervisor.start())
             queues = [
-                QueueSettings(s.name, s.rollout_timeout, s.max_in_flight, s.health_timeout)
+                QueueSettings(
+                    s.name, s.rollout_timeout, s.max_in_flight, s.health_timeout, assignments[0].job_id
+                )
                 for s in plan.shards
             ]
             # A config file may set it too, which only Gym reads.

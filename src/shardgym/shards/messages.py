@@ -26,6 +26,7 @@ STUCK_SECONDS = 1.5
 MOST_STRETCH = 10
 WAITING_FOR_SERVICES = "waiting for services"
 CUT_OFF = "cut off"
+DRAINING = "draining"
 
 
 # The client, the id of the group's first row, and its size. The ids in a group follow one another.
@@ -135,7 +136,8 @@ class Death:
     `by_row` says that a row's own code provably did it, and `deliberate` that we killed it to end a stuck
     row. `started` are the asker's rows that had begun, and `culprit` is the one whose code was running.
     If it is `warm`, the actor and the worker live, and can begin the next generation. `by_host` says that
-    its host, or the link to it, was lost, which is the fault of neither the replica nor its rows.
+    its host, or the link to it, was lost, which is the fault of neither the replica nor its rows. One that
+    was `drained` had handed over the result of all that it had begun.
     """
 
     reason: str
@@ -147,6 +149,7 @@ class Death:
     culprit: int | None = None
     warm: bool = False
     by_host: bool = False
+    drained: bool = False
 
 
 class News(NamedTuple):
@@ -173,6 +176,16 @@ def death_of_actor(error: ClusterError, host: str) -> Death:
     return Death(f"The replica's actor on {host} died: {error}")
 
 
+class Occupancy(NamedTuple):
+    """What one replica holds for all holders. `most_episodes` is 0 until it has been asked for one."""
+
+    running_rows: int = 0
+    waiting_rows: int = 0
+    episodes: int = 0
+    most_episodes: int = 0
+    vector_envs: int = 0
+
+
 @dataclass(frozen=True)
 class Report:
     """A replica's state. `version` grows with each change; `loads` has the rows in flight of each client."""
@@ -194,6 +207,9 @@ class Report:
     traffic: Mapping[str, Traffic]
     policy_version: int
     death: Death | None
+    occupancy: Occupancy
+    draining: bool
+    model_urls: Mapping[str, tuple[str, ...]]
 
 
 # From the actor to the worker.

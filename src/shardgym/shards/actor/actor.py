@@ -15,6 +15,7 @@ from shardgym.outcome import Failure
 from shardgym.redaction import redact
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.actor.call_reviews import CallReviews
+from shardgym.shards.actor.draining import drained, occupancy
 from shardgym.shards.actor.holds import Holds
 from shardgym.shards.actor.readiness import fetch_over_http, pass_gate, with_hints
 from shardgym.shards.actor.row_deadlines import RowDeadlines
@@ -26,6 +27,7 @@ from shardgym.shards.gateway.gateway import Gateway
 from shardgym.shards.gateway.loopback import LoopbackHints
 from shardgym.shards.messages import (
     CLOSE_SECONDS,
+    PATIENCE,
     Announced,
     Assignment,
     Checked,
@@ -39,6 +41,7 @@ from shardgym.shards.messages import (
     Models,
     News,
     Note,
+    Occupancy,
     OpenPort,
     Overtook,
     PolicyState,
@@ -54,7 +57,7 @@ from shardgym.shards.messages import (
     Start,
 )
 from shardgym.shards.worker.failures import redacted
-from shardgym.shards.worker.shared_state import CALLS_DUE, CALLS_SERVED, EXECUTING
+from shardgym.shards.worker.shared_state import CALLS_DUE, CALLS_SERVED, DRAINING, EXECUTING
 from shardgym.shipping import out_of_band
 
 _COLLECT_SECONDS = 2.0
@@ -86,6 +89,7 @@ class ReplicaActor:
         self._holds = Holds()
         self._services: ServiceWatch | None = None
         self._ending: asyncio.Task[None] | None = None
+        self._drain: asyncio.Task[None] | None = None
         self._death: Death | None = None
         self._listening: asyncio.Future[Endpoint | str] | None = None
         self._port_open = asyncio.Event()
@@ -132,7 +136,8 @@ class ReplicaActor:
             await self._ending
             self._ending = self._death = None
             self._backend_ready, self._phase = False, ("reviving", "")
-            self._holds.refusal = ""
+            self._holds.refusal = self._holds.draining = ""
+            self._drain, self._worker.shared[DRAINING] = None, 0
             self._gateway.steer(life.policy)
             self._begin_generation(life, self._deadlines.last_number)
             self._worker.send(Revive(self._deadlines.last_number))
@@ -170,6 +175,26 @@ class ReplicaActor:
             self._gateway.steer(policy)
             self._apply_holds()
 
+    async def drain(self, wanted: bool) -> Report:
+        """Take no new work, and end once all is done; or serve again, unless it is too late for that."""
+        if self._ending is None and wanted != (self._drain is not None):
+            if self._drain is not None:
+                self._drain.cancel()
+            self._drain = self._tasks.spawn(self._end_when_drained()) if wanted else None
+            self._worker.shared[DRAINING] = wanted
+            self._holds.draining = "it takes no new work" * wanted
+            self._apply_holds()
+        return self._report()
+
+    async def _end_when_drained(self) -> None:
+        def note(left: str) -> None:
+            if left and (detail := f"it still has {left}") != self._holds.draining:
+                self._holds.draining = detail
+                self._apply_holds()
+
+        absence = PATIENCE * self._assignment.health_timeout
+        self._end(await drained(self._deadlines, self._worker.shared, absence, note), CLOSE_SECONDS)
+
     async def episode_endpoint(self) -> Endpoint | str:
         """Where the worker serves episodes, or why it cannot."""
         if self._listening is None:
@@ -205,6 +230,8 @@ class ReplicaActor:
         rows: Rows,
     ) -> News:
         await self.submit(generation, client, rows, ())
+        if self._drain is not None:  # The reader who is behind may be the one who waits for the drain.
+            unwanted = ()
         news = await self._generations[generation].collect(client, wait_seconds, hold, unwanted)
         news.results.payloads[:] = out_of_band(news.results.payloads)
         return news
@@ -257,6 +284,13 @@ class ReplicaActor:
             traffic=self._gateway.traffic(),
             policy_version=self._gateway.policy.version,
             death=self._death,
+            occupancy=occupancy(self._deadlines, self._worker.shared) if self._launched else Occupancy(),
+            draining=self._drain is not None,
+            model_urls={
+                name: tuple(self._redact(url.address) for url in upstream.urls)
+                for name, upstream in self._gateway.upstreams.items()
+                if upstream.urls
+            },
         )
 
     def _touch(self) -> None:

@@ -3,19 +3,25 @@
 from dataclasses import dataclass
 
 from shardgym.outcome import Failure
-from shardgym.shards.messages import WAITING_FOR_SERVICES, Hold, PolicyState
+from shardgym.shards.messages import DRAINING, WAITING_FOR_SERVICES, Hold, PolicyState
 
 _OVERDUE = "the policy has been paused for longer than the timeout of paused()"
 
 
 @dataclass
 class Holds:
-    """`outage` has the complaints about the gated services, and `refusal` the backend's own reason."""
+    """`outage` has the complaints about the gated services, and `refusal` the backend's own reason.
+
+    While the replica drains, `draining` says what is left.
+    """
 
     outage: str = ""
     refusal: str = ""
+    draining: str = ""
 
     def current(self, policy: PolicyState) -> Hold | None:
+        if self.draining:
+            return Hold(DRAINING, self.draining)
         if policy.paused and not policy.overdue:
             return Hold("paused", "the policy is paused")
         if policy.paused:

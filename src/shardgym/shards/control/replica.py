@@ -124,6 +124,8 @@ class Replica:
                 logger.warning("%s: %s", self.layout.name, line)
         self._report = report
         self._table.loads[self.layout.name] = report.loads
+        if report.state == "ready":
+            self._table.models[self.layout.shard.name] = report.model_urls
         if report.traffic:
             self._table.note_traffic(self.record, report.traffic)
 

@@ -68,6 +68,8 @@ class ReplicaTable:
         self.loads: dict[str, Mapping[str, int]] = {}
         # What each actor's gateway has counted, by replica and actor. Those that have died still count.
         self.traffic: dict[tuple[str, int], dict[str, Traffic]] = {}
+        # The URLs of each shard's models, without secrets, as of its last report. Only the owner has them.
+        self.models: dict[str, Mapping[str, tuple[str, ...]]] = {}
         self._shards: dict[str, dict[int, ReplicaRecord]] = {}
         self._states: Counter[tuple[str, State]] = Counter()
         for record in records:

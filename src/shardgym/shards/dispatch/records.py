@@ -18,6 +18,8 @@ class QueueSettings:
     rollout_timeout: float
     max_in_flight: int
     health_timeout: float
+    job_id: str = ""
+    is_elastic: bool = False
 
 
 class ShardRow(Row):

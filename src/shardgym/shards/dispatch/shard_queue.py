@@ -66,6 +66,12 @@ class ShardQueue:
         """The rows that have not been sent to a replica."""
         return sum(len(group.rows) for group in itertools.chain(self._suspects, self._queue.groups()))
 
+    def longest_wait(self) -> float:
+        """The seconds for which the oldest of those rows has waited."""
+        now = self._clock()
+        waiting = itertools.chain(self._suspects, self._queue.groups())
+        return now - min((group.since for group in waiting), default=now)
+
     def enqueue(self, groups: list[Group]) -> None:
         now = self._clock()
         for group in groups:

@@ -19,7 +19,11 @@ REVIEWED = 6  # From the actor: whether models or services are in play, so that 
 OUTAGE = 7  # From the actor: whether a gated service is down.
 PAUSED = 8  # From the actor: whether deadlines stand still for a pause.
 TICKS = 9  # Counts up while calls of episodes run, unless one of them holds the GIL.
-SIZE_BYTES = 80
+DRAINING = 10  # From the actor: whether new episodes are turned away.
+EPISODES = 11  # How many are open.
+MOST_EPISODES = 12
+VECTOR_ENVS = 13  # How many have envs here.
+SIZE_BYTES = 112
 # The calls of episodes are numbered from here, and take a row's place in `EXECUTING` and `INTERRUPT`.
 FIRST_CALL = 2**62
 

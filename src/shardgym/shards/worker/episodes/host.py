@@ -31,7 +31,17 @@ from shardgym.shards.worker.episodes.clocks import CallClocks
 from shardgym.shards.worker.episodes.on_loop import LoopCalls
 from shardgym.shards.worker.episodes.on_threads import ThreadCalls
 from shardgym.shards.worker.episodes.randomness import with_own_generators
-from shardgym.shards.worker.shared_state import CALLS_DUE, CALLS_SERVED, FIRST_CALL, OUTAGE, REVIEWED, TICKS
+from shardgym.shards.worker.shared_state import (
+    CALLS_DUE,
+    CALLS_SERVED,
+    DRAINING,
+    EPISODES,
+    FIRST_CALL,
+    MOST_EPISODES,
+    OUTAGE,
+    REVIEWED,
+    TICKS,
+)
 from shardgym.shards.worker.striking import GRACE_SECONDS
 
 _TICK_SECONDS = 0.05
@@ -61,6 +71,7 @@ class EpisodeHost:
     ) -> None:
         shard = self._shard = backend.context.shard
         self.most = min(shard.max_episodes, backend.most_episodes or shard.max_episodes)
+        shared[MOST_EPISODES] = min(self.most, 2**62)
         self.episodes: set[Hosted] = set()
         self._fail = fail
         self._shared = shared
@@ -92,7 +103,9 @@ class EpisodeHost:
     def take(self, holder: Holder, request: Request) -> None:
         id, verb, payload = request
         if verb == OPEN:
-            if len(self.episodes) >= self.most:
+            # Counted first, so that a drain which begins just now cannot miss it.
+            self._shared[EPISODES] = len(self.episodes) + 1
+            if len(self.episodes) >= self.most or self._shared[DRAINING]:
                 holder.answer((id, FULL, None, None, 0.0))
                 return
             payload, route, timeout = payload
@@ -128,6 +141,7 @@ class EpisodeHost:
             self._sweeping = True
             self._tasks.call_later(self._shard.episode_idle_timeout / 10, self._sweep)
         self._after_turn()
+        self._shared[EPISODES] = len(self.episodes)
 
     def _due(self, calls: Iterable[Call]) -> int:
         return int(
