@@ -1,6 +1,7 @@
 """The one answer that each row or item gets."""
 
 import math
+import os
 import re
 import traceback
 from collections.abc import Mapping
@@ -24,9 +25,25 @@ _WORD = re.compile(r"\S{0,4096}")
 T = TypeVar("T", default=Any)
 
 
+def new_key() -> int:
+    """The key of a call's first row. Its others count on from there, so that a row costs one addition.
+
+    It is drawn by the kernel, as users seed `random`, and forks share its state. It fits a word, and is never 0.
+    """
+    return (int.from_bytes(os.urandom(8)) >> 2) + 1
+
+
+def id_of(key: int) -> str:
+    """All have one length, so a search for one never finds another."""
+    return f"{key:016x}"
+
+
 @dataclass(frozen=True)
 class Failure:
-    """Why there is no value. `result` holds the environment's own result, where it gave one."""
+    """Why there is no value. `result` holds the environment's own result, where it gave one.
+
+    `id` is that of its outcome.
+    """
 
     kind: FailureKind
     message: str
@@ -36,6 +53,7 @@ class Failure:
     shard: str | None = None
     replica: int | None = None
     result: Any = field(default=None, repr=False)
+    id: str | None = field(default=None, compare=False)
 
     @classmethod
     def from_exception(cls, error: BaseException) -> "Failure":
@@ -54,7 +72,8 @@ class Failure:
     def __str__(self) -> str:
         where = f" on {self.shard}/{self.replica}" if self.replica is not None else ""
         named = f"{self.type_name}: " if self.type_name not in (None, self.message) else ""
-        return f"{self.kind}{where}: {named}{self.message}"
+        tag = f" [{self.id}]" if self.id else ""
+        return f"{self.kind}{where}: {named}{self.message}{tag}"
 
 
 def text_of(value: object) -> str:
@@ -141,6 +160,7 @@ class Outcome(Generic[T]):
     """
 
     __slots__ = (
+        "_key",
         "_value",
         "attempts",
         "failure",
@@ -164,7 +184,9 @@ class Outcome(Generic[T]):
         seconds: float = 0.0,
         attempts: int = 1,
         queued_seconds: float = 0.0,
+        _key: int = 0,
     ) -> None:
+        self._key = _key
         self.index = index
         self._value = value
         self.failure = failure
@@ -175,6 +197,12 @@ class Outcome(Generic[T]):
         self.attempts = attempts
         self.queued_seconds = queued_seconds
         self.row: Any = None
+
+    @property
+    def id(self) -> str | None:
+        """What the logs call this row. No other has it, and a retry keeps it. None if shardgym did not make this."""
+        key = getattr(self, "_key", 0)  # The pickle of an earlier release has none.
+        return id_of(key) if key else None
 
     @property
     def ok(self) -> bool:

@@ -31,7 +31,10 @@ class Single(Submission):
         try:
             payload = dumps(value, "item")
         except BaseException as error:
-            outcome = Outcome(index, failure=failure_of(error, UNPICKLABLE))
+            row = Row(self, index, b"", 1)
+            self.open_rows.clear()
+            row.failure = failure_of(error, UNPICKLABLE)
+            outcome = outcome_of(row, UNLOADABLE)
             self._engine.metrics.count_one(outcome)
             self.future.set_result(outcome)
             return

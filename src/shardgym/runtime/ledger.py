@@ -5,7 +5,7 @@ import itertools
 import operator
 from collections.abc import Iterable, Sequence
 
-from shardgym.outcome import Failure
+from shardgym.outcome import Failure, new_key
 
 
 class Row:
@@ -53,6 +53,7 @@ class Call(abc.ABC):
     Both touch `open_rows` in single steps, which the GIL keeps whole. A call that is `cancelled` wants no more
     work done. If it has a `refusal` too, its caller still waits, and each open row gets that failure.
     While it `is_behind`, too many of its results wait to be read, and its rows are `set_aside` as they leave a queue.
+    A row's key, which is its id as a number, is the call's `key` plus the row's index.
     """
 
     is_behind = False
@@ -60,6 +61,7 @@ class Call(abc.ABC):
     refusal: Failure | None = None
 
     def __init__(self, timeout: float | None) -> None:
+        self.key = new_key()
         self.timeout = timeout
         self.cancelled = False
         self.open_rows: dict[int, Row] = {}

@@ -21,7 +21,7 @@ from typing import Any, Protocol
 from shardgym.cluster.loop_thread import LoopThread, post
 from shardgym.cluster.reply import SIGNAL_POLL_SECONDS
 from shardgym.errors import ClosedError
-from shardgym.outcome import Failure, Outcome, reward_mask
+from shardgym.outcome import Failure, Outcome, id_of, reward_mask
 from shardgym.runtime.async_source import AsyncSource
 from shardgym.runtime.ledger import Call, Ledger, Row, fail
 from shardgym.runtime.read_ahead import ReadAhead
@@ -324,7 +324,7 @@ def _result_bytes(rows: list[Row]) -> int:
 
 def outcome_of(row: Row, unloadable: str, masks: bool = False) -> Outcome:
     """A settled row's outcome. `unloadable` are the words for a result that cannot be unpickled."""
-    failure, value = row.failure, None
+    failure, value, key = row.failure, None, row.call.key + row.index
     try:
         if failure is None or row.result is not None:
             value = pickle.loads(row.result)  # type: ignore[arg-type]
@@ -334,7 +334,8 @@ def outcome_of(row: Row, unloadable: str, masks: bool = False) -> Outcome:
         own = failure_of(error, unloadable)
         failure = failure or own
     if failure is not None:
-        failure, value = replace(failure, shard=row.shard, replica=row.replica, result=value), None
+        failure = replace(failure, shard=row.shard, replica=row.replica, result=value, id=id_of(key))
+        value = None
     return Outcome(
         row.index,
         value,
@@ -345,4 +346,5 @@ def outcome_of(row: Row, unloadable: str, masks: bool = False) -> Outcome:
         row.seconds,
         row.attempts,
         row.queued_seconds,
+        key,
     )

@@ -9,7 +9,7 @@ from shardgym.backends.routing import NoRouteError, Router
 from shardgym.cluster.reply import Reply
 from shardgym.config.fields import Section, shown
 from shardgym.errors import ClosedError, ConfigProblem, ShardConfigError
-from shardgym.outcome import Failure, Outcome
+from shardgym.outcome import Failure, Outcome, id_of, new_key
 from shardgym.shards.episodes.holder import EpisodeHolder
 from shardgym.shards.episodes.records import Ask, Held
 from shardgym.shards.episodes.wire import CALL, CLOSE, OPEN, RESET, STEP, VERIFY
@@ -23,7 +23,7 @@ class Episode:
     cancelled, or the loss of its replica, its calls fail as `crashed`. After `close` they raise `ClosedError`.
     """
 
-    __slots__ = ("__weakref__", "_calls", "_closed", "_held", "_holder", "_keep", "_refusal")
+    __slots__ = ("__weakref__", "_calls", "_closed", "_held", "_holder", "_keep", "_key", "_refusal")
 
     def __init__(
         self, holder: EpisodeHolder, router: Router, row: Any, timeout: object, route: object, keep: object
@@ -37,6 +37,7 @@ class Episode:
         self._holder = holder
         self._keep = keep  # A copy of a ShardSet lets go when it is collected.
         self._calls = 0
+        self._key = new_key()
         self._refusal: Failure | None = None
         held = self._held = Held(next(holder.ids))
         try:
@@ -130,7 +131,7 @@ class Episode:
         self._holder.loop_thread.check_process()
         if self._closed:
             raise ClosedError("This episode has been closed. Open a new one with gym.episode(row).")
-        ask = Ask(self._held, verb)
+        ask = Ask(self._held, verb, self._key + self._calls)
         ask.failure = self._refusal
         try:
             if verb not in (OPEN, RESET) and ask.failure is None:
@@ -209,5 +210,8 @@ def _outcome(index: int, ask: Ask) -> Outcome:
         own = failure_of(error, "The result cannot cross between processes")
         failure = failure or own
     if failure is not None:
-        failure, value = replace(failure, shard=held.shard, replica=held.replica, result=value), None
-    return Outcome(index, value, failure, held.shard, held.replica, held.route, ask.seconds, 1, ask.waited)
+        failure = replace(failure, shard=held.shard, replica=held.replica, result=value, id=id_of(ask.key))
+        value = None
+    return Outcome(
+        index, value, failure, held.shard, held.replica, held.route, ask.seconds, 1, ask.waited, ask.key
+    )

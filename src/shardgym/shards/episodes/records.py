@@ -51,14 +51,18 @@ class Held:
 
 
 class Ask:
-    """`waiter` is a future of either kind. One with the verb `OPEN` only waits until its episode is open."""
+    """`waiter` is a future of either kind. One with the verb `OPEN` only waits until its episode is open.
 
-    __slots__ = ("done", "failure", "held", "payload", "seconds", "verb", "waited", "waiter")
+    That one has the `key` of the next call, which is told if the opening fails.
+    """
 
-    def __init__(self, held: Held, verb: str, payload: bytes | None = None) -> None:
+    __slots__ = ("done", "failure", "held", "key", "payload", "seconds", "verb", "waited", "waiter")
+
+    def __init__(self, held: Held, verb: str, key: int = 0) -> None:
         self.held = held
         self.verb = verb
-        self.payload = payload  # The arguments, and then the result.
+        self.key = key
+        self.payload: bytes | None = None  # The arguments, and then the result.
         self.waiter: Any = None
         self.done = False
         self.failure: Failure | None = None
