@@ -8,10 +8,8 @@ import contextlib
 import logging
 import os
 import random
-import resource
 import signal
 import statistics
-import subprocess
 import sys
 import threading
 import time
@@ -27,7 +25,7 @@ if not __package__:  # Run as a script.
     sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import shardgym as sg
-from benchmarks import envs
+from benchmarks import envs, memory
 from benchmarks.harness import Comparison, interleave, show
 from benchmarks.nemo import MCQA_SERVERS, config_paths
 from benchmarks.policy_faults import Policies
@@ -198,25 +196,20 @@ def run_faults(args: argparse.Namespace, cluster: Any, stack: contextlib.ExitSta
     return saboteur.comparisons(cold, ", NeMo Gym" * args.gym)
 
 
-def print_own_peak_memory(rows: int) -> None:
-    with sg.build_sharded_gym_actors(envs.config("Square", REPLICAS, {"seconds": 0})) as gym:
+def print_peak(rows: int) -> None:
+    config = envs.config("Square", REPLICAS, {"seconds": 0})
+    with memory.printing_peak(), sg.build_sharded_gym_actors(config) as gym:
         if sum(out.ok for out in gym.run_rollouts({"n": n} for n in range(rows))) != rows:
             raise RuntimeError("some rows failed")
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6)
 
 
-def driver_memory(address: str) -> Comparison:
-    def peak(rows: int) -> float:
-        # Through a shell that forks: Linux carries a peak over from the parent across a direct exec.
-        script = f"from benchmarks.chaos import *; print_own_peak_memory({rows})"
-        command = ["sh", "-c", '"$@"; exit', "sh", sys.executable, "-c", script]
-        env = {**os.environ, "RAY_ADDRESS": address}
-        return float(subprocess.check_output(command, env=env, cwd=Path(__file__).parents[1]).split()[-1])
+def driver_memory(address: str) -> list[Comparison]:
+    def peak(rows: int) -> memory.Peak:
+        script = f"from benchmarks.chaos import print_peak; print_peak({rows})"
+        return memory.peak_of(script, {"RAY_ADDRESS": address})
 
     got = interleave({"many": lambda: peak(100_000), "few": lambda: peak(10_000)}, 2)
-    return Comparison(
-        "Peak driver memory, 100,000 rows", "10,000 rows", "MB", got["many"], got["few"], 1.2, at_most=True
-    )
+    return memory.growth(10_000, got["few"], got["many"])
 
 
 def main(argv: list[str]) -> list[Comparison]:
@@ -235,8 +228,8 @@ def main(argv: list[str]) -> list[Comparison]:
     ):
         logging.disable(logging.WARNING)
         stack.callback(logging.disable, logging.NOTSET)
-        memory = [] if args.no_memory else [driver_memory(cluster.address)]
-        return run_faults(args, cluster, stack) + memory
+        growth = [] if args.no_memory else driver_memory(cluster.address)
+        return run_faults(args, cluster, stack) + growth
 
 
 if __name__ == "__main__":

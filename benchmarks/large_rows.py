@@ -2,18 +2,16 @@
 
 import argparse
 import functools
-import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import psutil
 import ray
 
 import shardgym as sg
 from benchmarks.harness import Comparison, interleave, show
+from benchmarks.memory import Peak, growth, peak_of, printing_peak
 
 ROWS = 1000
 ROW_BYTES = 3_000_000
@@ -80,39 +78,23 @@ def speeds(count: int, rounds: int) -> list[Comparison]:
 
 
 def print_peak(engine: str, count: int) -> None:
-    """The most that this process has resident, and the same without shared pages, such as Ray's object store's."""
-    peak, own, process, over = 0, 0, psutil.Process(), threading.Event()
-
-    def watch() -> None:
-        nonlocal peak, own
-        while not over.wait(0.01):
-            now = process.memory_info()
-            peak, own = max(peak, now.rss), max(own, now.rss - now.shared)
-
     with sg.local_cluster([{"CPU": RUNNERS}]):
         holder, run = start(engine)
-        threading.Thread(target=watch, daemon=True).start()
-        with holder:
+        with printing_peak(), holder:
             rows_per_second(run, count)
-        over.set()
-    print(peak / 1e6, own / 1e6)
-
-
-def peak_megabytes(engine: str, count: int) -> list[float]:
-    """In a driver of its own, so that no earlier run counts."""
-    script = f"from benchmarks.large_rows import print_peak; print_peak({engine!r}, {count})"
-    printed = subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.PIPE).stdout
-    return list(map(float, printed.split()[-2:]))
 
 
 def memory(engine: str, count: int, rounds: int) -> list[Comparison]:
-    runs = {str(n): functools.partial(peak_megabytes, engine, n) for n in (count, 10 * count)}
-    (few, own), (many, _) = (zip(*samples, strict=True) for samples in interleave(runs, rounds).values())
+    def peak(count: int) -> Peak:
+        return peak_of(f"from benchmarks.large_rows import print_peak; print_peak({engine!r}, {count})")
+
+    few, many = interleave({str(n): functools.partial(peak, n) for n in (count, 10 * count)}, rounds).values()
+    resident, heap = zip(*few, strict=True)
     name, allowed = f"The driver's peak memory{ENGINES[engine]}", [MOST_MEGABYTES] * rounds
     return [
-        Comparison(f"{name}, {count:,} rows of 3 MB", "1 GB", "MB", few, allowed, 1, at_most=True),
-        Comparison(f"{name}, without shared pages", "1 GB", "MB", own, allowed, 1, at_most=True),
-        Comparison(f"{name}, {10 * count:,} rows", f"{count:,} rows", "MB", many, few, 1.1, at_most=True),
+        Comparison(f"{name}, {count:,} rows of 3 MB", "1 GB", "MB", resident, allowed, 1, at_most=True),
+        Comparison(f"{name}, without shared pages", "1 GB", "MB", heap, allowed, 1, at_most=True),
+        *growth(count, few, many, ENGINES[engine]),
     ]
 
 

@@ -2,7 +2,8 @@
 
 Every pool runs the same function on the same items, in workers that are already warm. The pools that fork
 live in a process of their own, which has math-verify loaded and none of Ray's threads. With hangs only pebble
-takes part: the other two cannot end an item, so two hangs stop them for good.
+takes part: the other two cannot end an item, so two hangs stop them for good. The bound is then measured in the
+same rounds, on the same items: see `ideal_pool.py`.
 
 `math` and `hangs` compare pools, so all run plain math-verify, whose hang no signal handler can interrupt. Only
 `groups` compares scorers, ours in our pool beside plain math-verify in pebble: see `math_groups.py`.
@@ -27,6 +28,7 @@ from typing import Any
 import shardgym as sg
 from benchmarks import math_groups
 from benchmarks.harness import Comparison, interleave, show
+from benchmarks.ideal_pool import ideal_pool
 from shardgym.rewards.math import score_pair
 
 WORKERS = 2
@@ -36,6 +38,7 @@ KILL_LIMIT_SECONDS = 0.05
 KILL_TARGET_MS = 30.0
 
 OURS, EXECUTOR, ACTORS, PEBBLE, TUNED = "ours", "ProcessPoolExecutor", "ActorPool", "pebble", "pebble, tuned"
+IDEAL = "a pool with no overhead"
 
 # Gives each item's value, in order; None for one that timed out.
 Runner = Callable[[Sequence[Any]], list[Any]]
@@ -92,9 +95,17 @@ def timed(run: Runner, items: Sequence[Any]) -> tuple[float, list[Any]]:
 
 def serve_baseline(pipe: Any, name: str, function: Callable[[Any], Any], warm: Callable[[], None]) -> None:
     """Hold one forking pool, and time it on each list of items that arrives."""
+    warm()
+    pool = ideal_pool(function, WORKERS, HANG, LIMIT_SECONDS) if name == IDEAL else peer_pool(name, function)
+    with pool as measure:
+        while (items := pipe.recv()) is not None:
+            pipe.send(measure(items))
+
+
+@contextlib.contextmanager
+def peer_pool(name: str, function: Callable[[Any], Any]) -> Iterator[Any]:
     import pebble
 
-    warm()
     context = multiprocessing.get_context("fork")
     if name == TUNED:
         pebble.CONSTS.term_timeout = pebble.CONSTS.sleep_unit = 0.01
@@ -110,8 +121,7 @@ def serve_baseline(pipe: Any, name: str, function: Callable[[Any], Any], warm: C
         return [None if isinstance(f.exception(), TimeoutError) else f.result() for f in futures]
 
     with pool:
-        while (items := pipe.recv()) is not None:
-            pipe.send(timed(run, items))
+        yield partial(timed, run)
 
 
 @contextlib.contextmanager
@@ -293,14 +303,16 @@ def main(argv: Sequence[str] = ()) -> list[Comparison]:
                 results += race("No-op items", pools, noop_items, counts, {PEBBLE: 5, ACTORS: 40}, rounds)
         if {"math", "hangs"} & set(options.only):
             with contextlib.ExitStack() as stack:
-                plain = math_groups.plain_math_verify
-                pools = open_pools(stack, plain, warm_math, math_items(scaled(60), seed=-2)[0])
+                plain, first = math_groups.plain_math_verify, math_items(scaled(60), seed=-2)[0]
+                pools = open_pools(stack, plain, warm_math, first)
                 if "math" in options.only:
                     counts = dict.fromkeys(pools, scaled(500))
                     results += race("math-verify", pools, math_items, counts, {PEBBLE: 1.0}, rounds)
                 if "hangs" in options.only:
-                    counts = dict.fromkeys([OURS, PEBBLE, TUNED], scaled(400))
-                    targets = {PEBBLE: 3.5, TUNED: 1.0}
+                    pools[IDEAL] = stack.enter_context(forking_pool(IDEAL, plain, warm_math))
+                    pools[IDEAL](first)
+                    counts = dict.fromkeys([OURS, IDEAL, PEBBLE, TUNED], scaled(400))
+                    targets = {IDEAL: 0.9, TUNED: 1.0}
                     results += race("math-verify, 1% hangs", pools, hanging_items, counts, targets, rounds)
         if "groups" in options.only:
             results += scorers(scaled(800), rounds)

@@ -106,8 +106,8 @@ def costly(free: Pool, speed: float, seconds: float, rounds: int) -> list[Compar
         rates = race({OURS: gym.vector_env("envs"), SYNC: local}, seconds, rounds, {CEILING: ceiling})
     name = "512 envs of 200 us a step"
     return [
-        Comparison(name, SYNC, "steps/s", rates[OURS], rates[SYNC], 1.7),
-        Comparison(name, CEILING, "steps/s", rates[OURS], rates[CEILING]),
+        Comparison(name, CEILING, "steps/s", rates[OURS], rates[CEILING], 0.9),
+        Comparison(name, SYNC, "steps/s", rates[OURS], rates[SYNC]),
     ]
 
 
