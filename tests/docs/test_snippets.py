@@ -31,11 +31,11 @@ PROGRAMS = {
 PROGRAMS_WITH_NO_CLUSTER = {
     "api-python-3": "",
     "check-python-1": "✓ nodes",
-    "groups-python-2": "",
+    "math-python-1": r"\[0\.0, 'timeout'\]",
     "pools-python-1": r"0 1\.0\n1 0\.0\n",
     "pools-python-2": r"42\n",
-    "pools-python-4": r"\[0\.0, 'timeout'\]",
     "recipes-python-1": "",
+    "verify-python-2": "",
 }
 COMMANDS = {
     "check-bash-1": r"✓ data.*✓ nodes",
