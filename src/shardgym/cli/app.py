@@ -17,6 +17,7 @@ BAD_USAGE = 2
 _COMMANDS = {
     "smoke": "shardgym.cli.smoke:smoke",
     "run": "shardgym.cli.run:run",
+    "show": "shardgym.cli.show:show",
     "check": "shardgym.cli.check:check",
     "plan": "shardgym.cli.plan:plan",
     "split": "shardgym.cli.split:split",

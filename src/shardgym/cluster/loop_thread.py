@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any, ClassVar, TypeVar
 
@@ -54,6 +55,10 @@ class LoopThread:
             with contextlib.suppress(SystemExit, KeyboardInterrupt):
                 self.loop.run_forever()
                 self.loop.close()
+
+    def wall_time(self) -> float:
+        """Unlike the loop's own time, this can be compared between hosts."""
+        return time.time()
 
     def is_current(self) -> bool:
         return threading.get_ident() == self._thread.ident

@@ -91,6 +91,15 @@ class Measurement:
     values: Sequence[float]
 
 
+@dataclass(frozen=True)
+class Notice:
+    """A text that the cluster keeps, even once the process that posted it, its `writer`, has died."""
+
+    text: str
+    writer: str
+    writer_lives: bool
+
+
 class Cluster(Protocol):
     """Every coroutine runs on `loop_thread`'s loop, and raises only `ClusterError`."""
 
@@ -125,6 +134,15 @@ class Cluster(Protocol):
 
     async def record(self, measurements: Sequence[Measurement]) -> None:
         """Pass metrics on to the cluster's own monitoring."""
+
+    async def post(self, key: str, text: str) -> None:
+        """Put up a notice that any process can read, in place of the one that has this key."""
+
+    async def notices(self, prefix: str) -> dict[str, Notice]:
+        """Those whose keys begin so."""
+
+    async def take_down(self, prefixes: Sequence[str]) -> None:
+        """Remove the notices whose keys begin with any of these."""
 
     def session(self) -> "Cluster":
         """A view of the same cluster, whose `close` undoes only what was done through it."""

@@ -29,13 +29,13 @@ def _root_name(attempt: int = 0) -> str:
 def default_folder(job_id: str, *names: object) -> str:
     """A folder of the job, which its first log will make. A hung disk holds this up for a second at most."""
     roots = [os.path.join("/tmp", _root_name())]
-    asking = threading.Thread(target=lambda: roots.append(_choose_root(temp_folder())), daemon=True)
+    asking = threading.Thread(target=lambda: roots.append(choose_root(temp_folder())), daemon=True)
     asking.start()
     asking.join(_ROOT_SECONDS)
     return os.path.join(roots[-1], job_id, *map(str, names))
 
 
-def _choose_root(temp: str) -> str:
+def choose_root(temp: str) -> str:
     """This user's root under `temp`. A name that another user has taken, or that is a link, is passed over."""
     for attempt in itertools.count():
         root = os.path.join(temp, _root_name(attempt))
@@ -48,6 +48,21 @@ def _choose_root(temp: str) -> str:
                 continue
         break
     return root
+
+
+def own_roots(temp: str) -> list[str]:
+    """Those that exist under `temp`, and in which no other user can have put anything. It makes none."""
+    roots = []
+    with contextlib.suppress(OSError):
+        for name in sorted(os.listdir(temp)):
+            root = os.path.join(temp, name)
+            if (
+                re.fullmatch(rf"{_root_name()}(-\d+)?", name)
+                and _is_ours(root)
+                and not os.lstat(root).st_mode & 0o022
+            ):
+                roots.append(root)
+    return roots
 
 
 def _is_ours(folder: str) -> bool:
@@ -97,7 +112,7 @@ def remove_old(root: str) -> None:
     for name in names:
         folder = os.path.join(root, name)
         with contextlib.suppress(OSError):
-            if re.fullmatch(_JOB, name) and _is_ours(folder) and _is_old(folder) and not _is_held(folder):
+            if re.fullmatch(_JOB, name) and _is_ours(folder) and _is_old(folder) and not is_held(folder):
                 # So that the next job finishes a removal that is cut short.
                 os.rename(folder, folder + _DOOMED)
                 shutil.rmtree(folder + _DOOMED)
@@ -111,7 +126,7 @@ def _is_old(folder: str) -> bool:
     return all(os.lstat(path).st_mtime < since for path in paths)
 
 
-def _is_held(folder: str) -> bool:
+def is_held(folder: str) -> bool:
     fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)

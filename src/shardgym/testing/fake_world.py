@@ -15,6 +15,7 @@ from shardgym.cluster.protocol import (
     ActorUnreachableError,
     Delay,
     Measurement,
+    Notice,
     Purpose,
     Request,
     RuntimeEnvError,
@@ -30,7 +31,7 @@ from shardgym.testing.fake_link import Link
 from shardgym.testing.fake_pool_worker import FakeParent
 from shardgym.testing.fake_scheduler import Scheduler
 from shardgym.testing.fake_worker import FakeWorker, Script
-from shardgym.testing.virtual_time import VirtualLoopThread
+from shardgym.testing.virtual_time import CURRENT, Process, VirtualLoopThread
 
 # As on Ray with its default settings.
 _UNREACHABLE_SECONDS = 2.0
@@ -51,6 +52,7 @@ class World:
         self.scripts: defaultdict[str, Script] = defaultdict(Script)
         self.services: dict[str, Callable[[float], tuple[int, Any]]] = {}
         self.measurements: list[Measurement] = []
+        self.notices: dict[str, tuple[str, Process | None]] = {}
         self.links: defaultdict[str, Link] = defaultdict(Link)
         self._dark_nodes: set[str] = set()
         self._pids = itertools.count(1000)
@@ -208,6 +210,20 @@ class FakeSession:
 
     async def record(self, measurements: Sequence[Measurement]) -> None:
         self._world.measurements.extend(measurements)
+
+    async def post(self, key: str, text: str) -> None:
+        self._world.notices[key] = text, CURRENT.get()
+
+    async def notices(self, prefix: str) -> dict[str, Notice]:
+        return {
+            key: Notice(text, str(id(writer)), writer is None or writer.alive)
+            for key, (text, writer) in self._world.notices.items()
+            if key.startswith(prefix)
+        }
+
+    async def take_down(self, prefixes: Sequence[str]) -> None:
+        for key in [key for key in self._world.notices if key.startswith(tuple(prefixes))]:
+            del self._world.notices[key]
 
     async def close(self) -> None:
         for actor in list(self._actors):

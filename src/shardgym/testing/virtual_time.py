@@ -115,6 +115,9 @@ class VirtualLoopThread(LoopThread):
         self._virtual = _VirtualLoop()
         super().__init__(self._virtual)
 
+    def wall_time(self) -> float:
+        return self.loop.time()
+
     def demand_time(self, until: Callable[[], bool]) -> None:
         self.post(lambda: self._virtual.clock.demands.append(until))
 

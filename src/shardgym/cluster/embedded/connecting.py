@@ -34,6 +34,14 @@ class ClusterUse:
         self._need = need
         self._held = embedded
 
+    def grow(self, need: Resources) -> None:
+        """Have an embedded cluster hold `need` for this use, if that is more than before. Raises `ClusterError`."""
+        with _Embedded.lock:
+            if self._held and need.cpus > self._need.cpus:
+                more = need.minus(self._need)
+                _make_room(more)
+                _Embedded.used, self._need = _Embedded.used.plus(more), need
+
     def release(self) -> None:
         """End the embedded cluster if this was the last use of it. Safe to repeat."""
         with _Embedded.lock:
@@ -62,8 +70,8 @@ def connect(need: Resources, deadline_seconds: float = 0) -> ClusterUse:
             # To Ray, `local` means a new cluster on this machine.
             if address not in ("", "local"):
                 private.refuse_client(address)
-                _join(address, deadline_seconds)
-                private.bound_farewell(head.tell)
+                remedy = "Check the address and that the cluster runs, or give none for an embedded cluster."
+                join(address, deadline_seconds, remedy)
                 return ClusterUse(need, embedded=False)
             node = _node_for(need, private.gpus_here() if need.gpus else 0)
             _Embedded.cluster = LocalCluster([node.to_ray()])
@@ -73,13 +81,19 @@ def connect(need: Resources, deadline_seconds: float = 0) -> ClusterUse:
                 "one-node cluster (%d CPU).",
                 node.cpus,
             )
-        elif not _Embedded.capacity.minus(_Embedded.used).holds(need._replace(gpus=0)):
-            node = _node_for(need, 0)
-            _Embedded.cluster.add_node(node.to_ray())
-            _Embedded.capacity = _Embedded.capacity.plus(node)
+        else:
+            _make_room(need)
         _Embedded.uses += 1
         _Embedded.used = _Embedded.used.plus(need)
         return ClusterUse(need, embedded=True)
+
+
+def _make_room(need: Resources) -> None:
+    free = _Embedded.capacity.minus(_Embedded.used)
+    if _Embedded.cluster is not None and not free.holds(need._replace(gpus=0)):
+        node = _node_for(need, 0)
+        _Embedded.cluster.add_node(node.to_ray())
+        _Embedded.capacity = _Embedded.capacity.plus(node)
 
 
 def _node_for(need: Resources, gpus: int) -> Resources:
@@ -88,13 +102,14 @@ def _node_for(need: Resources, gpus: int) -> Resources:
     return Resources(cpus, gpus, max(need.memory, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")))
 
 
-def _join(address: str, deadline_seconds: float) -> None:
+def join(address: str, deadline_seconds: float, remedy: str, **options: object) -> None:
+    """Become a driver of a running cluster. Raises `ClusterError`."""
     seconds = min(head.patience(deadline_seconds), _CONNECT_TIMEOUT_SECONDS)
-    remedy = "Check the address and that the cluster runs, or give none for an embedded cluster."
     try:
         # Ray itself would retry a dead address for many minutes.
         head.knock(private.latest_address() if address == "auto" else address, seconds)
-        private.init_in_place(address)
+        private.init_in_place(address, **options)
     except Exception as error:
         why = f"its head has not answered for {seconds:g} s" if isinstance(error, TimeoutError) else error
         raise ClusterError(f"Cannot join Ray at {address}: {why}. {remedy}") from error
+    private.bound_farewell(head.tell)

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from shardgym.cluster import exit_hooks
+from shardgym.cluster.embedded import notes
 from shardgym.cluster.embedded.node_defaults import NODE_DEFAULTS
 from shardgym.cluster.head import tell
 from shardgym.cluster.protocol import ClusterError
@@ -102,6 +103,7 @@ class LocalCluster:
             private.init_in_place(self.address, _node_ip_address="127.0.0.1")
         private.bound_farewell(tell)
         departure.note_own_cluster()
+        self._undo.enter_context(notes.published(self.address, settings["RAY_AUTH_TOKEN"]))
         self._undo.callback(exit_hooks.run_all)
         atexit.register(self.shutdown)
         self._undo.callback(atexit.unregister, self.shutdown)

@@ -10,10 +10,19 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from shardgym.cluster import head
 from shardgym.cluster.loop_thread import LoopThread
-from shardgym.cluster.protocol import ActorSpec, Delay, DisconnectedError, Measurement, Purpose, Request
+from shardgym.cluster.protocol import (
+    ActorSpec,
+    Delay,
+    DisconnectedError,
+    Measurement,
+    Notice,
+    Purpose,
+    Request,
+)
 from shardgym.cluster.ray import departure, devices, private
 from shardgym.cluster.ray import groups as ray_groups
 from shardgym.cluster.ray import metrics as ray_metrics
+from shardgym.cluster.ray import notices as ray_notices
 from shardgym.cluster.ray import state as ray_state
 from shardgym.cluster.ray.actor import actor_class
 from shardgym.cluster.ray.control import Control
@@ -126,6 +135,15 @@ class RayCluster:
 
     async def record(self, measurements: Sequence[Measurement]) -> None:
         await self._control.tell(lambda: ray_metrics.record(measurements))
+
+    async def post(self, key: str, text: str) -> None:
+        await self._control.ask(lambda: ray_notices.post(key, text))
+
+    async def notices(self, prefix: str) -> dict[str, Notice]:
+        return await self._control.ask(lambda: ray_notices.read(private.HeadStore(), prefix))
+
+    async def take_down(self, prefixes: Sequence[str]) -> None:
+        await self._control.tell(lambda: ray_notices.take_down(prefixes))
 
     async def close(self) -> None:
         def undo() -> None:

@@ -201,6 +201,62 @@ def autoscaler_node_types() -> Collection[str]:
     return list((status.get("autoscaler_report") or {}).get("active_nodes") or {})
 
 
+class HeadStore:
+    """Our part of the head's key-value store: the connected head's, or that of the one at an address.
+
+    The second needs no `ray.init`, so the cluster sees no new job. Raises `ConnectionError` for a bad token.
+    """
+
+    _NAMESPACE = b"shardgym"
+
+    def __init__(self, address: str | None = None) -> None:
+        from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+        from ray._private.worker import global_worker
+        from ray._raylet import GcsClient  # type: ignore[attr-defined]
+
+        if address is not None:
+            ensure_token_if_auth_enabled(create_token_if_missing=False)  # Ray would abort the process.
+        self._client = global_worker.gcs_client if address is None else GcsClient(address=address)
+        self._address = address
+
+    def put(self, key: str, value: str) -> None:
+        self._client.internal_kv_put(key.encode(), value.encode(), True, self._NAMESPACE)
+
+    def remove(self, prefix: str) -> None:
+        self._client.internal_kv_del(prefix.encode(), True, self._NAMESPACE)
+
+    def items(self, prefix: str) -> dict[str, str]:
+        keys = self._client.internal_kv_keys(prefix.encode(), self._NAMESPACE)
+        found = self._client.internal_kv_multi_get(keys, self._NAMESPACE) if keys else {}
+        return {key.decode(): value.decode() for key, value in found.items()}
+
+    def living(self, worker_ids: Collection[str]) -> set[str]:
+        """Those of these drivers and workers that the head does not know to be dead."""
+        import ray
+        from ray._private import state
+        from ray._raylet import GcsClientOptions  # type: ignore[attr-defined]
+        from ray.core.generated.gcs_pb2 import WorkerTableData
+
+        if not worker_ids:
+            return set()
+        tables = state.state
+        if self._address is not None:
+            tables = state.GlobalState()
+            tables._initialize_global_state(
+                GcsClientOptions.create(
+                    self._address, None, allow_cluster_id_nil=True, fetch_cluster_id_if_nil=False
+                )
+            )
+        accessor = tables._connect_and_get_accessor()
+        rows = {each: accessor.get_worker_info(ray.WorkerID.from_hex(each)) for each in worker_ids}
+        workers = {each: WorkerTableData.FromString(row) for each, row in rows.items() if row}
+        # Nothing reports the deaths on a node that has died itself.
+        nodes = {
+            node.node_id for node in self._client.get_all_node_info().values() if node.state == node.ALIVE
+        }
+        return {each for each, row in workers.items() if row.is_alive and row.worker_address.node_id in nodes}
+
+
 # Actors.
 
 

@@ -136,6 +136,10 @@ class Dispatcher:
     def depths(self) -> dict[str, int]:
         return {shard: queue.depth() for shard, queue in self._queues.items()}
 
+    def backlog(self, shard: str) -> tuple[int, float]:
+        """The rows that have not been sent, and the seconds for which the oldest has waited."""
+        return self._queues[shard].depth(), self._queues[shard].longest_wait()
+
     def _plan_report(self) -> None:
         """Have Ray's metrics brought up to date soon."""
         if not self._report_due:
