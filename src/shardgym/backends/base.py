@@ -74,6 +74,14 @@ class Verification(NamedTuple):
     completion: Any
 
 
+class Aggregation(NamedTuple):
+    """What travels in a row's place to ask a route for its own metrics. `results` is a JSON array."""
+
+    shard: str
+    route: str
+    results: bytes
+
+
 def _ignore(*args: object) -> None:
     pass
 
@@ -99,6 +107,7 @@ class BackendContext:
     `refuse(reason)` keeps new rows away, until `refuse("")`. `lose(reason, revivable, by_rows)` is `fail` that may
     be mended by `revive`, and that costs no restart if rows caused it.
     `listen(serve)` offers a service on the worker's port: `serve` gets the socket of each caller who has its key.
+    `count_vector_envs(n)` says how many have envs here: a drain waits for them.
     """
 
     shard: ShardSpec
@@ -121,6 +130,7 @@ class BackendContext:
     refuse: Callable[[str], None] = _ignore
     lose: Callable[[str, bool, bool], None] = _ignore
     listen: Callable[..., Awaitable[Endpoint]] = _no_port
+    count_vector_envs: Callable[[int], None] = _ignore
 
 
 class StartError(ShardGymError):
