@@ -14,6 +14,8 @@ from shardgym import parquet
 from shardgym.errors import bad_file
 
 MOST_ROW_CHARACTERS = 32 * 2**20
+# A result may have 256 MiB, and JSON writes some bytes as six characters.
+_MOST_RESULT_CHARACTERS = 2**31 - 2
 _CHUNK_CHARACTERS = 2**16
 _SPACE = re.compile(r"[\s\ufeff]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -45,8 +47,15 @@ def placed_rows(
     return ((f"{unit} {number}", row) for unit, number, row in _read(path, warn))
 
 
+def salvaged_rows(
+    path: str | os.PathLike[str], skip: Callable[[int], None]
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """`read_rows` for results: a line may be as long as any result, and `skip` hears of each that is broken."""
+    return ((number, row) for _, number, row in _read(path, _ignore, skip))
+
+
 def _read(
-    path: str | os.PathLike[str], warn: Callable[[str], None]
+    path: str | os.PathLike[str], warn: Callable[[str], None], skip: Callable[[int], None] | None = None
 ) -> Iterator[tuple[str, int, dict[str, Any]]]:
     try:
         with Path(path).open("rb") as file:
@@ -55,7 +64,7 @@ def _read(
                     yield "row", index, row
             else:
                 with _as_text(file, str(path)) as text:
-                    yield from (("line", line, row) for line, row in _rows(text))
+                    yield from (("line", line, row) for line, row in _rows(text, skip))
     except _BadRowError as error:
         raise bad_file(f"{path}, line {error.line}", str(error)) from None
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
@@ -79,10 +88,12 @@ def _as_text(file: io.BufferedReader, name: str) -> IO[str]:
     return io.TextIOWrapper(binary, encoding, errors="surrogateescape")
 
 
-def _rows(text: IO[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+def _rows(text: IO[str], skip: Callable[[int], None] | None) -> Iterator[tuple[int, dict[str, Any]]]:
+    most = MOST_ROW_CHARACTERS if skip is None else _MOST_RESULT_CHARACTERS
     number = 0
     first = True
-    while line := text.readline(MOST_ROW_CHARACTERS + 1):
+    # Until the first row, read less: an array may be one line, of any length.
+    while line := text.readline((MOST_ROW_CHARACTERS if first else most) + 1):
         number += 1
         start = _skip_space(line, 0)
         if start == len(line):
@@ -90,16 +101,27 @@ def _rows(text: IO[str]) -> Iterator[tuple[int, dict[str, Any]]]:
         if first and line[start] == "[":
             yield from _ArrayReader(text, line[start + 1 :], number).rows()
             return
+        if first and MOST_ROW_CHARACTERS < len(line) <= most and not line.endswith("\n"):
+            line += text.readline(most + 1 - len(line))
         first = False
-        if len(line) > MOST_ROW_CHARACTERS and not line.endswith("\n"):
+        if len(line) > most and not line.endswith("\n"):
             raise _BadRowError(number, _TOO_LARGE)
         try:
-            value = json.loads(line[start:])
-        except (ValueError, RecursionError) as error:
-            raise _BadRowError(
-                number, f"{_not_json(error)} Each line must hold one whole JSON object."
-            ) from None
-        yield number, _checked(value, line, number)
+            row = _parsed(line, start, number)
+        except _BadRowError:
+            if skip is None:
+                raise
+            skip(number)
+        else:
+            yield number, row
+
+
+def _parsed(line: str, start: int, number: int) -> dict[str, Any]:
+    try:
+        value = json.loads(line[start:])
+    except (ValueError, RecursionError) as error:
+        raise _BadRowError(number, f"{_not_json(error)} Each line must hold one whole JSON object.") from None
+    return _checked(value, line, number)
 
 
 def _skip_space(text: str, position: int) -> int:

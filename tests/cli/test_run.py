@@ -7,7 +7,7 @@ import pytest
 import shardgym as sg
 from shardgym.cli.app import main
 from shardgym.cli.launching import Launch
-from shardgym.cli.output_file import record_of
+from shardgym.cli.records import record_of
 from shardgym.cli.tally import Tally
 from tests.envs import config, numbered, shard
 from tests.gym_support import gym_config, gym_shard
@@ -64,10 +64,12 @@ def test_run_writes_format_1_and_reports_by_route(ray_cluster, job, tmp_path, ca
     assert records(tmp_path) == written
 
 
-def test_resume_after_a_sigkill_and_a_torn_line_ends_with_each_row_once(ray_cluster, job, tmp_path):
+def test_resume_after_a_sigkill_and_a_torn_line_ends_with_each_rollout_once(ray_cluster, job, tmp_path):
     import ray
 
-    arguments = [*job(numbered(240, sleep=0.05)), "--group-size", "4"]
+    rows, more = numbered(80, sleep=0.05), tmp_path / "more.jsonl"
+    more.write_text("".join(json.dumps(row) + "\n" for row in rows[40:]))
+    arguments = [*job(rows[:40]), "--data", str(more), "--repeats", "4", "--limit", "30"]
     output = tmp_path / "out.jsonl"
     cluster_processes = set(family(ray_cluster._parent.process.pid))
     with subprocess.Popen(
@@ -82,7 +84,9 @@ def test_resume_after_a_sigkill_and_a_torn_line_ends_with_each_row_once(ray_clus
     kept = output.read_text().splitlines(keepends=True)[:10]
     output.write_text("".join(kept)[:-20])
     assert main([*arguments, "--resume"]) == 0
-    assert [(r["index"], r["value"]["reward"]) for r in records(tmp_path)] == [(n, n) for n in range(240)]
+    assert [(r["index"], r["value"]["reward"]) for r in records(tmp_path)] == [
+        (4 * n + repeat, n) for n in (*range(30), *range(40, 70)) for repeat in range(4)
+    ]
     assert sum(r["value"]["pid"] == worker for r in records(tmp_path)) == 8
 
 

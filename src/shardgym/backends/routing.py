@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from shardgym.backends.base import AGENT, RESOURCES, Catalog
+from shardgym.backends.base import AGENT, RESOURCES, Aggregation, Catalog
 from shardgym.config.fields import did_you_mean
 from shardgym.errors import ConfigProblem, UnroutableRowsError
 from shardgym.row_values import given, is_absent
@@ -14,6 +14,17 @@ _MOST_LISTED = 20
 
 class NoRouteError(LookupError):
     """A row has no route. The text says why, and what to change."""
+
+
+class RoutedRow(dict[str, Any]):
+    """A row with a `route` of its own, in place of its call's. The environment gets a plain dict."""
+
+    def __init__(self, row: Mapping[str, Any], route: str | None) -> None:
+        super().__init__(row)
+        self.route = route
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 class Router:
@@ -38,6 +49,11 @@ class Router:
     def find(self, row: Any, route: str | None = None) -> tuple[str, str]:
         """The shard, and the route within it. Raises `NoRouteError`."""
         name = source = None
+        if type(row) is not dict:
+            if type(row) is Aggregation:
+                return row.shard, row.route
+            if type(row) is RoutedRow:
+                route = row.route
         if type(row) is dict or isinstance(row, Mapping):
             # This runs for every row, so the usual ones make no call of ours.
             if "task_input" in row and (taskset := taskset_of(row)) is not None:

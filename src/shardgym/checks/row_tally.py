@@ -2,11 +2,11 @@
 
 import os
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardgym.backends.routing import NoRouteError, Router, taskset_of
+from shardgym.backends.routing import NoRouteError, RoutedRow, Router, taskset_of
 from shardgym.checks.job import DataLike
 from shardgym.errors import ConfigProblem, ShardConfigError
 from shardgym.row_values import given
@@ -19,6 +19,16 @@ _GIVE_A_PROMPT = (
     'NeMo Gym refuses such a row. Give it "responses_create_params": {"input": [its messages]}, as an object and '
     "not as text."
 )
+
+
+@dataclass(frozen=True)
+class PlacedRows:
+    """Rows that each come with their place in words, as those of several files do."""
+
+    pairs: Iterable[tuple[str, Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (row for _, row in self.pairs)
 
 
 @dataclass
@@ -81,6 +91,8 @@ def tally_rows(
 def _placed(data: DataLike, tally: RowTally) -> Iterator[tuple[str, Any]]:
     if isinstance(data, str | os.PathLike):
         return placed_rows(data, tally.doubts.append)
+    if isinstance(data, PlacedRows):
+        return iter(data.pairs)
     check_table("data", data, tally.doubts.append)
     return ((f"index {index}", row) for index, row in enumerate(data))
 
@@ -95,4 +107,5 @@ def _names(row: Any) -> str:
     """Equal for rows that are routed alike."""
     if not isinstance(row, Mapping):
         return ""
-    return repr((taskset_of(row), row.get("agent_ref"), row.get("task_source")))
+    own = row.route if isinstance(row, RoutedRow) else None
+    return repr((taskset_of(row), row.get("agent_ref"), row.get("task_source"), own))

@@ -1,94 +1,36 @@
-"""The output of `shardgym run`, format version 1, and resuming it. `docs/run.md` describes the format."""
+"""Writing the output of `shardgym run`, and resuming it."""
 
-import dataclasses
+import codecs
+import contextlib
 import fcntl
-import hashlib
 import json
 import logging
-import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from shardgym.cli.output_meta import meta_of, meta_path, metrics_path, read_meta, replacing, why_not_resumed
+from shardgym.cli.records import IndexSet, Record, checked
+from shardgym.cli.run_data import RunData
 from shardgym.errors import ShardConfigError, ShardGymError
-from shardgym.outcome import Failure, Outcome
-from shardgym.rows import placed_rows
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-
-
-@dataclasses.dataclass(frozen=True)
-class Fingerprint:
-    """Of the rows themselves, so that compressing the file or changing its line ends is no change."""
-
-    rows: int
-    sha256: str
-
-    @classmethod
-    def of(cls, data: Path) -> "Fingerprint":
-        """Reads the whole file. Raises `ShardConfigError` that names a broken row."""
-        digest = hashlib.sha256()
-        count = 0
-        for _, row in placed_rows(data, logger.warning):
-            digest.update(json.dumps(row, sort_keys=True).encode() + b"\n")
-            count += 1
-        return cls(count, digest.hexdigest())
-
-
-def record_of(index: int, outcome: Outcome) -> tuple[dict[str, Any], bytes]:
-    """An outcome as a record, and as its line. A value that JSON cannot hold makes it a failure."""
-    record: dict[str, Any] = {
-        "index": index,
-        "ok": outcome.ok,
-        "route": outcome.route,
-        "shard": outcome.shard,
-    }
-    failure = outcome.failure
-    try:
-        body = {"value": outcome.value} if failure is None else {"failure": vars(failure)}
-        whole = record | _plain(body)
-        return whole, json.dumps(whole).encode() + b"\n"
-    except Exception as error:
-        why = f"The result is not JSON: {error}"
-        failure = failure or Failure(
-            "error", why, type(error).__name__, shard=outcome.shard, replica=outcome.replica
-        )
-        record |= {"ok": False, "failure": {**vars(failure), "result": None}}
-    return record, json.dumps(record).encode() + b"\n"
-
-
-def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, float):
-        return (
-            value if math.isfinite(value) else str(value)
-        )  # JSON has no NaN, and null would read as "none".
-    if isinstance(value, Mapping):
-        return {
-            key if isinstance(key, str) else str(_plain(key)): _plain(item) for key, item in value.items()
-        }
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return _plain(dataclasses.asdict(value))
-    for method in ("tolist", "model_dump"):  # NumPy and torch; pydantic.
-        if hasattr(value, method):
-            return _plain(getattr(value, method)())
-    raise TypeError(f"it holds a {type(value).__name__}. Return plain data.")
+_AGGREGATED = "aggregate_metrics"
+_ANEW = "Choose another output, or pass --overwrite instead."
 
 
 class OutputFile:
     """Locks the file. What is in it stays untouched until `begin`."""
 
-    def __init__(self, path: Path, identity: Mapping[str, Any], *, resume: bool, overwrite: bool) -> None:
+    def __init__(self, path: Path, data: RunData, *, resume: bool, overwrite: bool) -> None:
         self._path = path
-        self._meta_path = path.with_name(f"{path.name}.meta.json")
-        self._meta = {"format_version": FORMAT_VERSION, **identity}
+        self._selection = data.selection
+        self._meta = meta_of(data)
+        self._stored_meta: dict[str, Any] = {}
         self._keep_bytes = 0
+        self._lacks_newline = False
         self._created = not path.exists()
         if path.suffix == ".gz" or (path.exists() and not path.is_file()):
             raise ShardConfigError(
@@ -110,6 +52,7 @@ class OutputFile:
                 )
             if self.resuming:
                 self._check_meta()
+                self._check_form()
         except BaseException:
             self._file.close()
             raise
@@ -123,73 +66,80 @@ class OutputFile:
             pass
 
     def _check_meta(self) -> None:
-        remedy = "Choose another output, or pass --overwrite instead."
-        try:
-            meta = dict(json.loads(self._meta_path.read_bytes()))
-        except (OSError, ValueError, TypeError):
+        if (found := read_meta(self._path)) is None:
             raise ShardConfigError(
-                f"Cannot resume {self._path}: {self._meta_path} is missing or broken. {remedy}"
-            ) from None
-        if meta.get("format_version") != FORMAT_VERSION:
-            raise ShardConfigError(
-                f"{self._path} has format version {meta.get('format_version')}. Upgrade shardgym."
+                f"Cannot resume {self._path}: {meta_path(self._path)} is missing or broken. {_ANEW}"
             )
-        if meta.get("input") != self._meta["input"]:
-            raise ShardConfigError(
-                f"Cannot resume {self._path}: the input has changed since it was begun. {remedy}"
-            )
-        for key in ("group_size", "route"):
-            if meta.get(key) != self._meta[key]:
-                flag = f"--{key.replace('_', '-')}"
-                raise ShardConfigError(
-                    f"Cannot resume {self._path}: it was begun with {flag} {meta.get(key)}. Use that."
-                )
+        self._stored_meta, begun = found
+        if why := why_not_resumed(begun, self._selection):
+            raise ShardConfigError(f"Cannot resume {self._path}: {why}")
 
-    def finished(self) -> Iterator[dict[str, Any]]:
+    def _check_form(self) -> None:
+        """A file that was packed or converted may be one long line, which must not be cut as a torn one."""
+        self._file.seek(0)
+        start = self._file.read(2**12).removeprefix(codecs.BOM_UTF8).strip(b"\0 \t\r\n")
+        if start and (not start.startswith(b"{") or b"\0" in start[:4]):
+            raise ShardConfigError(
+                f"Cannot resume {self._path}: it is no longer plain JSON Lines in UTF-8. Convert it back, "
+                "with one object on each line, or pass --overwrite instead."
+            )
+
+    def finished(self) -> Iterator[Record]:
         """The records to keep. A torn last line, and the rest of its group, are left for `begin` to cut."""
-        total, size = self._meta["input"]["rows"], self._meta["group_size"]
-        seen = bytearray(total)
-        group: list[dict[str, Any]] = []
+        selection, size = self._selection, self._selection.group_size
+        seen = IndexSet()
+        group: list[Record] = []
         position = 0
         self._file.seek(0)
         for number, line in enumerate(self._file if self.resuming else (), 1):
-            if not line.endswith(b"\n"):
-                break
             position += len(line)
             if not line.strip():
                 continue
             try:
-                record = json.loads(line)
-                index = record["index"]
-                fits = (
-                    0 <= index < total
-                    and not seen[index]
-                    and ("value" if record["ok"] else "failure") in record
-                )
-            except (ValueError, LookupError, TypeError):
-                fits = False
-            if not fits and not self._file.read(2**16).strip():
+                record = checked(json.loads(line))
+            except (ValueError, RecursionError):
+                record = None
+            if record is not None and (record["index"] in seen or selection.file_of(record["index"]) is None):
+                record = None
+            if record is None and not self._file.read(2**16).strip():
                 break
-            if not fits or (group and group[0]["index"] // size != index // size):
+            if record is None or (group and group[0]["index"] // size != record["index"] // size):
                 raise ShardConfigError(
                     f"Cannot resume: line {number} of {self._path} is broken, repeated or out of place. "
                     "Remove it (with the rest of its group), and those rows will run again."
+                    if record is None
+                    else f"Cannot resume: the group that ends at line {number - 1} of {self._path} lacks some of "
+                    f"its {size} rollouts. Remove its other lines too, and it will run again."
                 )
-            seen[index] = 1
+            seen.add(record["index"])
             group.append(record)
-            if len(group) == min(size, total - index // size * size):
+            if len(group) == selection.group_length(record["index"]):
                 yield from group
-                group, self._keep_bytes = [], position
+                group, self._keep_bytes, self._lacks_newline = [], position, not line.endswith(b"\n")
 
-    def begin(self) -> None:
+    @property
+    def aggregated(self) -> Any:
+        """What the meta file has of NeMo Gym's aggregate metrics."""
+        return self._stored_meta.get(_AGGREGATED)
+
+    def begin(self, *, adds_rollouts: bool) -> None:
         """Cut what is not kept. Call this once the shards have started, so that a failed start loses nothing."""
         self._created = False
         self._file.truncate(self._keep_bytes)
-        if not self.resuming:
-            with self._meta_path.open("w") as meta:
-                meta.write(json.dumps(self._meta, indent=2) + "\n")
-                meta.flush()
-                os.fsync(meta.fileno())
+        if self._lacks_newline:
+            self.append(b"\n")
+            self._keep_bytes, self._lacks_newline = self._keep_bytes + 1, False
+        self.note_aggregated(None if adds_rollouts else self.aggregated)
+
+    def note_aggregated(self, aggregated: Mapping[str, Any] | None) -> None:
+        meta = self._meta | ({} if aggregated is None else {_AGGREGATED: aggregated})
+        if meta != self._stored_meta:
+            with replacing(meta_path(self._path)) as file:
+                file.write(json.dumps(meta, indent=2).encode() + b"\n")
+            self._stored_meta = meta
+        if aggregated is None:
+            with contextlib.suppress(OSError):
+                metrics_path(self._path).unlink()
 
     def append(self, lines: bytes) -> None:
         try:

@@ -35,10 +35,21 @@ class Tally:
         self.rows += 1
         self.failures[kind] += 1
 
+    def add_tally(self, other: "Tally") -> None:
+        self.rows += other.rows
+        self.rewarded += other.rewarded
+        self.reward_sum += other.reward_sum
+        self.not_finite += other.not_finite
+        self.failures.update(other.failures)
+
     def cells(self) -> list[str]:
         mean = f"{self.reward_sum / self.rewarded:.3f}" if self.rewarded else "-"
         return [
             str(self.rows),
             f"{mean} (and {self.not_finite} not finite)" if self.not_finite else mean,
-            ", ".join(f"{n} {kind}" for kind, n in self.failures.most_common()) or "0",
+            ", ".join(f"{n} {kind}" for kind, n in sorted(self.failures.items(), key=_commonest)) or "0",
         ]
+
+
+def _commonest(entry: tuple[str, int]) -> tuple[int, str]:
+    return -entry[1], entry[0]

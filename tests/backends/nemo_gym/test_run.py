@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import shardgym as sg
-from shardgym.cli.output_file import record_of
+from shardgym.cli.records import record_of
 from shardgym.rows import read_rows
 from tests.envs import by_index, kinds
 from tests.gym_support import ScriptedPolicy, directed, example_rows, gym_config, gym_shard, server_pid

@@ -5,12 +5,22 @@ import contextlib
 import functools
 import importlib
 import itertools
+import json
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from shardgym.backends.base import AGENT, RESOURCES, Backend, Catalog, Ticket, agent_map_of, unsupported
-from shardgym.backends.nemo_gym import protocol
+from shardgym.backends.base import (
+    AGENT,
+    RESOURCES,
+    Aggregation,
+    Backend,
+    Catalog,
+    Ticket,
+    agent_map_of,
+    unsupported,
+)
+from shardgym.backends.nemo_gym import aggregation, protocol
 from shardgym.backends.nemo_gym.client import Client
 from shardgym.backends.nemo_gym.completions import response_of
 from shardgym.backends.nemo_gym.episode import GymEpisode
@@ -84,7 +94,7 @@ class NemoGymBackend(Backend):
 
         self._head_url = stack.urls[HEAD]
         fronts = {route: front for route, front in inventory.fronts.items() if front in stack.urls}
-        self._urls = {route: f"{stack.urls[front]}/run" for route, front in fronts.items()}
+        self._urls = {route: stack.urls[front] for route, front in fronts.items()}
         self._uses = {
             route: frozenset({HEAD, *inventory.reachable(front)}) for route, front in fronts.items()
         }
@@ -148,8 +158,18 @@ class NemoGymBackend(Backend):
                 f"Shard {self.context.shard.name!r} was started with no policy, for verify and episodes alone. "
                 "For rollouts, pass base_urls= and model_name= at the start, or --base-url and --model-name."
             )
+        if type(row) is Aggregation:
+            return await self._aggregate(row)
         with self._working(self._uses[route]):
             return await self._in_group(self._collect, _checked(row), route)
+
+    async def _aggregate(self, asked: Aggregation) -> dict[str, Any]:
+        if (route := asked.route) not in self._urls:
+            raise unsupported(f"This shard no longer hosts {route}. Use the config that ran its rows.")
+        url, body = self._urls[route] + aggregation.PATH, {"verify_responses": json.loads(asked.results)}
+        with self._working(self._uses[route]):
+            answer = await self._client.post(route, url, body, self.context.ticket().number)
+        return aggregation.entry_of(route, self._inventory.collector.routes[route], answer)
 
     async def verify(self, row: Any, completion: Any, route: str) -> Any:
         return await self._in_group(functools.partial(self._score, completion), _checked(row), route)
@@ -216,7 +236,7 @@ class NemoGymBackend(Backend):
             body = protocol.prepared(row, facts, collector.create_params)
             if facts.captures:
                 await post(HEAD, self._head_url + CLEAR_PATH, protocol.identity(row), ticket.number)
-            answer = await post(route, self._urls[route], body, ticket.number)
+            answer = await post(route, f"{self._urls[route]}/run", body, ticket.number)
         result = protocol.result_of(row, facts, answer)
         if not facts.captures or not isinstance(result, dict):
             return result

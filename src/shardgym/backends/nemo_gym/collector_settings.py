@@ -9,8 +9,14 @@ from omegaconf import DictConfig, OmegaConf
 from shardgym.backends.nemo_gym.inventory import Collector, Route, Server
 from shardgym.config.budget import AS_SECONDS, SERVERS_KEY, is_no_number
 
-APPLIED = ("agent_map", "agent_name", "environment_server_routes", "responses_create_params")
-_REPEAT = "Repeat the rows yourself, and pass group_size, or use `shardgym run --repeats`."
+APPLIED = (
+    "agent_map",
+    "agent_name",
+    "environment_server_routes",
+    "responses_create_params",
+    "disable_aggregation",
+)
+_REPEAT = "Pass repeats= to run_groups, or --repeats to `shardgym run`."
 _CHOOSE = "Choose and order the rows yourself."
 _OUTPUT = "shardgym yields an outcome for each row, and never counts a failure as 0. Remove it."
 _AT_ONCE = "Set max_in_flight instead."
@@ -27,8 +33,11 @@ IGNORED: dict[str, tuple[Any, str]] = {
     "environment_server_name": (None, "Pass it as route=."),
     "rollout_collection_driver": (None, "Run that driver with Gym itself."),
     **dict.fromkeys(("num_samples_in_parallel", "max_resident_rollout_tasks"), (None, _AT_ONCE)),
-    **dict.fromkeys(("limit", "input_jsonl_fpath", "dispatch_budget_s", "drain_margin_s"), (None, _CHOOSE)),
-    **dict.fromkeys(("resume_from_cache", "dispatch_longest_first"), (False, _CHOOSE)),
+    "limit": (None, "Choose the rows yourself, or pass --limit to `shardgym run`."),
+    "input_jsonl_fpath": (None, "Read the rows yourself, or pass --data to `shardgym run`."),
+    "resume_from_cache": (False, "Choose the rows yourself, or pass --resume to `shardgym run`."),
+    **dict.fromkeys(("dispatch_budget_s", "drain_margin_s"), (None, _CHOOSE)),
+    "dispatch_longest_first": (False, _CHOOSE),
     **dict.fromkeys(("retry_terminal_timeouts", "retry_invalid_judge_responses"), (False, _RETRY)),
     **dict.fromkeys(
         (
@@ -46,7 +55,6 @@ IGNORED: dict[str, tuple[Any, str]] = {
 #: Each of their values is either how shardgym works anyway, or bears on no row's result.
 HARMLESS = (
     "retain_results_in_memory",
-    "disable_aggregation",
     "disable_health_check",
     "route_failures_to_sidecar",
 )
