@@ -110,6 +110,10 @@ class Ledger:
     def discard(self, call: Call) -> None:
         self._rows.pop(id(call.open_rows), None)
 
+    def is_empty(self) -> bool:
+        # The newest first: a walk from the front would pass over every entry that was removed.
+        return not any(reversed(self._rows.values()))
+
     def open_rows(self) -> list[Row]:
         """Wherever they are: this is what is left to go by when a task of ours has failed."""
         return [row for rows in list(self._rows.values()) for row in list(rows.values())]
