@@ -10,6 +10,7 @@ import cyclopts
 
 import shardgym
 from shardgym.errors import ShardConfigError, ShardGymError
+from shardgym.terminal import for_a_terminal
 
 FAILED = 1
 BAD_USAGE = 2
@@ -18,6 +19,8 @@ _COMMANDS = {
     "smoke": "shardgym.cli.smoke:smoke",
     "run": "shardgym.cli.run:run",
     "show": "shardgym.cli.show:show",
+    "status": "shardgym.cli.status:status",
+    "logs": "shardgym.cli.logs:logs",
     "check": "shardgym.cli.check:check",
     "plan": "shardgym.cli.plan:plan",
     "split": "shardgym.cli.split:split",
@@ -47,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except cyclopts.CycloptsError:
         return BAD_USAGE
     except ShardGymError as error:
-        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        print(for_a_terminal(f"{type(error).__name__}: {error}"), file=sys.stderr)
         return BAD_USAGE if isinstance(error, ShardConfigError) else FAILED
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -4,9 +4,11 @@ import abc
 import contextlib
 import os
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 from shardgym.cluster.loop_thread import LoopThread
+from shardgym.cluster.protocol import Cluster
 from shardgym.errors import ClosedError, WouldHangError
 from shardgym.pools.batching import Pace
 from shardgym.pools.callback_thread import CallbackThread
@@ -15,6 +17,8 @@ from shardgym.pools.lease_state import LeaseState
 from shardgym.pools.metrics import Census, PoolMetrics
 from shardgym.pools.slot import WorkerStatus
 from shardgym.runtime.ledger import Call, Ledger
+from shardgym.status.notices import Load
+from shardgym.status.posting import Reporter
 
 if TYPE_CHECKING:
     from shardgym.pools.sharing.letters import Ticket
@@ -70,6 +74,16 @@ class PoolEngine(abc.ABC):
     @abc.abstractmethod
     async def _drain(self) -> None:
         """Wait until this holder's items have run."""
+
+    def _report(
+        self, cluster: Cluster, job_id: str, name: str, loads: Callable[[], dict[str, Load]]
+    ) -> Reporter:
+        """Begin to tell `shardgym status` of this holder's items."""
+        reporter = Reporter(cluster, job_id, self.ledger.is_empty)
+        reporter.load_sources.append(loads)
+        self.metrics.report_to(reporter, name)
+        self.loop_thread.post(reporter.start)
+        return reporter
 
     def check_open(self) -> None:
         self.loop_thread.check_process()

@@ -1,4 +1,4 @@
-"""Counting one holder's outcomes, for `metrics()`."""
+"""Counting one holder's outcomes, for `metrics()` and for `shardgym status`."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -7,6 +7,8 @@ from typing import NamedTuple
 from shardgym.outcome import FAILURE_KINDS, Outcome
 from shardgym.pools.slot import WorkerStatus
 from shardgym.runtime.quantiles import spread
+from shardgym.status.meter import Meter
+from shardgym.status.posting import Reporter
 
 # Quantiles are over this many of the latest items.
 _WINDOW = 4096
@@ -28,14 +30,23 @@ class PoolMetrics:
         self._failures = dict.fromkeys(FAILURE_KINDS, 0)
         self._seconds: deque[float] = deque(maxlen=_WINDOW)
         self._queued_seconds: deque[float] = deque(maxlen=_WINDOW)
+        self._reporting: tuple[Meter, Reporter] | None = None
+
+    def report_to(self, reporter: Reporter, name: str) -> None:
+        self._reporting = reporter.meter(name), reporter
 
     def count(self, outcomes: Sequence[Outcome]) -> None:
         count = len(outcomes)
         self._items += count
-        for failure in [outcome.failure for outcome in outcomes if outcome.failure is not None]:
+        failures = [outcome.failure for outcome in outcomes if outcome.failure is not None]
+        for failure in failures:
             self._failures[failure.kind] += 1
         self._seconds.extend([outcome.seconds for outcome in outcomes])
         self._queued_seconds.extend([outcome.queued_seconds for outcome in outcomes])
+        if self._reporting is not None:
+            meter, reporter = self._reporting
+            meter.count(outcomes, failures)
+            reporter.counted()
 
     def count_one(self, outcome: Outcome) -> None:
         self._items += 1
@@ -43,6 +54,10 @@ class PoolMetrics:
             self._failures[outcome.failure.kind] += 1
         self._seconds.append(outcome.seconds)
         self._queued_seconds.append(outcome.queued_seconds)
+        if self._reporting is not None:
+            meter, reporter = self._reporting
+            meter.count((outcome,), () if outcome.failure is None else (outcome.failure,))
+            reporter.counted()
 
     def flat(self, census: Census) -> dict[str, float]:
         failures = self._failures.copy()

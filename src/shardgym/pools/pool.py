@@ -25,6 +25,7 @@ from shardgym.pools.sharing.borrower import Borrower
 from shardgym.pools.sharing.letters import Ticket
 from shardgym.pools.slot import WorkerStatus
 from shardgym.pools.supervisor import PoolSupervisor
+from shardgym.redaction import find_secrets
 from shardgym.shipping import Imports, dumps_code
 
 if TYPE_CHECKING:
@@ -87,12 +88,15 @@ class WorkerPool:
         need = Resources(cpus, 0, recipe.memory_cap or 0)
         demand = Demand.of_workers("worker", arguments.count("workers", workers), need, pg_pack_strategy)
         name = str(getattr(target, "__name__", "pool"))
+        secrets = find_secrets(
+            [options.get("init_args"), options.get("init_kwargs"), getattr(target, "keywords", None)]
+        )
         self._open(
             LoopThread.shared() if cluster is None else cluster.loop_thread,
             workers,
             timeout,
             options,
-            lambda supervisor: supervisor.start_on(cluster, recipe, demand, pg_ready_timeout, name),
+            lambda supervisor: supervisor.start_on(cluster, recipe, demand, pg_ready_timeout, name, secrets),
         )
 
     @classmethod

@@ -2,7 +2,7 @@
 
 import asyncio
 import atexit
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from shardgym.cluster import exit_hooks
 from shardgym.cluster.loop_thread import LoopThread
@@ -10,6 +10,7 @@ from shardgym.cluster.protocol import ActorSpec, Cluster
 from shardgym.errors import WorkerStartError
 from shardgym.outcome import Failure
 from shardgym.placement.fit import Demand
+from shardgym.pools.announcing import PoolAnnouncer
 from shardgym.pools.engine import PoolEngine
 from shardgym.pools.host import Host
 from shardgym.pools.host_connection import ActorConnection, HostConnection, LocalConnection
@@ -40,6 +41,7 @@ class PoolSupervisor(PoolEngine):
         self._changed = asyncio.Event()
         self._fault: Failure | None = None
         self._lender: Lender | None = None
+        self._tell_status: Callable[[], None] = lambda: None
 
     def start_local(self, recipe: Recipe) -> None:
         """Raises `WorkerStartError`; the caller then shuts down."""
@@ -56,6 +58,7 @@ class PoolSupervisor(PoolEngine):
         demand: Demand,
         pg_ready_timeout: float | None,
         name: str,
+        secrets: Sequence[str],
     ) -> None:
         """By default on Ray. Raises what `start_local` and `reserve_for_workers` raise; the caller then shuts down."""
         seconds = group_wait_seconds(pg_ready_timeout)
@@ -75,8 +78,14 @@ class PoolSupervisor(PoolEngine):
             ActorSpec(Host.in_actor, (recipe, n), group, n, demand.need, label=f"{name}/{n}")
             for n in range(self.workers)
         ]
+        announcer = PoolAnnouncer(session, self, recipe.job_id, name, secrets)
+        self._undo.callback(lambda: self.loop_thread.run(announcer.close()))
+        self.loop_thread.post(announcer.start)
+        self._tell_status = announcer.hurry
+        reporter = self._report(session, recipe.job_id, name, announcer.loads)
+        self._undo.callback(self.loop_thread.post, reporter.close, False)
         self._start([ActorConnection(session, spec) for spec in specs], recipe)
-        lender = self._lender = Lender(session, self)
+        lender = self._lender = Lender(session, self, recipe.job_id, name)
         self._undo.callback(lambda: self.loop_thread.run(lender.close()))
 
     def _start(self, connections: Sequence[HostConnection], recipe: Recipe) -> None:
@@ -148,6 +157,7 @@ class PoolSupervisor(PoolEngine):
 
     def _on_change(self) -> None:
         self._changed.set()
+        self._tell_status()
         if all(slot.state == "down" for slot in self.slots):
             first = self.slots[0]
             message = f"No worker of the pool starts. {first.name}: {first.problem}"

@@ -10,10 +10,13 @@ import weakref
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
+from shardgym.outcome import Failure
 from shardgym.pools import journal
 from shardgym.pools.journal import Journal, Request
 from shardgym.pools.processes import CLOSE_GRACE_SECONDS, Recipe
 from shardgym.pools.target import UNLOADABLE_ITEM, UNPICKLABLE_RESULT, Target, pickled_failure
+from shardgym.process import stacks
+from shardgym.process.stacks import Stack
 from shardgym.shipping import dumps
 from shardgym.testing.fake_worker import KILL_WORKER, Script
 from shardgym.testing.virtual_time import Process
@@ -34,6 +37,9 @@ class FakeParent:
 
     def warning(self) -> str:
         return ""
+
+    def log_failure(self, key: int, failure: Failure, seconds: float) -> None:
+        """The fake writes no files."""
 
     def start_worker(self) -> "FakePoolWorker":
         self._latest = FakePoolWorker(next(self._pids), self.recipe, self._script)
@@ -70,6 +76,7 @@ class FakePoolWorker:
         self._begin(self._build(own_pid, recipe, script))
 
     def _begin(self, work: Coroutine[Any, Any, None]) -> None:
+        self._work = work
         self._process.context.copy().run(self._loop.create_task, work).add_done_callback(self._ring)
 
     def _ring(self, _: object) -> None:
@@ -133,6 +140,9 @@ class FakePoolWorker:
 
     def crash_trace(self) -> str | None:
         return None
+
+    async def last_stack(self) -> Stack:
+        return stacks.of_awaitable(self._work)
 
     async def kill(self) -> None:
         self.discard()

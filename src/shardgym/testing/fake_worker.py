@@ -15,7 +15,9 @@ from shardgym.backends.registry import create_backend
 from shardgym.cluster.loop_thread import LoopThread
 from shardgym.config.backend_specs import spec_of
 from shardgym.errors import ShardGymError
+from shardgym.outcome import Failure
 from shardgym.process.child import how_it_ended
+from shardgym.process.stacks import Stack
 from shardgym.shards.messages import ToWorker
 from shardgym.shards.worker.frames import FrameReader
 from shardgym.shards.worker.runner import Runner
@@ -143,6 +145,15 @@ class FakeWorker:
 
     def interrupt(self) -> None:
         """Blocking code takes no virtual time, so there is never any to interrupt."""
+
+    async def frozen_stack(self, in_main_thread: bool) -> Stack:
+        return ()
+
+    def log_failure(self, key: int, failure: Failure, seconds: float | None) -> None:
+        """The fake writes no files."""
+
+    async def close_log(self) -> None:
+        pass
 
     def kill(self, exit_code: int = -signal.SIGKILL) -> None:
         if self.process.alive:

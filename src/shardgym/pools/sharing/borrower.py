@@ -20,6 +20,7 @@ from shardgym.runtime.beacon import BeaconHolder
 from shardgym.runtime.calls import ask_briefly
 from shardgym.runtime.ledger import Call, fail
 from shardgym.runtime.tasks import Tasks
+from shardgym.status.notices import Load
 
 _JOIN_SECONDS = 30.0
 # Ray calls the broker unavailable both while it restarts, and once its node has died.
@@ -57,6 +58,13 @@ class Borrower(PoolEngine):
             "crashed",
             f"The pool's owner has not answered for {self._patience_seconds:g} s. See if its process is stuck, "
             "or raise wait_timeout.",
+        )
+        # The owner tells of the items that have reached it.
+        self._reporter = self._report(
+            ticket.cluster,
+            ticket.job_id,
+            ticket.name,
+            lambda: {ticket.name: Load(queued=self.queue.unsent())},
         )
         self._undo.callback(lambda: self.loop_thread.run(self._stop()))
         self.loop_thread.post(self._tasks.keep_running, self._serve)
@@ -165,6 +173,7 @@ class Borrower(PoolEngine):
     def _end(self, failure: Failure) -> None:
         self.closed = self._has_ended = True
         self._tasks.cancel()
+        self._reporter.close(with_last_report=failure is _SHUT_DOWN)
         self._beacon.put_out()
         self.queue.refuse(failure)
         self._note_census(Census([replace(worker, state="stopped") for worker in self._census.workers]))

@@ -146,8 +146,9 @@ class _Loan:
 class Lender:
     """The broker is started only when the pool is first passed on. Used on the loop only."""
 
-    def __init__(self, cluster: Cluster, supervisor: "PoolSupervisor") -> None:
+    def __init__(self, cluster: Cluster, supervisor: "PoolSupervisor", job_id: str, name: str) -> None:
         self._cluster = cluster
+        self._job_id, self._name = job_id, name
         self._supervisor = supervisor
         self._opening: asyncio.Task[Any] | None = None
         self._loans: dict[str, _Loan] = {}
@@ -162,7 +163,14 @@ class Lender:
         if self._opening is None or (self._opening.done() and self._opening.exception()):
             self._opening = asyncio.create_task(self._open())
         broker = await asyncio.shield(self._opening)
-        return letters.Ticket(self._cluster, broker, self._supervisor.wait_timeout, self._supervisor.status())
+        return letters.Ticket(
+            self._cluster,
+            broker,
+            self._supervisor.wait_timeout,
+            self._supervisor.status(),
+            self._job_id,
+            self._name,
+        )
 
     async def _open(self) -> Any:
         patience = patience_seconds(self._supervisor.wait_timeout)

@@ -21,6 +21,8 @@ class Ticket(NamedTuple):
     broker: Any
     wait_timeout: float
     statuses: list[WorkerStatus]
+    job_id: str
+    name: str
 
 
 class Run(NamedTuple):

@@ -15,6 +15,8 @@ from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaStatus, 
 from shardgym.shards.dispatch.metrics import Metrics
 from shardgym.shards.dispatch.records import Group, QueueSettings, ShardRow
 from shardgym.shards.dispatch.shard_queue import ShardQueue
+from shardgym.status.notices import Load
+from shardgym.status.posting import Reporter
 
 _REPORT_SECONDS = 2.0
 # Rows read ahead of what the replicas can hold, so that a freed slot is filled at once.
@@ -36,7 +38,8 @@ class Dispatcher:
         self.loop_thread = cluster.loop_thread
         self.ledger = Ledger()
         self.table = table
-        self.metrics = Metrics((each.shard for each in settings), table)
+        self.reporter = Reporter(cluster, settings[0].job_id, self.ledger.is_empty)
+        self.metrics = Metrics((each.shard for each in settings), table, self.reporter)
         self.closed = False
         self.clock = self.loop_thread.loop.time
         self.shard_count = len(settings)
@@ -60,13 +63,18 @@ class Dispatcher:
         return capacity + min(capacity, _MOST_READ_AHEAD)
 
     def _attach(self) -> None:
+        self.reporter.load_sources.append(self._loads)
+        self.reporter.start()
         self.table.listeners.append(self._tasks.guarded(self._follow))
         for record in self.table.records.values():
             self._follow(record)
 
     def _follow(self, record: ReplicaRecord) -> None:
-        if record.status.state == "stopped":
-            self.closed = self.closed or all(self.table.all_are(shard, "stopped") for shard in self._queues)
+        if record.status.state == "stopped" and all(
+            self.table.all_are(shard, "stopped") for shard in self._queues
+        ):
+            self.closed = True
+            self.reporter.close(with_last_report=False)
         self._queues[record.status.shard].follow(record)
         self._plan_report()
 
@@ -111,6 +119,7 @@ class Dispatcher:
 
     def count(self, outcomes: Sequence[Outcome] | Sequence[Row]) -> None:
         self.metrics.count(outcomes)
+        self.reporter.counted()
         if not self._report_due:
             self.loop_thread.post(self._plan_report)
 
@@ -122,6 +131,7 @@ class Dispatcher:
         self.closed = True
         for queue in self._queues.values():
             queue.close(Failure("cancelled", reason))
+        self.reporter.close(with_last_report=True)
 
     def statuses(self) -> list[ReplicaStatus]:
         loads = {shard: queue.loads() for shard, queue in self._queues.items()}
@@ -139,6 +149,16 @@ class Dispatcher:
     def backlog(self, shard: str) -> tuple[int, float]:
         """The rows that have not been sent, and the seconds for which the oldest has waited."""
         return self._queues[shard].depth(), self._queues[shard].longest_wait()
+
+    def _loads(self) -> dict[str, Load]:
+        return {
+            shard: Load(
+                sent={str(replica): rows for replica, (_, rows) in queue.loads().items() if rows},
+                queued=queue.depth(),
+                longest_wait=queue.longest_wait(),
+            )
+            for shard, queue in self._queues.items()
+        }
 
     def _plan_report(self) -> None:
         """Have Ray's metrics brought up to date soon."""

@@ -1,4 +1,4 @@
-"""Counting outcomes, for `metrics()` and for Ray's own metrics."""
+"""Counting outcomes, for `metrics()`, for Ray's own metrics, and for `shardgym status`."""
 
 import itertools
 import operator
@@ -12,6 +12,8 @@ from shardgym.outcome import FAILURE_KINDS, FailureKind, Outcome
 from shardgym.runtime.ledger import Row
 from shardgym.runtime.quantiles import spread
 from shardgym.shards.control.replica_table import ReplicaStatus, ReplicaTable
+from shardgym.status.notices import NO_SHARD
+from shardgym.status.posting import Reporter
 
 # Quantiles are over this many of the latest rows.
 _LATENCY_WINDOW = 4096
@@ -40,19 +42,21 @@ class Metrics:
     A row that has no shard is counted under None.
     """
 
-    def __init__(self, shards: Iterable[str], table: ReplicaTable) -> None:
+    def __init__(self, shards: Iterable[str], table: ReplicaTable, reporter: Reporter) -> None:
         self._table = table
         self._reported_traffic: dict[tuple[str, str, str], float] = {}
         self._uncounted: deque[_Uncounted] = deque()
         self._tallies: dict[str | None, _Tally] = {shard: _Tally() for shard in (*shards, None)}
+        self._meters = {shard: reporter.meter(shard or NO_SHARD) for shard in self._tallies}
         self._reported: Counter[tuple[str | None, str]] = Counter()
 
     def count(self, outcomes: Sequence[Outcome] | Sequence[Row]) -> None:
         for shard, run in itertools.groupby(outcomes, operator.attrgetter("shard")):
             theirs: list[Any] = list(run)
-            kinds = [outcome.failure.kind for outcome in theirs if outcome.failure is not None]
+            failures = [outcome.failure for outcome in theirs if outcome.failure is not None]
             seconds, queued = [each.seconds for each in theirs], [each.queued_seconds for each in theirs]
-            self._uncounted.append(_Uncounted(shard, seconds, queued, kinds))
+            self._uncounted.append(_Uncounted(shard, seconds, queued, [each.kind for each in failures]))
+            self._meters[shard].count(theirs, failures)
 
     def catch_up(self) -> None:
         while self._uncounted:
