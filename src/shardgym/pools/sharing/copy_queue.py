@@ -122,7 +122,7 @@ class CopyQueue:
         for call, theirs in itertools.groupby(items, lambda item: item.call):
             parcel = self._parcels[number := next(self._numbers)] = {item.index: item for item in theirs}
             payloads = {index: item.payload for index, item in parcel.items()}
-            due.append(letters.Run(number, call.timeout, payloads, isinstance(call, Single)))
+            due.append(letters.Run(number, call.timeout, payloads, isinstance(call, Single), call.key))
             if isinstance(call, Single):
                 call.future.add_done_callback(self._note_done)
         return due

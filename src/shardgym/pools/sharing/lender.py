@@ -34,6 +34,7 @@ class _Parcel(Call):
 
     def __init__(self, loan: "_Loan", letter: letters.Run) -> None:
         super().__init__(letter.timeout)
+        self.key = letter.key
         self._loan = loan
         self._number = letter.parcel
         self._owes_news = letter.is_submitted

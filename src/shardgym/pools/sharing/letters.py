@@ -32,6 +32,7 @@ class Run(NamedTuple):
     timeout: float | None
     payloads: dict[int, bytes]
     is_submitted: bool
+    key: int
 
 
 class Cancel(NamedTuple):
