@@ -10,6 +10,7 @@ from shardgym.cluster.reply import Reply
 from shardgym.config.fields import Section, shown
 from shardgym.errors import ClosedError, ConfigProblem, ShardConfigError
 from shardgym.outcome import Failure, Outcome, id_of, new_key
+from shardgym.shards.episodes.counting import EpisodeCounter
 from shardgym.shards.episodes.holder import EpisodeHolder
 from shardgym.shards.episodes.records import Ask, Held
 from shardgym.shards.episodes.wire import CALL, CLOSE, OPEN, RESET, STEP, VERIFY
@@ -23,7 +24,17 @@ class Episode:
     cancelled, or the loss of its replica, its calls fail as `crashed`. After `close` they raise `ClosedError`.
     """
 
-    __slots__ = ("__weakref__", "_calls", "_closed", "_held", "_holder", "_keep", "_key", "_refusal")
+    __slots__ = (
+        "__weakref__",
+        "_calls",
+        "_closed",
+        "_counter",
+        "_held",
+        "_holder",
+        "_keep",
+        "_key",
+        "_refusal",
+    )
 
     def __init__(
         self, holder: EpisodeHolder, router: Router, row: Any, timeout: object, route: object, keep: object
@@ -48,6 +59,7 @@ class Episode:
             self._refusal = Failure("unroutable", str(error))
         except BaseException as error:
             self._refusal = failure_of(error, "The row cannot cross between processes")
+        self._counter = EpisodeCounter(holder.reporter, held.shard)
         self._closed = False
 
     @property
@@ -156,14 +168,14 @@ class Episode:
         index, self._calls = self._calls, self._calls + 1
         if not ask.done:
             self._wait(ask)
-        return _outcome(index, ask)
+        return self._counter.count(verb, _outcome(index, ask))
 
     async def _arun(self, verb: str, arguments: Any) -> Outcome:
         ask = self._ask(verb, arguments)
         index, self._calls = self._calls, self._calls + 1
         if not ask.done:
             await self._await(ask)
-        return _outcome(index, ask)
+        return self._counter.count(verb, _outcome(index, ask))
 
     def _wait(self, ask: Ask) -> None:
         holder = self._holder
