@@ -69,6 +69,7 @@ def _replica(layout: "ReplicaLayout") -> dict[str, Any]:
         "replica": layout.replica,
         "bundle": layout.bundle.need.to_ray(),
         "nodes": shard.nodes,
+        **({"max_replicas": shard.max_replicas} if shard.is_elastic else {}),
         "ports": f"{ports[0]}-{ports[-1]}" if ports else None,
         **{key: value for key, value in _settings(shard).items() if value or value == 0},
         "config": shard.replica_config(layout.replica, ports),

@@ -30,6 +30,7 @@ SHARD_KEYS = (
     "inherited_overlays",
     "overrides",
     "replicas",
+    "max_replicas",
     "actor_cpus",
     "port_range_low",
     "port_range_high",

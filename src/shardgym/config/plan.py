@@ -65,6 +65,12 @@ class ShardSpec:
     max_episodes: int = 10_000
     episode_idle_timeout: float = 3600.0
     restart_window: float = 3600.0
+    max_replicas: int | None = None
+
+    @property
+    def is_elastic(self) -> bool:
+        """Whether it grows and shrinks by itself."""
+        return (self.max_replicas or 0) > self.replicas
 
     def setting(self, key: str) -> Any:
         """The value of any key that its backend declares."""
@@ -73,7 +79,7 @@ class ShardSpec:
     def log_dir(self, replica: int) -> str | None:
         """The replica's own folder under `nemo_gym_log_dir`, if that is set."""
         base = self.config.get("nemo_gym_log_dir")
-        return f"{base}/{replica}" if base and self.replicas > 1 else base
+        return f"{base}/{replica}" if base and (self.replicas > 1 or replica) else base
 
     def replica_config(self, replica: int, ports: range) -> dict[str, Any]:
         """`config` with the replica's own port slice and log folder."""

@@ -36,7 +36,15 @@ def check_overrides(overrides: Section) -> None:
     for key in (*SHARDING_KEYS, *JOB_KEYS):
         if key in overrides:
             overrides.note(key, "holds for the whole job. Move it up into the Gym block itself.")
-    for key in ("config_paths", "replicas", "actor_cpus", "actor_gpus", "actor_memory", "inherited_overlays"):
+    for key in (
+        "config_paths",
+        "replicas",
+        "max_replicas",
+        "actor_cpus",
+        "actor_gpus",
+        "actor_memory",
+        "inherited_overlays",
+    ):
         if key in overrides:
             overrides.note(key, "is a shard key. Set it on the shard, beside its name.")
 
@@ -51,6 +59,9 @@ def parse_shard(shard: Section, inherited: Sequence[Section]) -> ShardSpec:
     merged = Layers([*inherited, overrides])
     low, high = _ports(shard, merged)
     replicas = shard.integer("replicas", 1, most=MOST_REPLICAS)
+    max_replicas = shard.integer("max_replicas", replicas, most=MOST_REPLICAS)
+    if max_replicas < replicas:
+        shard.note("max_replicas", f"{max_replicas} is below replicas ({replicas}). Raise it, or remove it.")
     spec = spec_of(backend)
     own = {key: read(shard, key) for key, read in spec.keys.items()}
     # A block's keys reach every shard, so a wrong value is wrong whichever backends are in use.
@@ -72,6 +83,7 @@ def parse_shard(shard: Section, inherited: Sequence[Section]) -> ShardSpec:
         path=shard.path,
         backend=backend,
         replicas=replicas,
+        max_replicas=max_replicas,
         actor_cpus=_share(shard, "actor_cpus", shard.number("actor_cpus", spec.actor_cpus)),
         actor_gpus=_gpus(shard),
         actor_memory=shard.size("actor_memory", 0),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardgym.config.backend_specs import spec_of
 from shardgym.config.plan import ShardPlan, ShardSpec
@@ -47,19 +47,22 @@ def lay_out(plan: ShardPlan) -> list[ReplicaLayout]:
     if problems:
         raise ShardConfigError(problems)
     return [
-        ReplicaLayout(
-            shard,
-            replica,
-            Bundle(
-                f"{shard.name}/{replica}",
-                Resources(shard.actor_cpus, shard.actor_gpus, shard.actor_memory),
-                shard.nodes,
-            ),
-            slices.get((shard.name, replica), range(0)),
-        )
+        ReplicaLayout(shard, replica, _bundle(shard, replica), slices.get((shard.name, replica), range(0)))
         for shard in plan.shards
         for replica in range(shard.replicas)
     ]
+
+
+def added_layout(first: ReplicaLayout, replica: int) -> ReplicaLayout:
+    """For a replica beyond `replicas`. The slices are given out, so it takes free ports from the whole range."""
+    shard = first.shard
+    ports = range(shard.port_range_low, shard.port_range_high + 1) if first.ports else first.ports
+    return ReplicaLayout(shard, replica, replace(first.bundle, name=f"{shard.name}/{replica}"), ports)
+
+
+def _bundle(shard: ShardSpec, replica: int) -> Bundle:
+    need = Resources(shard.actor_cpus, shard.actor_gpus, shard.actor_memory)
+    return Bundle(f"{shard.name}/{replica}", need, shard.nodes)
 
 
 def demands_of(plan: ShardPlan, layouts: Sequence[ReplicaLayout]) -> list[Demand]:

@@ -1,10 +1,12 @@
 """From a config to running shards."""
 
+import asyncio
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardgym.checks.startup import check_before_start
 from shardgym.cluster.protocol import Cluster, ClusterError
@@ -15,13 +17,17 @@ from shardgym.config.readiness import policy_urls
 from shardgym.errors import ConfigProblem, ShardConfigError
 from shardgym.placement.packing import total_need
 from shardgym.placement.replicas import ReplicaLayout, demands_of, lay_out
-from shardgym.placement.resources import Node
+from shardgym.placement.resources import Node, Resources
+from shardgym.shards.announcing import announce
 from shardgym.shards.control import setup_errors
 from shardgym.shards.control.assignments import assign
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaStatus
 from shardgym.shards.control.supervisor import ShardSupervisor
 from shardgym.shards.dispatch.records import QueueSettings
 from shardgym.shards.shard_set import Blueprint, OwnedShardSet, ShardSet
+
+if TYPE_CHECKING:
+    from shardgym.cluster.embedded.connecting import ClusterUse
 
 logger = logging.getLogger(__name__)
 
@@ -55,25 +61,33 @@ def build_sharded_gym_actors(
     layouts = lay_out(plan)
     assignments = assign(plan, layouts, postprocess)
     with contextlib.ExitStack() as undo:
-        on_ray = cluster is None
+        use = None
         if cluster is None:
-            cluster, embedded = _connect(plan, layouts, undo)
-            if embedded:
+            cluster, use = _connect(plan, layouts, undo)
+            if use.embedded:
                 plan = dataclasses.replace(plan, placement_strategy="PACK")
                 layouts = [_anywhere(layout) for layout in layouts]
         session = cluster.session()
-        supervisor = ShardSupervisor(plan, layouts, assignments, session)
+        supervisor = ShardSupervisor(
+            plan, layouts, assignments, session, functools.partial(_make_room, use, plan)
+        )
         if on_progress is not None:
             supervisor.table.listeners.append(_harmless(on_progress))
         try:
+            announce(session, supervisor.table, assignments[0].job_id, assignments[0].secrets)
             session.loop_thread.run(supervisor.place())
             if plan.cpu_pools:
-                nodes = None if on_ray else session.loop_thread.run(session.nodes())
+                nodes = None if use else session.loop_thread.run(session.nodes())
                 undo.callback(_register_pools(plan, layouts, nodes))
             session.loop_thread.run(supervisor.start())
             queues = [
                 QueueSettings(
-                    s.name, s.rollout_timeout, s.max_in_flight, s.health_timeout, assignments[0].job_id
+                    s.name,
+                    s.rollout_timeout,
+                    s.max_in_flight,
+                    s.health_timeout,
+                    assignments[0].job_id,
+                    s.is_elastic,
                 )
                 for s in plan.shards
             ]
@@ -141,18 +155,28 @@ def _harmless(on_progress: Callable[[ReplicaStatus], None]) -> Callable[[Replica
 
 def _connect(
     plan: ShardPlan, layouts: list[ReplicaLayout], undo: contextlib.ExitStack
-) -> tuple[Cluster, bool]:
+) -> tuple[Cluster, "ClusterUse"]:
     from shardgym.cluster.embedded.connecting import connect
 
-    need = total_need([bundle for demand in demands_of(plan, layouts) for bundle in demand.bundles])
     try:
-        use = connect(need, plan.placement_timeout)
+        use = connect(
+            _with_pools(plan, total_need([each.bundle for each in layouts])), plan.placement_timeout
+        )
     except ClusterError as error:
         raise setup_errors.not_placed(plan, layouts, error) from None
     undo.callback(use.release)
     from shardgym.cluster.ray.cluster import RayCluster
 
-    return RayCluster(), use.embedded
+    return RayCluster(), use
+
+
+def _with_pools(plan: ShardPlan, need: Resources) -> Resources:
+    return need.plus(total_need([bundle for demand in demands_of(plan, []) for bundle in demand.bundles]))
+
+
+async def _make_room(use: "ClusterUse | None", plan: ShardPlan, need: Resources) -> None:
+    if use is not None and use.embedded:
+        await asyncio.to_thread(use.grow, _with_pools(plan, need))
 
 
 def _anywhere(layout: ReplicaLayout) -> ReplicaLayout:

@@ -1,6 +1,7 @@
 """Running shards, as a trainer holds them."""
 
 import abc
+import functools
 import os
 import threading
 import weakref
@@ -13,11 +14,16 @@ from shardgym.backends.base import Catalog
 from shardgym.backends.routing import Router
 from shardgym.cluster import exit_hooks
 from shardgym.cluster.protocol import Cluster
-from shardgym.config.fields import Section
+from shardgym.config import arguments
+from shardgym.config.fields import Section, did_you_mean, is_whole, shown
+from shardgym.config.plan import MOST_REPLICAS
 from shardgym.config.readiness import policy_urls
 from shardgym.errors import ClosedError, ConfigProblem, ShardConfigError
+from shardgym.runtime.tasks import Tasks
+from shardgym.shards.control.autoscaler import tell_backlogs
 from shardgym.shards.control.directory import Borrower, Lender
-from shardgym.shards.control.policy import Move, PolicyOrder
+from shardgym.shards.control.orders import Backlog, Excuse, Notice, Order, Restart, Scale
+from shardgym.shards.control.policy import Move
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaStatus, ReplicaTable
 from shardgym.shards.control.supervisor import ShardSupervisor
 from shardgym.shards.dispatch.arguments import Terms, check_rows
@@ -50,14 +56,25 @@ class ShardSet(RowCalls):
     `shutdown` ends only its own rows.
     """
 
-    def __init__(self, blueprint: Blueprint, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self, blueprint: Blueprint, table: ReplicaTable, tell: Callable[[Notice], None], is_owner: bool
+    ) -> None:
         super().__init__(blueprint.cluster.loop_thread)
+        dispatcher = Dispatcher(
+            blueprint.cluster, blueprint.queues, table, lambda *whose: tell(Excuse(*whose)), is_owner
+        )
         self.catalogs = blueprint.catalogs
         self._blueprint = blueprint
         self._loop_thread = blueprint.cluster.loop_thread
         self.router = Router(blueprint.catalogs)
         self._dispatcher = dispatcher
-        self._episodes = EpisodeHolder(blueprint.cluster, blueprint.queues, dispatcher.table)
+        self._episodes = EpisodeHolder(blueprint.cluster, blueprint.queues, table, dispatcher.reporter)
+        self._telling = Tasks(lambda failure: None)  # It carries no rows.
+        if elastic := [each.shard for each in blueprint.queues if each.is_elastic]:
+            backlog_of = functools.partial(_backlog, dispatcher, self._episodes)
+            self._loop_thread.post(
+                self._telling.keep_running, lambda: tell_backlogs(elastic, backlog_of, tell)
+            )
 
     @property
     def dry_run(self) -> bool:
@@ -108,8 +125,40 @@ class ShardSet(RowCalls):
         self._check_open()
         self._loop_thread.run(self._order(Move(urls)))
 
+    def scale(self, shard: str, replicas: int, *, timeout: float | None = None) -> None:
+        """Have this many replicas, and return once they serve. Those that go finish their work first.
+
+        `timeout` bounds that drain, by default at just over `rollout_timeout`. Raises `ShardConfigError` for a bad
+        argument, `ClosedError` after `shutdown`, and `ShardSetupError` if it fails. The shard then goes on serving.
+        """
+        if (count := arguments.count("replicas", replicas)) > MOST_REPLICAS:
+            raise ShardConfigError(f"replicas must be at most {MOST_REPLICAS}, not {count}.")
+        self._resize(Scale(shard, count, timeout))
+
+    def restart(self, shard: str, replica: int | None = None, *, timeout: float | None = None) -> None:
+        """Drain and start again one replica, or each in turn. One that was given up is revived.
+
+        `timeout` and the errors are as for `scale`. It stops at the first replica that fails.
+        """
+        if replica is not None and not is_whole(replica):
+            raise ShardConfigError(
+                f"replica must be a replica's number, or None for all, not {shown(replica)}."
+            )
+        self._resize(Restart(shard, None if replica is None else int(replica), timeout))
+
+    def _resize(self, order: Scale | Restart) -> None:
+        if not isinstance(order.shard, str) or order.shard not in self.catalogs:
+            raise ShardConfigError(
+                f"There is no shard {order.shard!r}.{did_you_mean(order.shard, self.catalogs)} "
+                f"Shards: {', '.join(self.catalogs)}."
+            )
+        if order.drain_seconds is not None:
+            order = order._replace(drain_seconds=arguments.positive("timeout", order.drain_seconds))
+        self._check_open()
+        self._loop_thread.run(self._order(order))
+
     @abc.abstractmethod
-    async def _order(self, order: PolicyOrder) -> None: ...
+    async def _order(self, order: Order) -> None: ...
 
     def vector_env(self, shard: str, **options: Any) -> Any:
         """A `gymnasium.vector.VectorEnv` over a `gymnasium` shard. `docs/gymnasium.md` has the options."""
@@ -132,9 +181,10 @@ class ShardSet(RowCalls):
 
     def status(self) -> list[ReplicaStatus]:
         """Each replica's state now. It asks no replica, so it answers however busy they are."""
-        if self._loop_thread.is_current():
-            return self._dispatcher.statuses()
-        return self._loop_thread.run(self._statuses())
+        here = self._loop_thread.is_current()
+        statuses = self._dispatcher.statuses() if here else self._loop_thread.run(self._statuses())
+        order = {each.shard: at for at, each in enumerate(self._blueprint.queues)}
+        return sorted(statuses, key=lambda each: (order[each.shard], each.replica))
 
     async def _statuses(self) -> list[ReplicaStatus]:
         return self._dispatcher.statuses()
@@ -180,10 +230,7 @@ class OwnedShardSet(ShardSet):
     def __init__(
         self, blueprint: Blueprint, supervisor: ShardSupervisor, release: Callable[[], None]
     ) -> None:
-        dispatcher = Dispatcher(
-            blueprint.cluster, blueprint.queues, supervisor.table, supervisor.excuse, is_owner=True
-        )
-        super().__init__(blueprint, dispatcher)
+        super().__init__(blueprint, supervisor.table, supervisor.take, is_owner=True)
         self._supervisor = supervisor
         self._release = release
         self._lender = Lender(blueprint.cluster, supervisor)
@@ -203,11 +250,12 @@ class OwnedShardSet(ShardSet):
                 self._release()
         self._resolver.close()
 
-    async def _order(self, order: PolicyOrder) -> None:
+    async def _order(self, order: Order) -> None:
         self._check_open()
-        await self._supervisor.policy.obey(order)
+        await self._supervisor.obey(order)
 
     async def _stop(self) -> None:
+        self._telling.cancel()
         try:
             await self._supervisor.stop()
         finally:
@@ -225,10 +273,7 @@ class BorrowedShardSet(ShardSet):
         table = ReplicaTable(ReplicaRecord(ReplicaStatus(shard, replica)) for shard, replica in replicas)
         self._directory = directory
         self._borrower = Borrower(blueprint.cluster, directory, table)
-        dispatcher = Dispatcher(
-            blueprint.cluster, blueprint.queues, table, self._borrower.excuse, is_owner=False
-        )
-        super().__init__(blueprint, dispatcher)
+        super().__init__(blueprint, table, self._borrower.tell, is_owner=False)
         self._loop_thread.post(self._borrower.start)
         self._let_go = weakref.finalize(
             self,
@@ -238,6 +283,7 @@ class BorrowedShardSet(ShardSet):
             self._episodes,
             self._borrower,
             self._resolver,
+            self._telling,
         )
         self._let_go.atexit = False
 
@@ -245,7 +291,7 @@ class BorrowedShardSet(ShardSet):
         await self._borrower.synced.wait()
         return await super()._statuses()
 
-    async def _order(self, order: PolicyOrder) -> None:
+    async def _order(self, order: Order) -> None:
         await self._borrower.order(order)
 
     def shutdown(self) -> None:
@@ -256,7 +302,15 @@ class BorrowedShardSet(ShardSet):
         return self._copy(self._directory)
 
 
-def _let_go(dispatcher: Dispatcher, episodes: EpisodeHolder, borrower: Borrower, resolver: Resolver) -> None:
+def _backlog(dispatcher: Dispatcher, episodes: EpisodeHolder, shard: str) -> Backlog:
+    (rows, rows_wait), (held, held_wait) = dispatcher.backlog(shard), episodes.backlog(shard)
+    return Backlog(rows, held, max(rows_wait, held_wait))
+
+
+def _let_go(
+    dispatcher: Dispatcher, episodes: EpisodeHolder, borrower: Borrower, resolver: Resolver, telling: Tasks
+) -> None:
+    telling.cancel()
     borrower.close()
     reason = "This copy of the ShardSet was shut down."
     dispatcher.close(reason)

@@ -11,6 +11,7 @@ from shardgym.cluster.protocol import ClusterError
 from shardgym.config.fields import did_you_mean
 from shardgym.errors import ClosedError, ShardConfigError
 from shardgym.runtime.calls import ask_briefly
+from shardgym.shards.control.replica_table import ReplicaRecord
 from shardgym.shards.control.restart_policy import restart_wait_seconds
 from shardgym.shards.dispatch.dispatcher import Dispatcher
 from shardgym.vector.fleet import ReplicaView
@@ -31,22 +32,32 @@ class _RunningShard:
         self._holder = holder  # A borrowed ShardSet lets go when it is collected.
         self._dispatcher = dispatcher
 
-    def count_replicas(self) -> int:
-        return len(self._dispatcher.table.of(self.name))
+    def replicas(self) -> list[int]:
+        records = dict(self._dispatcher.table.of(self.name))
+        staying = [
+            n
+            for n, each in records.items()
+            if not each.status.is_draining and each.status.state != "starting"
+        ]
+        return sorted(staying or records)[: self.offer.num_envs]
+
+    def _record(self, replica: int) -> ReplicaRecord:
+        table = self._dispatcher.table
+        return table.of(self.name).get(replica) or table.removed[f"{self.name}/{replica}"]
 
     def replica(self, replica: int) -> ReplicaView:
-        record = self._dispatcher.table.of(self.name)[replica]
+        record = self._record(replica)
         status = record.status
-        if self._dispatcher.closed or status.state == "stopped":
+        if self._dispatcher.closed or (status.state == "stopped" and not record.removed):
             raise ClosedError("The shards of this vector env have been shut down. Build new ones.")
         if status.state == "ready":
             return ReplicaView(record.generation, record.extra["gymnasium"].endpoint, False, "")
-        given_up = status.state == "failed"
+        given_up = status.state == "failed" or record.removed
         detail = status.detail if given_up or record.death is None else record.death.reason
         return ReplicaView(record.generation, None, given_up, detail)
 
     def open_port(self, replica: int) -> bool:
-        cluster, actor = self._dispatcher.cluster, self._dispatcher.table.of(self.name)[replica].actor
+        cluster, actor = self._dispatcher.cluster, self._record(replica).actor
         with contextlib.suppress(ClusterError):
             if actor is not None:
                 cluster.loop_thread.run(ask_briefly(cluster, actor, _OPENING_SECONDS, "open_port"))

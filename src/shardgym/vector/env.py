@@ -222,7 +222,10 @@ class ShardVectorEnv(VectorEnv[Any, Any, Any]):
             logger.warning("%s", fleet.lost(losses, f"in {during}", "Going on with new envs."))
             idle = fleet.encode(("step", None))
             more, losses = fleet.ask(
-                {connection: again[connection.replica] if again else idle for connection in losses}
+                {
+                    connection: again[self._connections.index(connection)] if again else idle
+                    for connection in losses
+                }
             )
             replies.update(more)
         self._needs_reset = before

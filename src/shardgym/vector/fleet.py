@@ -45,7 +45,8 @@ class Shard(Protocol):
     name: str
     offer: Offer
 
-    def count_replicas(self) -> int: ...
+    def replicas(self) -> list[int]:
+        """Those that a new vector env spreads over, which are no more than its envs."""
 
     def replica(self, replica: int) -> ReplicaView:
         """Raises `ClosedError` once the shards have been shut down."""
@@ -64,9 +65,8 @@ class Fleet:
         self, shard: Shard, *, autoreset_mode: str, wrappers: bytes, timeout: float, restart_timeout: float
     ) -> None:
         self.shard = shard
-        self.connections = [
-            Connection(*own) for own in enumerate(spread(shard.offer.num_envs, shard.count_replicas()))
-        ]
+        replicas = shard.replicas()
+        self.connections = list(map(Connection, replicas, spread(shard.offer.num_envs, len(replicas))))
         self._autoreset_mode = autoreset_mode
         self._wrappers = wrappers
         self._timeout = timeout

@@ -47,7 +47,8 @@ class GymnasiumBackend(Backend):
         context, shard = self.context, self.context.shard
         context.announce(self.own_routes())
         num_envs = shard.num_envs or shard.replicas
-        count = len(spread(num_envs, shard.replicas)[context.replica])
+        is_added = context.replica >= shard.replicas
+        count = 1 if is_added else len(spread(num_envs, shard.replicas)[context.replica])
         context.progress("constructing", f"{count} of {self._env_id}")
         try:
             await call_blocking(lambda: self._unused.extend(self._make() for _ in range(count)))

@@ -103,6 +103,7 @@ class SliceServer:
             session.connection, connection.session = connection, session
         else:
             session = connection.session = self._sessions[name] = _Session(name, EnvSlice(order), connection)
+            self._context.count_vector_envs(len(self._sessions))
             try:
                 session.envs.fill(order, self._make)
             except BaseException:
@@ -114,7 +115,10 @@ class SliceServer:
     def _end(self, session: _Session) -> None:
         if self._sessions.get(session.name) is session:
             del self._sessions[session.name]
-        session.envs.close()
+        try:
+            session.envs.close()
+        finally:
+            self._context.count_vector_envs(len(self._sessions))
 
     @contextlib.contextmanager
     def _blocking(self, seconds: float) -> Iterator[None]:

@@ -1,23 +1,27 @@
 """Each replica's bundle, and finding it another when its node is lost."""
 
 import asyncio
+import bisect
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from shardgym.cluster.protocol import ActorSpec, ActorUnreachableError, Cluster, ClusterError
 from shardgym.placement.fit import Demand
-from shardgym.placement.packing import total_need
+from shardgym.placement.packing import pack, total_need
 from shardgym.placement.replicas import ReplicaLayout
-from shardgym.placement.resources import Node
-from shardgym.runtime.reserving import reserve
+from shardgym.placement.resources import Node, Resources
+from shardgym.placement.shortfall import explain
+from shardgym.runtime.reserving import NoRoomError, Placed, reserve
 from shardgym.runtime.suspects import Suspects, is_listed
 from shardgym.shards.actor.actor import ReplicaActor
 
 # A suspect node gets this long to prove itself before another is looked for too.
 _HEAD_START_SECONDS = 1.5
 _POLL_SECONDS = 1.0
+# Bundles that fit into what is free are granted within this time, unless another job has taken it.
+_GRANT_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -31,24 +35,110 @@ class Bundles:
     """Each replica has a placement group of its own, which it gives back when it moves or is given up.
 
     We move it ourselves, because Ray would do so only after it has declared the node dead.
+    `make_room(need)` has an embedded cluster grow, so that it holds that much.
     """
 
     def __init__(
-        self, cluster: Cluster, layouts: Sequence[ReplicaLayout], strategy: str, timeout_seconds: float
+        self,
+        cluster: Cluster,
+        layouts: Sequence[ReplicaLayout],
+        strategy: str,
+        timeout_seconds: float,
+        make_room: Callable[[Resources], Awaitable[None]],
     ) -> None:
+        self.leaves_a_cpu = False
+        self._make_room = make_room
         self._cluster = cluster
-        self._layouts = layouts
+        self._bundles = {layout.name: layout.bundle for layout in layouts}
         self._strategy = strategy
         self._timeout_seconds = timeout_seconds
         self._held: dict[str, _Held] = {}
         self._suspects = Suspects(cluster)
         self._moving = asyncio.Lock()
+        self._queueing = asyncio.Lock()
 
     async def place_all(self, shards: Demand, pools: Sequence[Demand]) -> None:
         """Leaves room for the pools if it can. Raises `NoRoomError`."""
         placed = await reserve(self._cluster, shards, self._timeout_seconds, beside=pools, apart=True)
         held = map(_Held, placed.reservations, placed.node_ids, placed.hosts)
         self._held.update(zip([bundle.name for bundle in shards.bundles], held, strict=True))
+
+    async def check_room(self, layouts: Sequence[ReplicaLayout]) -> None:
+        """Raises `NoRoomError` if the job could never have these too, or `ClusterError`."""
+        bundles = list((self._bundles | {layout.name: layout.bundle for layout in layouts}).values())
+        await self._make_room(total_need(bundles))
+        nodes = await self._cluster.nodes()
+        if pack(bundles, nodes, self._strategy).impossible and not await self._cluster.autoscales():
+            raise NoRoomError(explain(bundles, nodes, self._strategy), impossible=True)
+
+    async def place_fitting(self, layouts: Sequence[ReplicaLayout]) -> None:
+        """Place as many new replicas of one shard as there is room for now."""
+        first, bundles = layouts[0], [layout.bundle for layout in layouts]
+
+        def is_usable(node: Node) -> bool:
+            return self._is_usable(first, node)
+
+        with contextlib.suppress(NoRoomError, ClusterError):
+            await self._make_room(total_need([*self._bundles.values(), *bundles]))
+            everyone = await self._cluster.nodes()
+            nodes = list(filter(is_usable, everyone))
+            count = bisect.bisect(
+                range(1, len(bundles) + 1),
+                False,
+                key=lambda n: (
+                    pack(bundles[:n], nodes, self._strategy, now=True).node_ids is None
+                    or not self._leaves_enough(everyone, total_need(bundles[:n]))
+                ),
+            )
+            if count:
+                demand = Demand(first.shard.name, bundles[:count], self._strategy)
+                await self._keep(
+                    layouts,
+                    await reserve(self._cluster, demand, _GRANT_SECONDS, usable=is_usable, apart=True),
+                )
+
+    async def place_when_free(self, layout: ReplicaLayout) -> None:
+        """Unless it has a place. Raises `NoRoomError` after `placement_timeout`, or `ClusterError`."""
+        if layout.name in self._held:
+            return
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + self._timeout_seconds
+        # An autoscaler has to see all requests. Without one, they would only race each other.
+        autoscales = await self._cluster.autoscales()
+        async with contextlib.nullcontext() if autoscales else self._queueing:
+            while layout.name not in self._held:
+                if self.leaves_a_cpu and not autoscales:
+                    await self._await_enough(layout, deadline)
+                placed = await reserve(
+                    self._cluster,
+                    Demand(layout.name, [layout.bundle], "PACK"),
+                    max(round(deadline - clock()), 0),
+                    usable=lambda node: self._is_usable(layout, node),
+                    wait_for_nodes=True,
+                )
+                await self._keep([layout], placed)
+
+    def _leaves_enough(self, nodes: Sequence[Node], need: Resources) -> bool:
+        return not self.leaves_a_cpu or sum(node.free.cpus for node in nodes) - need.cpus >= 1
+
+    async def _await_enough(self, layout: ReplicaLayout, deadline: float) -> None:
+        while asyncio.get_running_loop().time() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)  # Ray's figures lag.
+            if self._leaves_enough(await self._cluster.nodes(), layout.bundle.need):
+                return
+        raise NoRoomError("It would take the last free CPU, which Gym's servers need for Ray tasks.", False)
+
+    async def _keep(self, layouts: Sequence[ReplicaLayout], placed: Placed) -> None:
+        """But for one whose node has been ruled out meanwhile, by where another replica went."""
+        unfit = []
+        for layout, *place in zip(layouts, placed.reservations, placed.node_ids, placed.hosts, strict=False):
+            held = _Held(*place)
+            is_taken = self._strategy == "STRICT_SPREAD" and held.node_id in self._others(layout)
+            if is_taken or self._is_astray(layout, held.node_id):
+                unfit.append(held.reservation)
+            else:
+                self._held[layout.name], self._bundles[layout.name] = held, layout.bundle
+        await asyncio.gather(*map(self._cluster.release, unfit))
 
     def place_of(self, layout: ReplicaLayout) -> dict[str, Any]:
         """As fields of the replica's status."""
@@ -66,6 +156,7 @@ class Bundles:
 
     async def vacate(self, layout: ReplicaLayout) -> None:
         """Give a replica's bundle back."""
+        self._bundles.pop(layout.name, None)
         if (held := self._held.pop(layout.name, None)) is not None:
             await self._cluster.release(held.reservation)
 
@@ -161,7 +252,7 @@ class Bundles:
         if self._strategy == "STRICT_SPREAD":
             return node.id not in self._others(layout)
         if self._strategy == "STRICT_PACK" and not self._others(layout):
-            return node.total.holds(total_need([each.bundle for each in self._layouts]))
+            return node.total.holds(total_need(list(self._bundles.values())))
         return True
 
     async def _greet(self, layout: ReplicaLayout, held: _Held, keep: _Held) -> tuple[Any, str]:

@@ -5,14 +5,15 @@ import contextlib
 import time
 import uuid
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardgym.cluster.protocol import ActorSpec, ActorUnreachableError, Cluster, ClusterError, Site
-from shardgym.errors import ClosedError
+from shardgym.errors import ClosedError, ShardGymError
 from shardgym.runtime.beacon import BeaconHolder
 from shardgym.runtime.calls import ask
 from shardgym.runtime.tasks import Tasks
-from shardgym.shards.control.policy import Pause, PolicyOrder, Resume
+from shardgym.shards.control.orders import Notice, Order, Restart, Scale
+from shardgym.shards.control.policy import Pause, Resume
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaTable
 from shardgym.shards.control.supervisor import ShardSupervisor
 
@@ -20,6 +21,15 @@ _POLL_SECONDS = 30.0
 _SILENCE_SECONDS = 120.0
 _MOST_MISSES = 15
 _ORDER_TRIES = 4
+# An order that takes long is answered with "not yet" this often, and then given again.
+_NOT_YET_SECONDS = 10.0
+# An order's result is kept this long, in case its answer was lost.
+_KEEP_SECONDS = 3600.0
+
+
+class Answer(NamedTuple):
+    is_done: bool
+    error: ShardGymError | None = None
 
 
 class Directory:
@@ -31,9 +41,9 @@ class Directory:
     def __init__(self, site: Site) -> None:
         self._version = 0
         self._records: dict[str, tuple[int, ReplicaRecord]] = {}
-        self._excuses: list[tuple[str, int]] = []
-        self._orders: dict[str, PolicyOrder] = {}  # Those that the owner has not fetched yet.
-        self._obeyed: set[str] = set()
+        self._notices: list[Notice] = []
+        self._orders: dict[str, Order] = {}  # Those that the owner has not fetched yet.
+        self._answers: dict[str, Answer] = {}
         self._changed = asyncio.Condition()
 
     async def publish(self, records: list[ReplicaRecord]) -> None:
@@ -48,33 +58,29 @@ class Directory:
             record for version, record in self._records.values() if version > seen
         ]
 
-    async def excuse(self, name: str, generation: int) -> None:
+    async def tell(self, notice: Notice) -> None:
         async with self._changed:
-            self._excuses.append((name, generation))
+            self._notices.append(notice)
             self._changed.notify_all()
 
-    async def order(self, name: str, order: PolicyOrder, wait_seconds: float) -> bool:
-        """Whether the owner has obeyed it within the wait."""
+    async def order(self, name: str, order: Order, wait_seconds: float) -> Answer | None:
+        """The owner's answer, if it comes within the wait."""
         async with self._changed:
             self._orders[name] = order
             self._changed.notify_all()
-        await self._wait(lambda: name in self._obeyed, wait_seconds)
-        obeyed = name in self._obeyed
-        self._obeyed.discard(name)
-        return obeyed
+        await self._wait(lambda: name in self._answers, wait_seconds)
+        return self._answers.pop(name, None)
 
-    async def obeyed(self, name: str) -> None:
+    async def answer(self, name: str, answer: Answer) -> None:
         async with self._changed:
-            self._obeyed.add(name)
+            self._answers[name] = answer
             self._changed.notify_all()
 
-    async def requests(
-        self, wait_seconds: float
-    ) -> tuple[list[tuple[str, int]], dict[str, PolicyOrder], int]:
-        """The excuses and the orders that have come, and the number of replicas that are listed."""
-        await self._wait(lambda: self._excuses or self._orders, wait_seconds)
-        excuses, orders, self._excuses, self._orders = self._excuses, self._orders, [], {}
-        return excuses, orders, len(self._records)
+    async def requests(self, wait_seconds: float) -> tuple[list[Notice], dict[str, Order], int]:
+        """The notices and the orders that have come, and the number of replicas that are listed."""
+        await self._wait(lambda: self._notices or self._orders, wait_seconds)
+        notices, orders, self._notices, self._orders = self._notices, self._orders, [], {}
+        return notices, orders, len(self._records)
 
     async def _wait(self, condition: Any, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
@@ -91,6 +97,8 @@ class Lender:
         self._opening: asyncio.Task[Any] | None = None
         self._unpublished: dict[str, ReplicaRecord] = {}
         self._news = asyncio.Event()
+        self._published = asyncio.Event()
+        self._obeying: dict[str, asyncio.Task[ShardGymError | None]] = {}
         self._tasks = Tasks(lambda failure: None)  # They carry no rows, and begin again.
 
     async def directory(self) -> Any:
@@ -107,6 +115,7 @@ class Lender:
 
     def _note(self, record: ReplicaRecord) -> None:
         self._unpublished[record.status.name] = record
+        self._published.clear()
         self._news.set()
 
     async def _publish(self, actor: Any) -> None:
@@ -122,29 +131,53 @@ class Lender:
                 if not isinstance(error, ClusterError):
                     raise
                 await asyncio.sleep(1)
+            if not self._unpublished:
+                self._published.set()
 
     async def _listen(self, actor: Any) -> None:
-        records, listed = self._supervisor.table.records, 0
+        table, listed = self._supervisor.table, 0
         while True:
-            if listed < len(records):
-                for record in records.values():
+            if listed < len(table.records) + len(table.removed):
+                for record in (table.records | table.removed).values():
                     self._note(record)
             try:
-                excuses, orders, listed = await ask(
+                notices, orders, listed = await ask(
                     self._cluster, actor, _SILENCE_SECONDS, "requests", _POLL_SECONDS
                 )
             except ClusterError:
-                excuses, orders, listed = [], {}, 0
+                notices, orders, listed = [], {}, 0
                 await asyncio.sleep(1)
-            for excuse in excuses:
-                self._supervisor.excuse(*excuse)
+            for notice in notices:
+                self._supervisor.take(notice)
             for name, order in orders.items():
                 self._tasks.spawn(self._obey(actor, name, order))
 
-    async def _obey(self, actor: Any, name: str, order: PolicyOrder) -> None:
-        await self._supervisor.policy.obey(order)
+    async def _obey(self, actor: Any, name: str, order: Order) -> None:
+        if isinstance(order, Scale | Restart):
+            answer = await self._obey_once(name, order)
+        else:
+            await self._supervisor.obey(order)
+            answer = Answer(True)
         with contextlib.suppress(ClusterError):  # The borrower asks again.
-            await ask(self._cluster, actor, _SILENCE_SECONDS, "obeyed", name)
+            await ask(self._cluster, actor, _SILENCE_SECONDS, "answer", name, answer)
+
+    async def _obey_once(self, name: str, order: Order) -> Answer:
+        async def obey() -> ShardGymError | None:
+            try:
+                await self._supervisor.obey(order)
+                return None
+            except ShardGymError as error:
+                return error
+            finally:
+                asyncio.get_running_loop().call_later(_KEEP_SECONDS, self._obeying.pop, name)
+
+        if name not in self._obeying:
+            self._obeying[name] = asyncio.create_task(obey())
+        done, _ = await asyncio.wait([self._obeying[name]], timeout=_NOT_YET_SECONDS)
+        if not done:
+            return Answer(False)
+        await self._published.wait()
+        return Answer(True, done.pop().result())
 
     def close(self) -> None:
         self._tasks.cancel()
@@ -159,6 +192,7 @@ class Borrower:
         self._beacon = BeaconHolder(cluster)
         self._directory = directory
         self._table = table
+        self._seen = 0
         self._closed = False
         self._tasks = Tasks(lambda failure: self._give_up(failure.message))
 
@@ -166,11 +200,11 @@ class Borrower:
         self._tasks.spawn(self._follow())
 
     async def _follow(self) -> None:
-        seen = misses = 0
+        misses = 0
         while misses < _MOST_MISSES:
             try:
-                seen, records = await ask(
-                    self._cluster, self._directory, _SILENCE_SECONDS, "changes", seen, _POLL_SECONDS
+                version, records = await ask(
+                    self._cluster, self._directory, _SILENCE_SECONDS, "changes", self._seen, _POLL_SECONDS
                 )
             except ActorUnreachableError:
                 misses += 1
@@ -179,42 +213,57 @@ class Borrower:
             except ClusterError:
                 break
             misses = 0
-            for record in records:
-                self._table.update(record)
+            self._take(version, records)
             self.synced.set()
         self._give_up("Their owner has shut them down, or is gone.")
+
+    def _take(self, version: int, records: list[ReplicaRecord]) -> None:
+        if version > self._seen and not self._closed:
+            self._seen = version
+            for record in sorted(records, key=lambda each: each.removed):  # So that no shard looks empty.
+                self._table.update(record)
 
     def _give_up(self, detail: str) -> None:
         self.close()
         for record in list(self._table.records.values()):
             self._table.update(ReplicaRecord(replace(record.status, state="stopped", detail=detail)))
 
-    def excuse(self, name: str, generation: int) -> None:
+    def tell(self, notice: Notice) -> None:
         async def tell() -> None:
             with contextlib.suppress(ClusterError):
-                await ask(self._cluster, self._directory, _SILENCE_SECONDS, "excuse", name, generation)
+                await ask(self._cluster, self._directory, _SILENCE_SECONDS, "tell", notice)
 
         self._tasks.spawn(tell())
 
-    async def order(self, order: PolicyOrder) -> None:
-        """Have the owner obey it. Raises `ClosedError` if the owner is gone, or does not answer."""
-        name, problem = uuid.uuid4().hex, "it has not answered"
-        for _ in range(_ORDER_TRIES):
-            if self._closed:
-                break
+    async def order(self, order: Order) -> None:
+        """Have the owner obey it. Raises what that does, or `ClosedError` if it is gone or does not answer."""
+        name, problem, tries = uuid.uuid4().hex, "it has not answered", 0
+        while tries < _ORDER_TRIES and not self._closed:
+            tries += 1
             try:
                 if isinstance(order, Pause):
                     order = order._replace(beacon=await self._live_beacon())
-                if await ask(
+                answer: Answer | None = await ask(
                     self._cluster, self._directory, _SILENCE_SECONDS, "order", name, order, _POLL_SECONDS
-                ):
-                    return
+                )
             except ClusterError as error:
-                problem = str(error)
+                problem, answer = str(error), None
                 await asyncio.sleep(1)
+            if answer is not None:
+                if answer.error is not None:
+                    raise answer.error
+                if answer.is_done:
+                    if isinstance(order, Scale | Restart):  # So that `status()` shows what was done.
+                        await self._catch_up()
+                    return
+                tries = 0
         if isinstance(order, Resume):
             self._beacon.put_out()  # That ends the pause too.
         raise ClosedError(f"The owner of these shards has shut them down, or cannot be reached: {problem}")
+
+    async def _catch_up(self) -> None:
+        with contextlib.suppress(ClusterError):
+            self._take(*await ask(self._cluster, self._directory, _SILENCE_SECONDS, "changes", self._seen, 0))
 
     async def _live_beacon(self) -> Any:
         beacon = await self._beacon.light()

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from shardgym.backends.base import Catalog
 from shardgym.cluster.head import SilentHeadError
@@ -36,6 +36,7 @@ from shardgym.shards.messages import (
     Assignment,
     Death,
     Life,
+    Occupancy,
     Report,
     death_of_actor,
 )
@@ -50,6 +51,11 @@ _BLAME_SECONDS = 1.5
 _SETTLED_SECONDS = 60.0
 # A restart waits this long at most for finished rows' results to be fetched.
 _MOST_HAND_OVER_SECONDS = 60.0
+# How often a shard with `max_replicas` is looked at.
+SAMPLE_SECONDS = 0.5
+
+# What is to become of a replica once it has drained.
+Wish = Literal["", "restart", "remove"]
 
 
 class Replica:
@@ -66,6 +72,11 @@ class Replica:
     ) -> None:
         self.layout = layout
         self.phase_began = 0.0
+        self.wish: Wish = ""
+        self.failed_starts = 0
+        absent = ReplicaRecord(ReplicaStatus(layout.shard.name, layout.replica, "stopped"), removed=True)
+        self.record = table.records.get(layout.name, absent)
+        self.status_at_death = self.record.status
         self._plan = plan
         self._assignment = assignment
         self._cluster = cluster
@@ -79,11 +90,16 @@ class Replica:
         self._report: Report | None = None
         self._notes_seen: set[str] = set()
         self._generation = 0
+        self._drained_generation = -1
         self._charges = Charges(layout.shard.restart_window)
 
     @property
-    def record(self) -> ReplicaRecord:
-        return self._table.records[self.layout.name]
+    def occupancy(self) -> Occupancy:
+        return self._report.occupancy if self._report else Occupancy()
+
+    @property
+    def served(self) -> int:
+        return self._report.served if self._report else 0
 
     @property
     def status(self) -> ReplicaStatus:
@@ -94,28 +110,30 @@ class Replica:
         if self.layout.shard.max_restarts:
             self._charges.excuse(generation, self._loop.time())
 
-    def _publish(self, death: Death | None = None, **changes: Any) -> None:
+    def _publish(self, death: Death | None = None, removed: bool = False, **changes: Any) -> None:
         before, report = self.status, self._report
         status = replace(before, **changes)
         if status.phase != before.phase:
             self.phase_began = self._loop.time()
         if status.state != before.state:
-            level = logging.WARNING if status.state in ("restarting", "failed") else logging.INFO
+            is_trouble = status.state == "failed" or (status.state == "restarting" and not self.wish)
+            level = logging.WARNING if is_trouble else logging.INFO
             where = f" on {status.host}" if status.state == "ready" and status.host else ""
             why = f": {status.detail.splitlines()[0]}" if status.detail else ""
             logger.log(level, "%s: %s -> %s%s%s", status.name, before.state, status.state, where, why)
         ready = status.state == "ready" and report is not None
-        self._table.update(
-            ReplicaRecord(
-                status,
-                self._generation,
-                self._actor if ready else None,
-                serial=bool(report and report.serial),
-                death=None if ready else death or self.record.death,
-                extra=report.catalog.extra if report and report.catalog else {},
-                actor_number=self._actor_number,
-            )
+        self.record = ReplicaRecord(
+            status,
+            self._generation,
+            self._actor if ready else None,
+            serial=bool(report and report.serial),
+            death=None if ready else death or self.record.death,
+            extra=report.catalog.extra if report and report.catalog else {},
+            actor_number=self._actor_number,
+            drained_generation=self._drained_generation,
+            removed=removed,
         )
+        self._table.update(self.record)
 
     def _absorb(self, report: Report) -> None:
         for line in report.notes:
@@ -141,6 +159,18 @@ class Replica:
         self._absorb(report)
         if report.policy_version < self._policy.state.version and report.death is None:
             await self.steer()
+        if report.state == "ready" and report.draining != bool(self.wish):
+            await self._tell_wish()
+
+    async def set_wish(self, wish: Wish) -> None:
+        """For one that is ready: have it drain, or with no wish, serve again."""
+        self.wish = wish
+        with contextlib.suppress(ClusterError):  # It is told with its next report, or has died.
+            await self._tell_wish()
+
+    async def _tell_wish(self) -> None:
+        if self._actor is not None:
+            await ask(self._cluster, self._actor, self.layout.shard.health_timeout, "drain", bool(self.wish))
 
     def _adopt(self, actor: Any) -> None:
         self._actor, self._actor_number = actor, next(self._actor_numbers)
@@ -154,6 +184,22 @@ class Replica:
         except ClusterError as error:
             return self._death_from(error)
         return await self._boot(began, on_catalog)
+
+    def enlist(self) -> None:
+        """Before `join`."""
+        self.wish, self._report, self._charges = "", None, Charges(self.layout.shard.restart_window)
+        if self.record.removed:
+            self.record = ReplicaRecord(ReplicaStatus(self.layout.shard.name, self.layout.replica, "stopped"))
+        self._publish(state="starting", phase="placing", detail="")
+
+    async def join(self, place: Callable[[], Awaitable[None]]) -> Death | None:
+        """Start in a running job, as after a death: the policy may be paused, or have moved."""
+        try:
+            await place()
+        except (NoRoomError, ClusterError) as error:
+            self.status_at_death = self.status
+            return Death(f"No room within placement_timeout. {error}", "placement", reachable=False)
+        return await self._restart(Death(""), counts=self.record.death is not None)
 
     async def _boot(
         self, began: float | None, on_catalog: Callable[[Catalog], None] | None = None
@@ -213,38 +259,46 @@ class Replica:
             while True:
                 ready_at = self._loop.time()
                 self._charges.note_start()
-                death: Death | None = await self._watch()
-                served = self._report is not None and self._report.served > 0
-                fruitless = 0 if served or self._loop.time() - ready_at > _SETTLED_SECONDS else fruitless
-                while death is not None:
+                death = await self._watch()
+                if death.drained:
+                    self._drained_generation = self._generation
+                if self.wish == "remove":
+                    await self.leave(death, remove=True)
+                    return
+                if self.wish:
+                    death = replace(death, warm=False)
+                if self.served or self.wish or self._loop.time() - ready_at > _SETTLED_SECONDS:
+                    fruitless = 0
+                while True:
                     fruitless += 1
                     verdict = await self._bury(death, fruitless)
                     if isinstance(verdict, GiveUp):
-                        self._publish(
-                            death, state="failed", detail=f"Given up, as {verdict.why}. {death.reason}"
-                        )
-                        await self._leave(death)
+                        await self.leave(death, lead=f"Given up, as {verdict.why}. ")
                         return
                     await asyncio.sleep(verdict.seconds)
-                    death = await self._restart(death)
+                    if (again := await self._restart(death)) is None:
+                        break
+                    death = again
         except Exception as error:
             if not isinstance(error, DisconnectedError):
                 logger.exception("%s: supervision failed", self.layout.name)
             death = Death(f"The replica cannot be kept alive: {error}", reachable=False)
-            self._publish(death, state="failed", detail=death.reason)
-            await self._leave(death)
+            await self.leave(death)
 
-    async def _leave(self, death: Death) -> None:
+    async def leave(self, death: Death, *, remove: bool = False, lead: str = "") -> None:
+        """End its processes and give its bundle back. Unless it is removed, it stays listed, as failed."""
+        self._publish(death, remove, state="stopped" if remove else "failed", detail=lead + death.reason)
         with contextlib.suppress(ClusterError):
             await self._retire(replace(death, warm=False))
             await self._bundles.vacate(self.layout)
 
     async def _watch(self) -> Death:
         silence = self.layout.shard.health_timeout
+        wait = min(silence / BEATS, SAMPLE_SECONDS) if self.layout.shard.is_elastic else silence / BEATS
         try:
             while self._report is None or self._report.death is None:
                 seen = self._report.version if self._report else -1
-                question = ("report", seen, silence / BEATS)
+                question = ("report", seen, wait)
                 report = await ask(self._cluster, self._actor, silence, *question, on_cut=self._note_cut)
                 await self._catch_up(report)
                 status = self.status
@@ -287,6 +341,7 @@ class Replica:
         self._publish(
             death, state="restarting", phase="stopping", detail=death.reason, pid=None, worker_pid=None
         )
+        self.wish = ""
         await self._retire(death)
         if isinstance(decide(), GiveUp):
             await asyncio.sleep(_BLAME_SECONDS)
@@ -306,12 +361,18 @@ class Replica:
         with contextlib.suppress(ClusterError):
             return await ask_briefly(self._cluster, self._actor, _STOP_SECONDS, method, *args)
 
-    async def _restart(self, last: Death) -> Death | None:
+    async def _restart(self, last: Death, counts: bool = True) -> Death | None:
+        if (death := await self._start_again(last, counts)) is not None:
+            self.failed_starts += 1
+            self.status_at_death = self.status
+        return death
+
+    async def _start_again(self, last: Death, counts: bool) -> Death | None:
         began = self._loop.time()
         self._generation += 1
         self._report = self._report if last.warm else None
         self._publish(
-            phase="reviving" if last.warm else "starting the actor", restarts=self.status.restarts + 1
+            phase="reviving" if last.warm else "starting the actor", restarts=self.status.restarts + counts
         )
         try:
             async with asyncio.timeout(self._plan.spinup_timeout + self._plan.placement_timeout) as budget:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from shardgym.shards.messages import Death, Traffic
+from shardgym.shards.messages import DRAINING, Death, Traffic
 
 State = Literal["starting", "ready", "restarting", "failed", "stopped"]
 
@@ -38,6 +38,10 @@ class ReplicaStatus:
         return f"{self.shard}/{self.replica}"
 
     @property
+    def is_draining(self) -> bool:
+        return self.state == "ready" and self.phase == DRAINING
+
+    @property
     def place(self) -> str:
         """Its host, for a message. That may have several nodes, or a new one after a death."""
         if self.host and self.node_id and self.host != self.node_id:
@@ -47,7 +51,10 @@ class ReplicaStatus:
 
 @dataclass(frozen=True)
 class ReplicaRecord:
-    """A replica's status, and what a dispatcher needs besides. Each restart has a new `generation`."""
+    """A replica's status, and what a dispatcher needs besides. Each restart has a new `generation`.
+
+    `drained_generation` is the last that ended with nothing to hand over. One that is `removed` has left its shard.
+    """
 
     status: ReplicaStatus
     generation: int = 0
@@ -56,6 +63,8 @@ class ReplicaRecord:
     death: Death | None = None
     extra: Mapping[str, Any] = field(default_factory=dict, repr=False)
     actor_number: int = 0
+    drained_generation: int = -1
+    removed: bool = False
 
 
 class ReplicaTable:
@@ -63,6 +72,7 @@ class ReplicaTable:
 
     def __init__(self, records: Iterable[ReplicaRecord]) -> None:
         self.records: dict[str, ReplicaRecord] = {}
+        self.removed: dict[str, ReplicaRecord] = {}
         self.listeners: list[Callable[[ReplicaRecord], None]] = []
         # Rows in flight by replica and client, as of the replica's last report. Only the owner has them.
         self.loads: dict[str, Mapping[str, int]] = {}
@@ -80,11 +90,21 @@ class ReplicaTable:
         return self._shards[shard]
 
     def all_are(self, shard: str, *states: State) -> bool:
-        return sum(self._states[shard, state] for state in states) == len(self.of(shard))
+        return 0 < sum(self._states[shard, state] for state in states) == len(self.of(shard))
+
+    def serving(self, known: ReplicaRecord) -> ReplicaRecord | None:
+        """The latest record of an earlier one's generation, if that is still ready."""
+        now = self.records.get(known.status.name)
+        return now if now and (now.status.state, now.generation) == ("ready", known.generation) else None
+
+    def was_drained(self, known: ReplicaRecord) -> bool:
+        """If so, whatever that generation has not answered never began."""
+        now = self.records.get(known.status.name) or self.removed[known.status.name]
+        return now.drained_generation == known.generation
 
     def start_seconds(self, shard: str) -> float:
         """How long the slowest of the shard's replicas took for its last start."""
-        return max(record.status.start_seconds or 0 for record in list(self.of(shard).values()))
+        return max((each.status.start_seconds or 0 for each in list(self.of(shard).values())), default=0)
 
     def note_traffic(self, record: ReplicaRecord, traffic: Mapping[str, Traffic]) -> None:
         """Counts come by several ways, so older ones may come later."""
@@ -97,7 +117,14 @@ class ReplicaTable:
         status = record.status
         if (before := self.records.get(status.name)) is not None:
             self._states[status.shard, before.status.state] -= 1
-        self._states[status.shard, status.state] += 1
-        self.records[status.name] = self._shards.setdefault(status.shard, {})[status.replica] = record
+        if record.removed:
+            self.removed[status.name] = record
+            self.records.pop(status.name, None)
+            self._shards[status.shard].pop(status.replica, None)
+            self.loads.pop(status.name, None)
+        else:
+            self._states[status.shard, status.state] += 1
+            self.records[status.name] = self._shards.setdefault(status.shard, {})[status.replica] = record
+            self.removed.pop(status.name, None)
         for listener in self.listeners:
             listener(record)

@@ -72,6 +72,28 @@ def _remedy(status: ReplicaStatus, death: Death) -> str | None:
 
 
 def replicas_failed(dead: Sequence[tuple[ReplicaStatus, Death]], total: int) -> ShardSetupError:
+    return _deaths(f"{len(dead)} of {total} replicas failed to start.", dead)
+
+
+def not_scaled(
+    shard: str, wanted: int, count: int, dead: Sequence[tuple[ReplicaStatus, Death]]
+) -> ShardSetupError:
+    return _deaths(f"Shard {shard!r} goes on with {count} replicas, not {wanted}.", dead)
+
+
+def not_restarted(status: ReplicaStatus, death: Death) -> ShardSetupError:
+    return _deaths(f"{status.name} was not restarted, and nor are those after it.", [(status, death)])
+
+
+def undrained(status: ReplicaStatus, seconds: float) -> Death:
+    return Death(
+        f"After {seconds:g} s {status.detail}, so it serves again, and nothing is lost. End those first, "
+        "resume a policy that is paused, or raise timeout.",
+        "budget",
+    )
+
+
+def _deaths(headline: str, dead: Sequence[tuple[ReplicaStatus, Death]]) -> ShardSetupError:
     failures = []
     for status, death in dead:
         lead = (
@@ -81,7 +103,7 @@ def replicas_failed(dead: Sequence[tuple[ReplicaStatus, Death]], total: int) -> 
         )
         failures.append(_failure(status, death.kind, f"{lead}: {death.reason}"))
     remedy = " ".join(filter(None, dict.fromkeys(_remedy(*each) for each in dead)))
-    return _report(f"{len(failures)} of {total} replicas failed to start.", failures, remedy, dead[0][0])
+    return _report(headline, failures, remedy, dead[0][0])
 
 
 def routes_clash(
@@ -95,7 +117,9 @@ def routes_clash(
     return ShardSetupError("\n  ".join(["The shards overlap.", *(text for _, text in clashes)]), failures)
 
 
-def not_placed(plan: ShardPlan, layouts: Sequence[ReplicaLayout], error: Exception) -> ShardSetupError:
+def not_placed(
+    plan: ShardPlan, layouts: Sequence[ReplicaLayout], error: Exception, lead: str = ""
+) -> ShardSetupError:
     if not isinstance(error, NoRoomError):
         text = f"The shards could not be placed. {error}"
     elif error.impossible:
@@ -115,4 +139,4 @@ def not_placed(plan: ShardPlan, layouts: Sequence[ReplicaLayout], error: Excepti
         SetupFailure(each.shard.name, each.replica, None, "placing", "placement", str(error))
         for each in layouts
     ]
-    return ShardSetupError(text, failures)
+    return ShardSetupError(lead + text, failures)

@@ -6,22 +6,27 @@ import functools
 import itertools
 import logging
 import secrets
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 
 from shardgym.backends.base import Catalog
 from shardgym.backends.routing import find_clashes
 from shardgym.cluster.protocol import Cluster, ClusterError
 from shardgym.config.budget import extended
 from shardgym.config.plan import ShardPlan
-from shardgym.errors import SetupFailure, ShardSetupError
+from shardgym.errors import ClosedError, SetupFailure, ShardSetupError
 from shardgym.placement.packing import total_need
 from shardgym.placement.replicas import ReplicaLayout, demands_of
+from shardgym.placement.resources import Resources
 from shardgym.runtime.reserving import NoRoomError
 from shardgym.shards.control import setup_errors
+from shardgym.shards.control.autoscaler import Autoscaler
 from shardgym.shards.control.bundles import Bundles
+from shardgym.shards.control.orders import Excuse, Notice, Order, Restart, Scale
 from shardgym.shards.control.policy import PolicyControl
 from shardgym.shards.control.replica import Replica
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaStatus, ReplicaTable
+from shardgym.shards.control.roster import Roster
 from shardgym.shards.messages import Assignment, Death
 
 logger = logging.getLogger(__name__)
@@ -40,6 +45,7 @@ class ShardSupervisor:
         layouts: Sequence[ReplicaLayout],
         assignments: Sequence[Assignment],
         cluster: Cluster,
+        make_room: Callable[[Resources], Awaitable[None]],
     ) -> None:
         self.catalogs: dict[str, Catalog] = {}
         self.table = ReplicaTable(
@@ -48,25 +54,65 @@ class ShardSupervisor:
         self._plan = plan
         self._layouts = layouts
         self._cluster = cluster
-        self._bundles = Bundles(cluster, layouts, plan.placement_strategy, plan.placement_timeout)
+        self._bundles = Bundles(cluster, layouts, plan.placement_strategy, plan.placement_timeout, make_room)
         self.policy = PolicyControl(cluster, self._steer_all)
         # Rows' task indices begin with these. The offset keeps jobs apart that share a folder of token captures.
-        numbers = itertools.count(1 + secrets.randbelow(2**20))
-        self._replicas = {
-            layout.name: Replica(
-                plan, layout, assignment, cluster, self._bundles, self.table, self.policy, numbers
-            )
-            for layout, assignment in zip(layouts, assignments, strict=True)
+        self._actor_numbers = itertools.count(1 + secrets.randbelow(2**20))
+        self._assignments = {assignment.shard: assignment for assignment in assignments}
+        self._replicas: dict[str, Replica] = {}
+        self._rosters = {
+            shard: Roster(plan, list(map(self._make, theirs)), self.table, self._bundles, self._make)
+            for shard, theirs in itertools.groupby(layouts, lambda layout: layout.shard.name)
         }
-        self._tasks: list[asyncio.Task[None]] = []
+        self._autoscaler = Autoscaler(self._rosters.values(), self.policy)
+        self._orders: set[asyncio.Task[None]] = set()
         self._dead: list[tuple[ReplicaStatus, Death]] = []
         self._started = 0
         self._news = asyncio.Event()
         self._catalogs_changed = False
         self._stopping: asyncio.Task[None] | None = None
 
-    def excuse(self, name: str, generation: int) -> None:
-        self._replicas[name].excuse(generation)
+    def _make(self, layout: ReplicaLayout) -> Replica:
+        log_dir = layout.shard.log_dir(layout.replica)
+        assignment = replace(
+            self._assignments[layout.shard.name], replica=layout.replica, ports=layout.ports, log_dir=log_dir
+        )
+        self._replicas[layout.name] = Replica(
+            self._plan,
+            layout,
+            assignment,
+            self._cluster,
+            self._bundles,
+            self.table,
+            self.policy,
+            self._actor_numbers,
+        )
+        return self._replicas[layout.name]
+
+    def take(self, notice: Notice) -> None:
+        if isinstance(notice, Excuse):
+            self._replicas[notice.name].excuse(notice.generation)
+        else:
+            self._autoscaler.note(notice)
+
+    async def obey(self, order: Order) -> None:
+        """Scaling and restarting go on if the caller is cancelled. They raise as `Roster` does, or `ClosedError`."""
+        if not isinstance(order, Scale | Restart):
+            await self.policy.obey(order)
+            return None
+        if self._stopping is None:
+            roster = self._rosters[order.shard]
+            task = asyncio.create_task(
+                roster.scale(order.replicas, order.drain_seconds)
+                if isinstance(order, Scale)
+                else roster.restart(order.replica, order.drain_seconds)
+            )
+            self._orders.add(task)
+            task.add_done_callback(self._orders.discard)
+            await asyncio.wait([task])
+            if not task.cancelled():
+                return task.result()
+        raise ClosedError("These shards have been shut down. Build new ones.")
 
     async def _steer_all(self) -> None:
         async def steer(replica: Replica) -> None:
@@ -89,9 +135,8 @@ class ShardSupervisor:
         began, total = loop.time(), len(self.table.records)
         try:
             async with asyncio.timeout(self._plan.spinup_timeout) as budget:
-                self._tasks = [
-                    asyncio.create_task(self._live(replica)) for replica in self._replicas.values()
-                ]
+                for replica in self._replicas.values():
+                    self._rosters[replica.layout.shard.name].begin(replica, self._live(replica))
                 while self._started < total and not self._dead:
                     await self._news.wait()
                     self._news.clear()
@@ -108,6 +153,8 @@ class ShardSupervisor:
         if self._dead:
             await asyncio.sleep(_COMPANY_SECONDS)
             raise setup_errors.replicas_failed(self._dead, total)
+        self._bundles.leaves_a_cpu = any(catalog.ray_users for catalog in self.catalogs.values())
+        self._autoscaler.start()
 
     async def _live(self, replica: Replica) -> None:
         try:
@@ -123,7 +170,7 @@ class ShardSupervisor:
             return
         # At once: others may take half an hour more to start, and this one may die meanwhile.
         await replica.supervise()
-        if self._started < len(self.table.records) and replica.record.death is not None:
+        if self._started < len(self._layouts) and replica.record.death is not None:
             self._dead.append((replica.status, replica.record.death))
             self._news.set()
 
@@ -173,14 +220,16 @@ class ShardSupervisor:
     async def _tear_down(self) -> None:
         self.policy.close()
         self._bundles.close()
-        for task in self._tasks:
+        self._autoscaler.close()
+        tasks = [*self._orders, *(task for roster in self._rosters.values() for task in roster.tasks())]
+        for task in tasks:
             task.cancel()
         try:
             for replica in self._replicas.values():
                 replica.mark_stopped()
             await asyncio.gather(*(replica.stop() for replica in self._replicas.values()))
-            if self._tasks:
-                await asyncio.wait(self._tasks, timeout=_GONE_SECONDS)
+            if tasks:
+                await asyncio.wait(tasks, timeout=_GONE_SECONDS)
         finally:
             await self._cluster.close()
         # Ray kills in the background. When this returns, the actors are to be gone.

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from shardgym.cluster.protocol import Cluster, ClusterError
 from shardgym.outcome import Failure
@@ -18,7 +19,7 @@ from shardgym.shards.dispatch.spreading import spread
 from shardgym.shards.dispatch.stranding import Stranding
 from shardgym.shards.dispatch.vetting import TRICKLE_SECONDS, Vetting
 from shardgym.shards.dispatch.waiting_groups import WaitingGroups
-from shardgym.shards.messages import CUT_OFF, Death, News, Rows
+from shardgym.shards.messages import CUT_OFF, DRAINING, PATIENCE, Death, News, Rows
 
 _RECONNECT_SECONDS = 1.0
 # A wait below this is an error of rounding.
@@ -47,6 +48,7 @@ class ShardQueue:
         self._open: dict[int, Connection] = {}
         self._usable: list[Connection] = []  # The open ones with no hold, that are not cut off.
         self._connections: set[Connection] = set()
+        self._in_doubt: dict[Connection, Death] = {}  # Only the owner can say whether these were drained.
         self._queue = WaitingGroups()
         self._suspects: OrderedDict[Group, None] = OrderedDict()
         self._quarantine: Connection | None = None
@@ -93,9 +95,18 @@ class ShardQueue:
             # A dying replica sends its last results, and then says which rows had begun.
             seconds = MOST_TRANSFER_SECONDS if death.reachable and connection.rows else 0
             self._tasks.call_later(seconds, connection.die, death)
+        for lost in [each for each in self._in_doubt if not self._table.serving(each.record)]:
+            self._settle_lost(lost)
+        if (
+            self._refusal is not None
+            and self._refusal.kind == "crashed"
+            and status.state in ("starting", "ready")
+        ):
+            self._refusal = None  # The shard has been given a replica again.
         self._connect(record)
-        if (connection := self._open.get(status.replica)) and connection.cut_off != (status.phase == CUT_OFF):
-            connection.cut_off = status.phase == CUT_OFF
+        is_shunned = status.phase in (CUT_OFF, DRAINING)
+        if (connection := self._open.get(status.replica)) and connection.cut_off != is_shunned:
+            connection.cut_off = is_shunned
             self._survey()
             for group in reversed(connection.give_back_unsent()):
                 self._take_back(group)
@@ -325,6 +336,19 @@ class ShardQueue:
     def _lose(self, connection: Connection, death: Death) -> None:
         """Settle the rows of a replica that has died."""
         self._disconnect(connection)
+        self._in_doubt[connection] = death
+        record = self._table.serving(connection.record)
+        may_be_drained = record and (record.status.is_draining or death.reachable)
+        if may_be_drained and death.started and not death.deliberate and death.culprit is None:
+            self._tasks.call_later(PATIENCE * self._settings.health_timeout, self._settle_lost, connection)
+        else:
+            self._settle_lost(connection)
+
+    def _settle_lost(self, connection: Connection) -> None:
+        if (death := self._in_doubt.pop(connection, None)) is None:
+            return
+        if self._table.was_drained(connection.record):  # These rows came too late, and never began.
+            death = replace(death, started=frozenset(), culprit=None)
         self._connections.discard(connection)
         rows, connection.rows = connection.rows, {}
         left: dict[Group, list[int]] = {}
@@ -350,17 +374,15 @@ class ShardQueue:
 
     async def _reconnect(self, lost: Connection, row_ids: set[int]) -> None:
         """If the owner still finds the replica well, only our connection to it failed."""
-        records, silence = self._table.of(self._shard), self._settings.health_timeout
+        silence = self._settings.health_timeout
         while True:
             await asyncio.sleep(_RECONNECT_SECONDS)
-            record = records[lost.replica]
-            same = (record.status.state, record.generation) == ("ready", lost.record.generation)
-            if not same or lost.replica in self._open:
+            if (record := self._table.serving(lost.record)) is None or lost.replica in self._open:
                 return
             try:
                 await ask(self._cluster, record.actor, silence, "submit", *lost.address, Rows(), row_ids)
             except ClusterError:
                 continue
-            if records[lost.replica] is record:
+            if self._table.serving(lost.record) is record:
                 self._connect(record)
                 self._pump()

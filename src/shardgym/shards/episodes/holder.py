@@ -11,14 +11,19 @@ from shardgym.cluster.protocol import Cluster
 from shardgym.outcome import Failure
 from shardgym.shards.control.replica_table import ReplicaTable
 from shardgym.shards.dispatch.records import QueueSettings
+from shardgym.shards.episodes import counting
 from shardgym.shards.episodes.records import Ask
 from shardgym.shards.episodes.shard_episodes import ShardEpisodes
+from shardgym.status.posting import Reporter
 
 
 class EpisodeHolder:
     """Any thread may add to `inbox`, and then calls `wake`. The methods run on the loop."""
 
-    def __init__(self, cluster: Cluster, settings: Sequence[QueueSettings], table: ReplicaTable) -> None:
+    def __init__(
+        self, cluster: Cluster, settings: Sequence[QueueSettings], table: ReplicaTable, reporter: Reporter
+    ) -> None:
+        self.reporter = reporter
         self.loop_thread = cluster.loop_thread
         self.settings = {each.shard: each for each in settings}
         self.ids = itertools.count()
@@ -29,6 +34,7 @@ class EpisodeHolder:
         self._shards: dict[str, ShardEpisodes] = {}
         self._done: list[Ask] = []
         self._closed: Failure | None = None
+        self.loop_thread.post(reporter.load_sources.append, lambda: counting.loads(self.metrics()))
 
     def _drain(self) -> None:
         for _ in range(len(self.inbox)):
@@ -61,6 +67,9 @@ class EpisodeHolder:
 
     def metrics(self) -> dict[str, float]:
         return {name: count for shard in self._shards.values() for name, count in shard.metrics().items()}
+
+    def backlog(self, shard: str) -> tuple[int, float]:
+        return self._shards[shard].backlog() if shard in self._shards else (0, 0.0)
 
     def close(self, reason: str) -> None:
         self._closed = Failure("cancelled", reason)

@@ -1,6 +1,7 @@
 """A holder's connections to the replicas of one shard, and which of them takes the next episode."""
 
 import asyncio
+import math
 from collections.abc import Callable
 
 from shardgym.cluster.protocol import Cluster
@@ -42,7 +43,9 @@ class Replicas:
         self._connections: dict[int, Connection] = {}
         self._out_of_reach: dict[int, tuple[float, str]] = {}  # Since when, and why.
         self._closed: Failure | None = None
+        self._draining = {n for n, record in table.of(settings.shard).items() if record.status.is_draining}
         self._first_answers_due = 0.0
+        self._drained_at = -math.inf
         self._all_dialled = False
 
     def all(self) -> list[Connection]:
@@ -53,6 +56,7 @@ class Replicas:
         if status.shard != self._settings.shard:
             return
         self._all_dialled = False
+        (self._draining.add if status.is_draining else self._draining.discard)(status.replica)
         if status.state != "ready":
             self._out_of_reach.pop(status.replica, None)
         connection = self._connections.get(status.replica)
@@ -61,7 +65,7 @@ class Replicas:
         ):
             reason = "It has been restarted." if record.death is None else record.death.reason
             lost = Failure("crashed", f"The episode was lost with its replica. {reason}")
-            self._drop(connection, SHUT_DOWN if status.state == "stopped" else lost)
+            self._drop(connection, SHUT_DOWN if status.state == "stopped" and not record.removed else lost)
 
     def _drop(self, connection: Connection, failure: Failure) -> None:
         if self._connections.get(replica := connection.record.status.replica) is connection:
@@ -86,10 +90,14 @@ class Replicas:
         if self._clock() < self._first_answers_due and not all(each.ready for each in connections):
             return None
         # One that has missed a few beats is likely to be frozen.
-        usable = (c for c in connections if c.ready and c.load < c.most)
+        usable = (c for c in self._taking() if c.load < c.most)
         return min(
             usable, key=lambda c: (c.silent_beats * BEAT_SECONDS > SILENT_SECONDS / 2, c.load), default=None
         )
+
+    def _taking(self) -> list[Connection]:
+        draining = self._draining
+        return [each for replica, each in self._connections.items() if each.ready and replica not in draining]
 
     def _dial_all(self) -> None:
         self._all_dialled = True
@@ -107,7 +115,7 @@ class Replicas:
     def are_full(self) -> bool:
         """Whether there are replicas that serve, and none of them has room."""
         ready = [each for each in self._connections.values() if each.ready]
-        return bool(ready) and all(each.load >= each.most for each in ready)
+        return bool(ready) and all(each.load >= each.most for each in self._taking())
 
     def hopeless(self) -> Failure | None:
         """Why no wait for a replica can succeed, if so."""
@@ -122,6 +130,9 @@ class Replicas:
     def overdue(self, timeout: float, waited: float) -> Failure | None:
         """For an episode that has waited for its timeout. As a row does, it waits out one restart."""
         shard = self._settings.shard
+        if self._draining and not self._taking():  # The drain has a deadline of its own.
+            self._drained_at = self._clock()
+            return None
         if self.are_full():
             most = max(each.most for each in self._connections.values())
             message = (
@@ -132,7 +143,7 @@ class Replicas:
         if any(each.ready for each in self._connections.values()):
             return None
         limit = restart_wait_seconds(row_timeout=timeout, start_seconds=self._table.start_seconds(shard))
-        return self._unserved() if waited >= limit else None
+        return self._unserved() if min(waited, self._clock() - self._drained_at) >= limit else None
 
     def _unserved(self) -> Failure:
         replica, record = next(iter(self._table.of(self._settings.shard).items()))

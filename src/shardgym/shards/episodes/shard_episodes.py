@@ -42,6 +42,7 @@ class ShardEpisodes:
     ) -> None:
         self.counts: Counter[str] = Counter()
         self._shard = settings.shard
+        self._table = table
         self._wake = wake
         self._after_turn = after_turn
         self._loop_thread = cluster.loop_thread
@@ -66,6 +67,10 @@ class ShardEpisodes:
         held = sum(len(connection.episodes) for connection in self._replicas.all())
         counts = {"open": held, "waiting": len(self._queue), "calls": 0, "failures": 0, **self.counts}
         return {f"{self._shard}/episodes/{name}": count for name, count in counts.items()}
+
+    def backlog(self) -> tuple[int, float]:
+        """The episodes that wait for room, and the seconds for which the first has waited."""
+        return len(self._queue), next((self._clock() - held.queued_at for held in self._queue), 0.0)
 
     def ask(self, ask: Ask) -> None:
         self._tasks.call(self._ask, ask)
@@ -155,10 +160,7 @@ class ShardEpisodes:
                         )
                     self._end(held, _CLOSED)
             elif state == FULL:
-                del connection.episodes[id], connection.waiting[held]
-                held.connection = held.replica = None
-                self._queue[held] = None
-                self._queue.move_to_end(held, last=False)
+                self._take_back(connection, held)
             elif state == LIVES:
                 del connection.waiting[held]
                 if held.row is None:
@@ -172,9 +174,19 @@ class ShardEpisodes:
                     self._settle(held.asks.pop(0), failure, payload, seconds)
                 self._end(held, failure, answered)
 
+    def _take_back(self, connection: Connection, held: Held) -> None:
+        del connection.episodes[held.id], connection.waiting[held]
+        held.connection = held.replica = None
+        self._queue[held] = None
+        self._queue.move_to_end(held, last=False)
+
     def _lose(self, connection: Connection, failure: Failure) -> None:
+        was_drained = self._table.was_drained(connection.record)
         for held in list(connection.episodes.values()):
-            self._end(held, failure)
+            if was_drained and held.row is not None and held.end is None:  # It came too late to be opened.
+                self._take_back(connection, held)
+            else:
+                self._end(held, failure)
 
     def end_turn(self) -> None:
         if self._queue:
