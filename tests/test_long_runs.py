@@ -8,7 +8,7 @@ from collections import Counter
 from contextlib import nullcontext
 
 import shardgym as sg
-from shardgym.shards.control import directory
+from shardgym.shards.control import borrower, directory
 from shardgym.testing import FakeCluster, crash
 from tests.envs import by_index, config, shard
 
@@ -166,8 +166,9 @@ def live_through(seed, days, gap_seconds, health_timeout=10, with_pool=True):
 
 def test_the_promises_hold_through_a_month_of_faults(monkeypatch):
     # At the usual pace, a month is millions of idle polls. A pool's pace is fixed, so it is in the next test.
-    monkeypatch.setattr(directory, "_POLL_SECONDS", 3000)
-    monkeypatch.setattr(directory, "_SILENCE_SECONDS", 12_000)
+    for module in (directory, borrower):
+        monkeypatch.setattr(module, "POLL_SECONDS", 3000)
+        monkeypatch.setattr(module, "SILENCE_SECONDS", 12_000)
     live_through(seed=1, days=30, gap_seconds=6 * 3600, health_timeout=900, with_pool=False)
 
 

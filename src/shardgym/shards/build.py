@@ -24,7 +24,8 @@ from shardgym.shards.control.assignments import assign
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaStatus
 from shardgym.shards.control.supervisor import ShardSupervisor
 from shardgym.shards.dispatch.records import QueueSettings
-from shardgym.shards.shard_set import Blueprint, OwnedShardSet, ShardSet
+from shardgym.shards.holders import OwnedShardSet
+from shardgym.shards.shard_set import Blueprint, ShardSet
 
 if TYPE_CHECKING:
     from shardgym.cluster.embedded.connecting import ClusterUse

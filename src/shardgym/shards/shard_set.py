@@ -2,9 +2,6 @@
 
 import abc
 import functools
-import os
-import threading
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +9,6 @@ from typing import Any, Self
 
 from shardgym.backends.base import Catalog
 from shardgym.backends.routing import Router
-from shardgym.cluster import exit_hooks
 from shardgym.cluster.protocol import Cluster
 from shardgym.config import arguments
 from shardgym.config.fields import Section, did_you_mean, is_whole, shown
@@ -21,16 +17,13 @@ from shardgym.config.readiness import policy_urls
 from shardgym.errors import ClosedError, ConfigProblem, ShardConfigError
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.control.autoscaler import tell_backlogs
-from shardgym.shards.control.directory import Borrower, Lender
 from shardgym.shards.control.orders import Backlog, Excuse, Notice, Order, Restart, Scale
 from shardgym.shards.control.policy import Move
-from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaStatus, ReplicaTable
-from shardgym.shards.control.supervisor import ShardSupervisor
+from shardgym.shards.control.replica_table import ReplicaStatus, ReplicaTable
 from shardgym.shards.dispatch.arguments import Terms, check_rows
 from shardgym.shards.dispatch.dispatcher import Dispatcher
 from shardgym.shards.dispatch.records import QueueSettings
 from shardgym.shards.dispatch.sending import Sender
-from shardgym.shards.dispatch.submissions import Resolver
 from shardgym.shards.episodes.episode import Episode
 from shardgym.shards.episodes.holder import EpisodeHolder
 from shardgym.shards.pausing import Paused
@@ -211,10 +204,6 @@ class ShardSet(RowCalls):
     def __exit__(self, *exc_info: object) -> None:
         self.shutdown()
 
-    def _copy(self, directory: Any) -> tuple[Any, ...]:
-        statuses = (record.status for record in list(self._dispatcher.table.records.values()))
-        return BorrowedShardSet, (self._blueprint, directory, [(one.shard, one.replica) for one in statuses])
-
     def __repr__(self) -> str:
         # Not through the loop: a debugger or a log call may ask from anywhere.
         states: dict[str, Counter[str]] = {}
@@ -226,93 +215,6 @@ class ShardSet(RowCalls):
         return f"<ShardSet {'; '.join(shards)}>"
 
 
-class OwnedShardSet(ShardSet):
-    def __init__(
-        self, blueprint: Blueprint, supervisor: ShardSupervisor, release: Callable[[], None]
-    ) -> None:
-        super().__init__(blueprint, supervisor.table, supervisor.take, is_owner=True)
-        self._supervisor = supervisor
-        self._release = release
-        self._lender = Lender(blueprint.cluster, supervisor)
-        self._lock = threading.RLock()
-        self._stopped = False
-        exit_hooks.add(self.shutdown)
-
-    def shutdown(self) -> None:
-        if os.getpid() != self._loop_thread.pid:
-            return
-        self._loop_thread.check_may_wait()  # Before the lock, whose holder may be waiting for the loop.
-        with self._lock:
-            if not self._stopped:
-                self._loop_thread.run(self._stop())
-                self._stopped = True
-                exit_hooks.remove(self.shutdown)
-                self._release()
-        self._resolver.close()
-
-    async def _order(self, order: Order) -> None:
-        self._check_open()
-        await self._supervisor.obey(order)
-
-    async def _stop(self) -> None:
-        self._telling.cancel()
-        try:
-            await self._supervisor.stop()
-        finally:
-            self._lender.close()
-        await self._dispatcher.report()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        self._check_open()
-        return self._copy(self._loop_thread.run(self._lender.directory()))
-
-
-class BorrowedShardSet(ShardSet):
-    def __init__(self, blueprint: Blueprint, directory: Any, replicas: Iterable[tuple[str, int]]) -> None:
-        # Nothing is sent until the directory has answered: the copy may have been made long ago.
-        table = ReplicaTable(ReplicaRecord(ReplicaStatus(shard, replica)) for shard, replica in replicas)
-        self._directory = directory
-        self._borrower = Borrower(blueprint.cluster, directory, table)
-        super().__init__(blueprint, table, self._borrower.tell, is_owner=False)
-        self._loop_thread.post(self._borrower.start)
-        self._let_go = weakref.finalize(
-            self,
-            self._loop_thread.post,
-            _let_go,
-            self._dispatcher,
-            self._episodes,
-            self._borrower,
-            self._resolver,
-            self._telling,
-        )
-        self._let_go.atexit = False
-
-    async def _statuses(self) -> list[ReplicaStatus]:
-        await self._borrower.synced.wait()
-        return await super()._statuses()
-
-    async def _order(self, order: Order) -> None:
-        await self._borrower.order(order)
-
-    def shutdown(self) -> None:
-        self._dispatcher.closed = True
-        self._let_go()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._copy(self._directory)
-
-
 def _backlog(dispatcher: Dispatcher, episodes: EpisodeHolder, shard: str) -> Backlog:
     (rows, rows_wait), (held, held_wait) = dispatcher.backlog(shard), episodes.backlog(shard)
     return Backlog(rows, held, max(rows_wait, held_wait))
-
-
-def _let_go(
-    dispatcher: Dispatcher, episodes: EpisodeHolder, borrower: Borrower, resolver: Resolver, telling: Tasks
-) -> None:
-    telling.cancel()
-    borrower.close()
-    reason = "This copy of the ShardSet was shut down."
-    dispatcher.close(reason)
-    episodes.close(reason)
-    resolver.close()

@@ -8,7 +8,8 @@ from collections import Counter
 import pytest
 
 import shardgym as sg
-from shardgym.shards.control.directory import Borrower
+from shardgym.shards.control.borrower import Borrower
+from shardgym.shards.control.orders import Scale
 from shardgym.testing import FakeCluster
 from tests.envs import config, kinds, numbered, shard
 from tests.shards.episodes.envs import build as build_episodes
@@ -293,7 +294,7 @@ def test_an_open_episode_holds_the_drain_and_new_ones_go_elsewhere(cluster):
     with build_episodes("AsyncCounter", cluster, 2) as gym:
         episodes = [gym.episode({"n": 5}) for _ in range(2)]
         assert [episode.reset().replica for episode in episodes] == [0, 1]
-        order = gym._order(sg.shards.control.orders.Scale("env", 1, None))
+        order = gym._order(Scale("env", 1, None))
         shrinking = asyncio.run_coroutine_threadsafe(order, cluster.loop_thread.loop)
         cluster.advance(20)
         assert (gym.status()[1].phase, gym.status()[1].detail) == ("draining", "it still has episodes")

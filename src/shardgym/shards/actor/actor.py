@@ -38,6 +38,7 @@ from shardgym.shards.messages import (
     Life,
     Listen,
     Listening,
+    Located,
     Models,
     News,
     Note,
@@ -245,6 +246,7 @@ class ReplicaActor:
             await self._ending
         if self._death is not None and self._death.warm:
             await self._stop_worker(CLOSE_SECONDS)
+        await self._worker.close_log()
 
     async def hand_over(self, warm: bool) -> bool:
         """After a death: wait until each client has learnt its rows' fate, and unless `warm`, for all to end.
@@ -328,6 +330,9 @@ class ReplicaActor:
         match message:
             case Overtook(number):
                 self._deadlines.note_overtaking(number)
+                return
+            case Located():
+                self._deadlines.late.take(message)
                 return
             case Checked():
                 self._checks.answered = True

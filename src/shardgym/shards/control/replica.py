@@ -10,27 +10,22 @@ from typing import Any, Literal
 from shardgym.backends.base import Catalog
 from shardgym.cluster.head import SilentHeadError
 from shardgym.cluster.protocol import (
-    ActorLostError,
     Cluster,
     ClusterError,
     DisconnectedError,
-    MethodTimeoutError,
-    RuntimeEnvError,
 )
 from shardgym.cluster.silence import BEATS
 from shardgym.config.budget import budget_name, extended, how_to_raise
 from shardgym.config.plan import ShardPlan
-from shardgym.disks import rays_disk_hint
 from shardgym.placement.replicas import ReplicaLayout
-from shardgym.redaction import redact
-from shardgym.runtime.calls import ask, ask_briefly
+from shardgym.runtime.calls import ask
 from shardgym.runtime.reserving import NoRoomError
+from shardgym.shards.control.actor_handle import STOP_SECONDS, ActorHandle
 from shardgym.shards.control.bundles import Bundles
 from shardgym.shards.control.policy import PolicyControl
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaStatus, ReplicaTable
 from shardgym.shards.control.restart_policy import Charges, GiveUp, RestartIn, after_death
 from shardgym.shards.messages import (
-    CLOSE_SECONDS,
     CUT_OFF,
     WAITING_FOR_SERVICES,
     Assignment,
@@ -38,19 +33,15 @@ from shardgym.shards.messages import (
     Life,
     Occupancy,
     Report,
-    death_of_actor,
 )
 
 logger = logging.getLogger(__name__)
 
 _START_POLL_SECONDS = 60.0
-_STOP_SECONDS = CLOSE_SECONDS + 2
 # The time that dispatchers get to blame a death on a row, before a replica is given up.
 _BLAME_SECONDS = 1.5
 # A replica that has lived this long starts again without backoff, even if it served no row.
 _SETTLED_SECONDS = 60.0
-# A restart waits this long at most for finished rows' results to be fetched.
-_MOST_HAND_OVER_SECONDS = 60.0
 # How often a shard with `max_replicas` is looked at.
 SAMPLE_SECONDS = 0.5
 
@@ -71,6 +62,7 @@ class Replica:
         actor_numbers: Iterator[int],
     ) -> None:
         self.layout = layout
+        self.handle = ActorHandle(cluster, assignment, actor_numbers)
         self.phase_began = 0.0
         self.wish: Wish = ""
         self.failed_starts = 0
@@ -83,10 +75,7 @@ class Replica:
         self._bundles = bundles
         self._table = table
         self._policy = policy
-        self._actor_numbers = actor_numbers
-        self._actor_number = 0
         self._loop = cluster.loop_thread.loop
-        self._actor: Any = None
         self._report: Report | None = None
         self._notes_seen: set[str] = set()
         self._generation = 0
@@ -125,11 +114,11 @@ class Replica:
         self.record = ReplicaRecord(
             status,
             self._generation,
-            self._actor if ready else None,
+            self.handle.actor if ready else None,
             serial=bool(report and report.serial),
             death=None if ready else death or self.record.death,
             extra=report.catalog.extra if report and report.catalog else {},
-            actor_number=self._actor_number,
+            actor_number=self.handle.number,
             drained_generation=self._drained_generation,
             removed=removed,
         )
@@ -149,10 +138,8 @@ class Replica:
 
     async def steer(self) -> None:
         """Tell an actor that has been started how the policy stands. Raises `ClusterError`."""
-        if self._actor is not None and self._report is not None:
-            await ask(
-                self._cluster, self._actor, self.layout.shard.health_timeout, "steer", self._policy.state
-            )
+        if self._report is not None:
+            await self.handle.tell("steer", self._policy.state)
 
     async def _catch_up(self, report: Report) -> None:
         """Take a report, and make good an order that the actor has missed."""
@@ -160,29 +147,22 @@ class Replica:
         if report.policy_version < self._policy.state.version and report.death is None:
             await self.steer()
         if report.state == "ready" and report.draining != bool(self.wish):
-            await self._tell_wish()
+            await self.handle.tell("drain", bool(self.wish))
 
     async def set_wish(self, wish: Wish) -> None:
         """For one that is ready: have it drain, or with no wish, serve again."""
         self.wish = wish
         with contextlib.suppress(ClusterError):  # It is told with its next report, or has died.
-            await self._tell_wish()
-
-    async def _tell_wish(self) -> None:
-        if self._actor is not None:
-            await ask(self._cluster, self._actor, self.layout.shard.health_timeout, "drain", bool(self.wish))
-
-    def _adopt(self, actor: Any) -> None:
-        self._actor, self._actor_number = actor, next(self._actor_numbers)
+            await self.handle.tell("drain", bool(self.wish))
 
     async def start(self, on_catalog: Callable[[Catalog], None]) -> Death | None:
         """The first start, whose deadline is the caller's. Returns why it failed, if it did."""
         began = self._loop.time()
         self._publish(phase="starting the actor", **self._bundles.place_of(self.layout))
         try:
-            self._adopt(await self._bundles.spawn(self.layout))
+            self.handle.adopt(await self._bundles.spawn(self.layout))
         except ClusterError as error:
-            return self._death_from(error)
+            return self.handle.death_from(error, self.record)
         return await self._boot(began, on_catalog)
 
     def enlist(self) -> None:
@@ -205,11 +185,11 @@ class Replica:
         self, began: float | None, on_catalog: Callable[[Catalog], None] | None = None
     ) -> Death | None:
         try:
-            life = Life(self._generation, self._actor_number, self._policy.state)
+            life = Life(self._generation, self.handle.number, self._policy.state)
             report: Report = await (
-                ask(self._cluster, self._actor, _STOP_SECONDS, "start", self._assignment, life)
+                ask(self._cluster, self.handle.actor, STOP_SECONDS, "start", self._assignment, life)
                 if began is None
-                else self._cluster.call(self._actor, "start", self._assignment, life)
+                else self._cluster.call(self.handle.actor, "start", self._assignment, life)
             )
             while True:
                 await self._catch_up(report)
@@ -237,20 +217,9 @@ class Replica:
                 if report.death is not None:
                     return report.death
                 wait = _START_POLL_SECONDS
-                report = await ask(self._cluster, self._actor, 2 * wait, "report", report.version, wait)
+                report = await ask(self._cluster, self.handle.actor, 2 * wait, "report", report.version, wait)
         except ClusterError as error:
-            return self._death_from(error)
-
-    def _death_from(self, error: ClusterError) -> Death:
-        if isinstance(error, ActorLostError):
-            death = death_of_actor(error, self.status.place)
-            if self._generation and death.reachable and self.status.phase == "starting the actor":
-                death = replace(death, reason=f"{death.reason} {rays_disk_hint(self.status.host)}")
-        elif isinstance(error, RuntimeEnvError):
-            death = Death(f"The runtime env could not be set up: {error}", "runtime_env")
-        else:
-            death = Death(str(error), "timeout" if isinstance(error, MethodTimeoutError) else "error")
-        return replace(death, reason=redact(death.reason, self._assignment.secrets))
+            return self.handle.death_from(error, self.record)
 
     async def supervise(self) -> None:
         """Keep the replica alive until it is given up, or this task is cancelled."""
@@ -289,7 +258,7 @@ class Replica:
         """End its processes and give its bundle back. Unless it is removed, it stays listed, as failed."""
         self._publish(death, remove, state="stopped" if remove else "failed", detail=lead + death.reason)
         with contextlib.suppress(ClusterError):
-            await self._retire(replace(death, warm=False))
+            await self.handle.retire(replace(death, warm=False))
             await self._bundles.vacate(self.layout)
 
     async def _watch(self) -> Death:
@@ -299,7 +268,9 @@ class Replica:
             while self._report is None or self._report.death is None:
                 seen = self._report.version if self._report else -1
                 question = ("report", seen, wait)
-                report = await ask(self._cluster, self._actor, silence, *question, on_cut=self._note_cut)
+                report = await ask(
+                    self._cluster, self.handle.actor, silence, *question, on_cut=self._note_cut
+                )
                 await self._catch_up(report)
                 status = self.status
                 if report.death is None and (report.phase, report.detail) != (status.phase, status.detail):
@@ -310,7 +281,7 @@ class Replica:
                     self._publish(phase=report.phase, detail=report.detail)
             return self._report.death
         except ClusterError as error:
-            return self._death_from(error)
+            return self.handle.death_from(error, self.record)
 
     def _note_cut(self) -> None:
         if self.status.phase != CUT_OFF:
@@ -342,24 +313,10 @@ class Replica:
             death, state="restarting", phase="stopping", detail=death.reason, pid=None, worker_pid=None
         )
         self.wish = ""
-        await self._retire(death)
+        await self.handle.retire(death)
         if isinstance(decide(), GiveUp):
             await asyncio.sleep(_BLAME_SECONDS)
         return decide()
-
-    async def _retire(self, death: Death) -> None:
-        if self._actor is not None:
-            deadline = self._loop.time() + _MOST_HAND_OVER_SECONDS
-            while death.reachable and await self._call_briefly("hand_over", death.warm):
-                if death.warm or self._loop.time() > deadline:  # A warm actor keeps its results.
-                    break
-            if not death.warm:
-                await self._cluster.kill(self._actor)
-                self._actor = None
-
-    async def _call_briefly(self, method: str, *args: Any) -> Any:
-        with contextlib.suppress(ClusterError):
-            return await ask_briefly(self._cluster, self._actor, _STOP_SECONDS, method, *args)
 
     async def _restart(self, last: Death, counts: bool = True) -> Death | None:
         if (death := await self._start_again(last, counts)) is not None:
@@ -377,7 +334,9 @@ class Replica:
         try:
             async with asyncio.timeout(self._plan.spinup_timeout + self._plan.placement_timeout) as budget:
                 if not last.warm:
-                    self._adopt(await self._bundles.respawn(self.layout, node_suspect=not last.reachable))
+                    self.handle.adopt(
+                        await self._bundles.respawn(self.layout, node_suspect=not last.reachable)
+                    )
                     self._publish(**self._bundles.place_of(self.layout))
                 budget.reschedule(self._loop.time() + self._plan.spinup_timeout)
                 death = await self._boot(None if last.warm else began)
@@ -393,7 +352,7 @@ class Replica:
         except DisconnectedError:
             raise
         except ClusterError as error:
-            return self._death_from(error)
+            return self.handle.death_from(error, self.record)
 
     def mark_stopped(self) -> None:
         if self.status.state != "stopped":  # A dry run keeps what it has to say.
@@ -401,13 +360,5 @@ class Replica:
 
     async def stop(self) -> None:
         """Close the backend and end its processes, in a bounded time. The caller kills the actor."""
-        if self._actor is not None and self._report is not None:
-            await self._call_briefly("stop")
-
-    async def wait_gone(self, seconds: float) -> None:
-        """Wait, for a bounded time, until the killed actor has stopped answering."""
-        with contextlib.suppress(ClusterError, TimeoutError):
-            async with asyncio.timeout(seconds):
-                while self._actor is not None:
-                    await self._cluster.call(self._actor, "hello")
-                    await asyncio.sleep(0.01)
+        if self.handle.actor is not None and self._report is not None:
+            await self.handle.call_briefly("stop")

@@ -233,4 +233,6 @@ class ShardSupervisor:
         finally:
             await self._cluster.close()
         # Ray kills in the background. When this returns, the actors are to be gone.
-        await asyncio.gather(*(replica.wait_gone(_GONE_SECONDS) for replica in self._replicas.values()))
+        await asyncio.gather(
+            *(replica.handle.wait_gone(_GONE_SECONDS) for replica in self._replicas.values())
+        )
