@@ -160,3 +160,20 @@ def test_our_own_expired_get_is_a_plain_timeout():
     from shardgym.cluster.ray.errors import translate
 
     assert type(translate(GetTimeoutError("late"))) is TimeoutError
+
+
+def test_notices_are_replaced_and_taken_down_by_prefix(check):
+    async def scenario(cluster):
+        for key, text in [("test/a/1", "old"), ("test/a/1", "né w"), ("test/a/2", ""), ("test/b/1", "b")]:
+            await cluster.post(key, text)
+        found = await cluster.notices("test/a/")
+        assert {key: (each.text, each.writer_lives) for key, each in found.items()} == {
+            "test/a/1": ("né w", True),
+            "test/a/2": ("", True),
+        }
+        await cluster.take_down(["test/a/"])
+        assert list(await cluster.notices("test/")) == ["test/b/1"]
+        await cluster.take_down(["test/"])
+        assert await cluster.notices("test/") == {}
+
+    check(scenario)

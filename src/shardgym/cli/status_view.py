@@ -23,12 +23,16 @@ _ALWAYS, _TROUBLE, _MORE_TROUBLE, _USUAL, _MORE = range(5)
 
 
 class _Line(NamedTuple):
-    """`label` stands to the left of `text`, which may take several lines. `under` is the name above it."""
+    """`label` stands to the left of `text`, which may take several lines. `under` is the name above it.
+
+    The `items` follow the text: in columns, or as far as its one line goes.
+    """
 
     rank: int
     text: Text
     label: Text | None = None
     under: Text | None = None
+    items: Sequence[Text] = ()
 
 
 def render(
@@ -65,7 +69,10 @@ def _lines(entries: Iterable[_Line], console: Console, wraps: bool) -> Iterator[
         lines = [entry.text.copy()]
         indent = 0 if entry.label is None else _LABEL_CELLS
         if wraps and entry.text:
-            lines = list(entry.text.wrap(console, max(console.width - indent, 1), overflow="fold"))
+            room = max(console.width - indent, 1)
+            lines = [*entry.text.wrap(console, room, overflow="fold"), *_columns(entry.items, console, room)]
+        elif entry.items:
+            lines[0].append_text(Text.assemble(": ", Text("; ").join(entry.items[: console.width])))
         if entry.label is not None:
             label = Text.assemble("  ", entry.label)
             label.truncate(max(indent - 1, 0), overflow="ellipsis", pad=True)
@@ -82,6 +89,15 @@ def _lines(entries: Iterable[_Line], console: Console, wraps: bool) -> Iterator[
             yield line
 
 
+def _columns(items: Sequence[Text], console: Console, width: int) -> Iterator[Text]:
+    cells = 2 + max((item.cell_len for item in items), default=0)
+    across = max((width + 2) // cells, 1)
+    for first in range(0, len(items), across):
+        row = (Text.assemble(item, " " * (cells - item.cell_len)) for item in items[first : first + across])
+        (line := Text().join(row)).rstrip()
+        yield from line.wrap(console, width, overflow="fold")
+
+
 def _job(job: JobView, width: int) -> Iterator[_Line]:
     about = f"  {job.program}, up {_span(job.up_seconds)}, pid {job.pid} on {job.host}"
     yield _Line(_ALWAYS, Text.assemble(_plain(f"Job {job.id}", "bold"), " ", _plain(about)))
@@ -93,9 +109,7 @@ def _job(job: JobView, width: int) -> Iterator[_Line]:
     yield from (_Line(_ALWAYS, row) for row in _table(job.parts, width))
     yield _Line(_ALWAYS, _bottleneck(job))
     if job.unroutable is not None:
-        yield _failure_line("unroutable", job.unroutable, _TROUBLE, "")._replace(
-            under=Text("no shard", "bold")
-        )
+        yield _failure_line("unroutable", job.unroutable, _TROUBLE)._replace(under=Text("no shard", "bold"))
     for part in job.parts:
         name = _plain(_name(part), "bold")
         yield from (line._replace(under=name) for line in _details(part, job))
@@ -144,20 +158,21 @@ def _bottleneck(job: JobView) -> Text:
 def _details(part: PartView, job: JobView) -> Iterator[_Line]:
     groups: dict[tuple[str, str], list[ReplicaView]] = {}
     for replica in sorted(part.replicas, key=lambda replica: (replica.state != "ready", replica.state)):
-        groups.setdefault((replica.state, replica.detail), []).append(replica)
+        groups.setdefault((replica.state, replica.detail.partition("\n")[0]), []).append(replica)
     states: set[str] = set()
     for (state, detail), replicas in groups.items():
         style = _STYLES.get(state, "yellow")
         rank = _USUAL if style == "green" and not detail else _MORE_TROUBLE if state in states else _TROUBLE
         states.add(state)
-        yield _Line(rank, _plain(_where(replicas, detail)), Text(state, style))
+        words, hosts = _where(replicas, detail)
+        yield _Line(rank, _plain(words), Text(state, style), items=list(map(_plain, hosts)))
     if part.restarts:
         restarted = [replica for replica in part.replicas if replica.restarts]
         yield _Line(
             _MORE_TROUBLE, Text(f"{part.restarts}, of {_ranges(restarted)}"), Text("restarts", "yellow")
         )
     for place, (kind, failures) in enumerate(part.failures.items()):
-        yield _failure_line(kind, failures, _MORE_TROUBLE if place else _TROUBLE, part.name)
+        yield _failure_line(kind, failures, _MORE_TROUBLE if place else _TROUBLE)
     if part.episodes_open or part.episodes_waiting:
         yield _Line(
             _USUAL, Text(f"{part.episodes_open} open, {part.episodes_waiting} waiting"), Text("episodes")
@@ -168,8 +183,8 @@ def _details(part: PartView, job: JobView) -> Iterator[_Line]:
         yield _Line(_MORE, _plain(", ".join(urls)), _plain(model))
 
 
-def _failure_line(kind: str, failures: FailuresView, rank: int, name: str) -> _Line:
-    where = "" if failures.replica is None else f" on {name}/{failures.replica}"
+def _failure_line(kind: str, failures: FailuresView, rank: int) -> _Line:
+    where = "" if failures.replica is None else f" on #{failures.replica}"
     # The message comes first, as a short line loses its end.
     about = f"({_span(max(round(failures.age_seconds), 1))} ago{where}{f', row {failures.id}' if failures.id else ''})"
     text = Text.assemble(
@@ -178,14 +193,17 @@ def _failure_line(kind: str, failures: FailuresView, rank: int, name: str) -> _L
     return _Line(rank, text, _plain(kind, "red"))
 
 
-def _where(replicas: Sequence[ReplicaView], detail: str) -> str:
+def _where(replicas: Sequence[ReplicaView], detail: str) -> tuple[str, list[str]]:
+    """Some words, and the replicas of each host if there are several."""
     hosts: dict[str | None, list[ReplicaView]] = {}
     for replica in replicas:
         hosts.setdefault(replica.host, []).append(replica)
-    places = "; ".join(_ranges(theirs) + (f" on {host}" if host else "") for host, theirs in hosts.items())
-    if len(hosts) <= 2:
-        return f"{places}: {detail}" if detail else places
-    return f"{len(replicas)} on {len(hosts)} hosts{f' ({detail})' if detail else ''}: {places}"
+    if len(hosts) == 1:
+        words, places = _ranges(replicas) + (f" on {replicas[0].host}" if replicas[0].host else ""), []
+    else:
+        places = [f"{host or 'no host'} {_ranges(theirs)}" for host, theirs in hosts.items()]
+        words = f"{len(replicas)} on {len(hosts)} hosts"
+    return f"{words}: {detail}" if detail else words, places
 
 
 def _ranges(replicas: Sequence[ReplicaView]) -> str:

@@ -162,6 +162,25 @@ assert len(farewells) == 3 and after == [False]
     holds(script, env={"RAY_ADDRESS": ray_cluster.address})
 
 
+def test_the_heads_store_is_read_without_joining_and_tells_who_lives(ray_cluster):
+    import ray
+
+    @ray.remote(num_cpus=0)
+    class Writer:
+        def write(self):
+            private.HeadStore().put("test/key", "value")
+            return ray.get_runtime_context().get_worker_id()
+
+    writer, outside = Writer.remote(), private.HeadStore(ray_cluster.address)
+    ours, theirs = ray.get_runtime_context().get_worker_id(), ray.get(writer.write.remote(), timeout=60)
+    assert outside.items("test/") == {"test/key": "value"}
+    assert outside.living([ours, theirs, "0" * len(ours)]) == {ours, theirs}
+    ray.kill(writer)
+    eventually(lambda: private.HeadStore().living([ours, theirs]) == {ours})
+    outside.remove("test/")
+    assert outside.items("test/") == {}
+
+
 def test_the_count_of_gpus():
     script = """
 from ray._private.accelerators import get_accelerator_manager_for_resource as manager

@@ -1,0 +1,19 @@
+"""Reading a fake cluster as `shardgym status` reads Ray."""
+
+from shardgym.status.overview import overview
+from shardgym.status.posting import TICK_SECONDS
+
+
+def posted(cluster):
+    return cluster.loop_thread.run(cluster.notices(""))
+
+
+def jobs_of(cluster):
+    """Once every holder has reported."""
+    cluster.advance(TICK_SECONDS + 0.6)
+    return overview(posted(cluster), "fake", cluster.now)
+
+
+def parts_of(cluster):
+    (job,) = jobs_of(cluster)
+    return {part.name: part for part in job.parts}

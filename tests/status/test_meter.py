@@ -1,0 +1,56 @@
+import random
+
+import pytest
+
+from shardgym import Failure, Outcome
+from shardgym.status.fingerprints import fingerprints, mask
+from shardgym.status.meter import Meter
+
+
+class Watched:
+    reads = 0
+
+    def __init__(self, reward):
+        self._reward = reward
+
+    @property
+    def reward(self):
+        Watched.reads += 1
+        return self._reward
+
+
+@pytest.mark.parametrize("batch", [1, 8, 100_000])
+def test_a_flood_is_counted_exactly_and_its_rewards_by_a_fair_sample(batch):
+    """The first of each group of 8 scores, and the first rows all do."""
+    outcomes = [Outcome(n, Watched(float(n % 8 == 0 or n < 2000))) for n in range(100_000)]
+    meter, Watched.reads, seeded = Meter(), 0, random.getstate()
+    for first in range(0, len(outcomes), batch):
+        meter.count(outcomes[first : first + batch], ())
+    tally = meter.take(0, 2)
+    assert tally.rows == 100_000 and tally.is_sampled and Watched.reads < 2000
+    assert tally.reward_sum / tally.rewards == pytest.approx(0.1425, abs=0.05)
+    assert random.getstate() == seeded
+    meter.count(outcomes[:3], ())
+    again = meter.take(2, 4)
+    assert (again.rows, again.rewards, again.is_sampled) == (3, 3, False)
+
+
+def test_only_a_finite_reward_of_a_row_that_succeeded_counts():
+    class Hostile:
+        @property
+        def reward(self):
+            raise RuntimeError
+
+    failure = Failure("masked", "the judge failed", result={"reward": 9.0})
+    values = [{"reward": 1}, 0.0, float("nan"), "7", {"score": 3}, None, Hostile()]
+    meter = Meter()
+    meter.count([*(Outcome(0, value) for value in values), Outcome(0, failure=failure)], [failure])
+    tally = meter.take(0, 1)
+    assert (tally.rows, tally.rewards, tally.reward_sum, tally.failures["masked"]["count"]) == (8, 2, 1, 1)
+
+
+def test_a_secret_is_masked_by_one_who_does_not_have_it():
+    prints = fingerprints(["sk-abcdef", "sk-abcdef-longer", "-----BEGIN\nbodybodybody\n"], "job")
+    text = "sk-abcdeX key=sk-abcdef,xsk-abcdef-longer\nbodybodybody"
+    assert mask(text, prints, "job") == "sk-abcdeX key=***,x***\n***"
+    assert "abcdef" not in str(prints)
