@@ -8,6 +8,8 @@ POLICY = "policy"
 #: A request names its row's number in this header. `JUDGING` follows if its answer goes into the reward.
 ROW_HEADER = "x-shardgym-row"
 JUDGING = ";judging"
+#: Between Gym's servers, this one has the id of the row's outcome.
+ID_HEADER = f"{ROW_HEADER}-id"
 #: The gateway puts the real key wherever a header has this.
 KEY_STAND_IN = "held-by-the-gateway"
 _REFUSAL = re.compile(r"\[HTTP (\d{3}) from model (.+?)\] (.*)", re.DOTALL)

@@ -4,6 +4,7 @@ A host runs in a Ray actor, or for a local pool in its owner. It runs no user co
 """
 
 import asyncio
+import itertools
 import os
 import pickle
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from shardgym.pools import journal, memory
 from shardgym.pools.journal import Request, Results
 from shardgym.pools.processes import Parent, Recipe, WarmParent, Worker
 from shardgym.process.child import describe_exit
+from shardgym.runtime.timeouts import explained, stood_at
 
 HEARTBEAT_SECONDS = 1.0
 _TICK_SECONDS = 0.1
@@ -198,6 +200,15 @@ class Host:
                 self._starting = asyncio.create_task(self._start())
             self._reports.put_nowait(report)
 
+    def _log_failures(self, keys: list[int], results: Results) -> None:
+        """The keys are those of the last results."""
+        if self._parent.log_dir and keys and not all(results.oks[-len(keys) :]):
+            for key, ok, seconds, payload in zip(
+                keys, *(each[-len(keys) :] for each in results), strict=True
+            ):
+                if not ok:
+                    self._parent.log_failure(key, pickle.loads(payload), seconds)
+
     async def _see_through(self, worker: Worker, request: Request) -> Report:
         log = worker.journal
         log.write(request)
@@ -206,12 +217,19 @@ class Host:
         results = Results.empty()
         unfinished = len(request.payloads)
         announced = False
+        keys = iter(request.keys)
+
+        def read() -> int:
+            count = log.read(results)
+            self._log_failures(list(itertools.islice(keys, count)), results)
+            return count
+
         pause = min(_TICK_SECONDS, request.limit_seconds, request.budget_seconds)
         while True:
             await worker.wait(pause)
             # The clock is read before the journal; the worker does it the other way round.
             now, rang, exit_code = self._clock(), worker.rang, worker.exit_code
-            unfinished -= log.read(results)
+            unfinished -= read()
             if rang == journal.DONE:
                 log.clear()
                 return Report(results, alive=exit_code is None)
@@ -233,10 +251,13 @@ class Host:
                 seconds = now - (sent_at if log.began is None else log.latest)
                 if failure.kind == "timeout":  # The difference may round to just under the limit.
                     seconds = max(seconds, request.limit_seconds)
+                    stack = await worker.last_stack()
+                    failure = explained(failure, stood_at(stack), stack=stack)
                 await worker.kill()
                 # The item may have ended just before the kill.
-                if not log.read(results) and at_fault and unfinished:
+                if not read() and at_fault and unfinished:
                     results.add_failure(failure, seconds)
+                    self._log_failures([next(keys)], results)
                 return Report(results, alive=False)
             wake_at = kill_at
             if log.began is not None and unfinished and not announced:

@@ -9,6 +9,7 @@ import mmap
 import os
 import pickle
 import struct
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from shardgym.outcome import Failure
@@ -51,12 +52,13 @@ class Request(NamedTuple):
     """Pickled items, or with `method` pickled arguments for that method.
 
     Only the first item may start later than `budget_seconds` after the worker began. That lets the host
-    take the others back from a worker that is stuck, without asking it.
+    take the others back from a worker that is stuck, without asking it. `keys` are the items' ids, as numbers.
     """
 
     payloads: list[bytes]
     limit_seconds: float
     budget_seconds: float
+    keys: Sequence[int]
     method: str | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:

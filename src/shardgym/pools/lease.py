@@ -8,7 +8,7 @@ from typing import Any, Self
 from shardgym.cluster.reply import Reply
 from shardgym.config.fields import shown
 from shardgym.errors import ClosedError, PoolTimeoutError, ShardConfigError, ShardGymError, WorkerStartError
-from shardgym.outcome import Failure, Outcome
+from shardgym.outcome import Failure, Outcome, new_key
 from shardgym.pools.engine import PoolEngine
 from shardgym.pools.journal import Request
 from shardgym.pools.lease_state import LeaseCall, LeaseState
@@ -66,7 +66,7 @@ class Lease:
         if (state := self._state) is None:
             raise ClosedError("This lease is not held. Use it inside `with pool.lease() as worker:`.")
         index, loop_thread = next(self._indices), self._engine.loop_thread
-        call = LeaseCall(Request([], limit, limit, method), index, self._new_reply())
+        call = LeaseCall(Request([], limit, limit, [new_key()], method), index, self._new_reply())
         try:
             call.request.payloads.append(dumps(value, "item" if method is None else "call's input"))
         except BaseException as error:

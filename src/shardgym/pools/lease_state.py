@@ -17,6 +17,7 @@ class LeaseCall(Call):
 
     def __init__(self, request: Request, index: int, reply: Reply[Row]) -> None:
         super().__init__(request.limit_seconds)
+        self.key = request.keys[0] - index
         self.request = request
         self.reply = reply
         Item(self, index, b"", 1).read_at = 0.0  # It has its worker, and so counts no time in the queue.

@@ -11,14 +11,21 @@ from typing import Protocol
 
 import psutil
 
+from shardgym.outcome import Failure
 from shardgym.pools import journal
 from shardgym.pools.journal import Journal
+from shardgym.process import stacks
 from shardgym.process.child import Child, describe_exit
 from shardgym.process.forking import ForkServer
 from shardgym.process.log_folders import default_folder, new_job_id
+from shardgym.process.stacks import Stack
+from shardgym.process.tree import send_signal
+from shardgym.runtime.failure_log import FailureLog
 from shardgym.shipping import Imports, import_path
 
 CLOSE_GRACE_SECONDS = 5.0
+_STACK_SECONDS = 0.1
+_STACK_POLL_SECONDS = 0.002
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,7 @@ class Worker(Protocol):
     def order(self, order: bytes) -> None: ...
     async def wait(self, seconds: float) -> None: ...
     def crash_trace(self) -> str | None: ...
+    async def last_stack(self) -> Stack: ...
     async def kill(self) -> None: ...
     async def retire(self) -> None: ...
     def discard(self) -> None: ...
@@ -61,6 +69,7 @@ class Parent(Protocol):
 
     def clock(self) -> float: ...
     def warning(self) -> str: ...
+    def log_failure(self, key: int, failure: Failure, seconds: float) -> None: ...
     def start_worker(self) -> Worker: ...
     async def obituary(self) -> str | None: ...
     async def close(self) -> None: ...
@@ -82,6 +91,7 @@ class WarmParent:
         # Ray does the same in its actors: a thread for each core in each worker would swamp the machine.
         self._env = {"OMP_NUM_THREADS": "1", **os.environ}
         self._server: ForkServer | None = None
+        self._failures: FailureLog | None = None
 
     @classmethod
     def of_actor(cls, recipe: Recipe, number: int) -> "WarmParent":
@@ -98,6 +108,12 @@ class WarmParent:
             self._server.process.poll()
         return self._warnings.pop(0) if self._warnings else ""
 
+    def log_failure(self, key: int, failure: Failure, seconds: float) -> None:
+        if self.log_dir:
+            with contextlib.suppress(OSError):
+                self._failures = self._failures or FailureLog(self.log_dir, self._warnings.append)
+                self._failures.write(key, failure, seconds)
+
     def start_worker(self) -> "WorkerProcess":
         return WorkerProcess(self)
 
@@ -113,7 +129,8 @@ class WarmParent:
                 "shardgym.pools.worker:preload", arguments, env=self._env, log=log, echo=True
             )
             self._server.process.on_trouble = self._warnings.append
-        return self._server.fork("shardgym.pools.worker:serve", [self.recipe.memory_cap], pass_fds=fds)
+        settings = [self.recipe.memory_cap, bool(self.log_dir)]
+        return self._server.fork("shardgym.pools.worker:serve", settings, pass_fds=fds)
 
     async def obituary(self) -> str | None:
         """How the parent ended, if it has. Its forks read as killed a moment before that is known."""
@@ -128,6 +145,8 @@ class WarmParent:
         if server is not None:
             server.close()
             await server.process.stopped()
+        if self._failures is not None:
+            await self._failures.close()
 
 
 class WorkerProcess:
@@ -206,6 +225,19 @@ class WorkerProcess:
     def crash_trace(self) -> str | None:
         """Where Python was at a fatal signal."""
         return journal.read_from(self._crash_log).decode(errors="replace").strip() or None
+
+    async def last_stack(self) -> Stack:
+        """Where its item is, if that can be found within a moment. It runs no further, and has to be killed."""
+        if not self.pid or self.exit_code is not None:
+            return ()
+        send_signal(self.pid, stacks.DUMP_ALL_SIGNAL)
+        dump, until = b"", self._loop.time() + _STACK_SECONDS
+        while self._loop.time() < until:
+            await asyncio.sleep(_STACK_POLL_SECONDS)
+            before, dump = dump, journal.read_from(self._crash_log)
+            if dump == before and stacks.in_dump(dump, of_any_thread=False):
+                break
+        return stacks.in_dump(dump)
 
     async def kill(self) -> None:
         await self._child.stopped()

@@ -169,7 +169,8 @@ class Slot:
         """See a batch through, so that each item is answered or queued again. Says if the worker lives."""
         queue = self._queue
         budget = share.pace.budget_seconds(len(held))
-        request = Request([item.payload for item in held], held[0].call.timeout or 0.0, budget)
+        keys = [item.call.key + item.index for item in held]
+        request = Request([item.payload for item in held], held[0].call.timeout or 0.0, budget, keys)
         sent = running = answered = False
         try:
             # A suspect is not blamed for a worker that was gone before it came.

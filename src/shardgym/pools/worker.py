@@ -11,14 +11,16 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
-from types import CoroutineType
+from types import CoroutineType, FrameType
 from typing import Any
 
-from shardgym.outcome import Failure
+from shardgym.outcome import Failure, id_of
 from shardgym.pools import journal, memory
 from shardgym.pools.reseeding import Step, plan_reseeding, reseed
 from shardgym.pools.seed_origins import SeedOrigins
 from shardgym.pools.target import UNLOADABLE_ITEM, UNPICKLABLE_RESULT, Target, pickled_failure
+from shardgym.process import stacks
+from shardgym.process.line_tags import tag_output, tag_records
 from shardgym.shipping import Imports, dumps
 
 # An item that is quicker than this has touched a few megabytes at most.
@@ -77,7 +79,7 @@ def preload(first: list[str], imports: Imports, code: bytes) -> None:
         _Preloaded.failure = Failure.from_exception(error)
 
 
-def serve(file: int, bell: int, crash_log: int, memory_cap: int | None) -> None:
+def serve(file: int, bell: int, crash_log: int, memory_cap: int | None, has_log: bool) -> None:
     """Build the worker, and run batches on this, the main thread, until told to close."""
     faulthandler.enable(crash_log)
     journal.record(file, time.monotonic(), True, b"")
@@ -87,6 +89,8 @@ def serve(file: int, bell: int, crash_log: int, memory_cap: int | None) -> None:
         worker = None if failure else _Worker(file, memory_cap)
     except BaseException as error:
         worker, failure = None, Failure.from_exception(error)
+    if worker is not None:
+        worker.answer_for_items(crash_log, has_log)
     journal.record(file, time.monotonic(), worker is not None, dumps(failure or os.getpid()))
     over = memory_cap is not None and memory.has_peaked_over(memory_cap)
     os.write(bell, journal.OVER_MEMORY if over else journal.DONE)
@@ -102,15 +106,39 @@ class _Worker:
         self._memory_cap = memory_cap
         self._pid = os.getpid()
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._key = 0  # Of the item that runs.
+        self._coroutine: Any = None
         self._target = Target(_Preloaded.target, _Preloaded.init_args, _Preloaded.init_kwargs)
 
-    def run(self, payloads: list[bytes], limit: float, budget: float, method: str | None) -> bytes:
+    def answer_for_items(self, crash_log: int, has_log: bool) -> None:
+        """Mark what an item prints with its id, and tell where it is when its time is up."""
+
+        def stand_still(_: int, frame: FrameType | None) -> None:
+            # The signal may have cut short a call in C, so what the item would go on to return is no result.
+            try:
+                stack = stacks.of_frame(frame) or stacks.of_awaitable(self._coroutine)
+                os.write(crash_log, stacks.as_dump(stack))
+            finally:
+                os._exit(1)
+
+        def current_id() -> str:
+            return id_of(key) if (key := self._key) else ""
+
+        signal.signal(stacks.DUMP_ALL_SIGNAL, stand_still)
+        stacks.allow_dumps(crash_log)
+        tag_records(current_id)
+        if has_log:  # If not, the output is its owner's own.
+            tag_output(current_id)
+
+    def run(
+        self, payloads: list[bytes], limit: float, budget: float, keys: Sequence[int], method: str | None
+    ) -> bytes:
         """Run as much of a `journal.Request` as its budget allows, and return what to ring."""
         function = self._target.function(method)
         started = journal.record(self._file, time.monotonic(), True, b"")
         stop_at = started + budget
         room = journal.MOST_RESULT_BYTES
-        for payload in payloads:
+        for self._key, payload in zip(keys, payloads, strict=True):
             ok, data = self._run_one(function, payload)
             signal.alarm(0)  # One that the item left set would ring in the next.
             if os.getpid() != self._pid:  # The item forked, and its child has returned as well.
@@ -125,6 +153,7 @@ class _Worker:
             if time.monotonic() >= min(stop_at, started + limit) or room < 0:
                 break
             started = ended
+        self._key = 0
         with contextlib.suppress(Exception):
             sys.stdout.flush()
         return journal.DONE
@@ -146,6 +175,7 @@ class _Worker:
         # One loop for the worker's life, as a client session is tied to the loop that first used it.
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
+        self._coroutine = coroutine
         return self._loop.run_until_complete(coroutine)
 
     def close(self) -> None:

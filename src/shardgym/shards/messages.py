@@ -14,6 +14,7 @@ from shardgym.cluster.protocol import ActorSilentError, ActorUnreachableError, C
 from shardgym.config.plan import Readiness
 from shardgym.errors import SetupKind
 from shardgym.outcome import Failure
+from shardgym.process.stacks import Stack
 from shardgym.shipping import Imports
 
 # What may only be slow, such as `check()` or a row's clean-up, gets this many times `health_timeout`.
@@ -24,6 +25,8 @@ CLOSE_SECONDS = 5.0
 STUCK_SECONDS = 1.5
 # However crowded the worker is, a row or call gets at most this many times its timeout.
 MOST_STRETCH = 10
+# How long a backend may take to find out what a row that has timed out is waiting for.
+INQUIRY_SECONDS = 0.2
 WAITING_FOR_SERVICES = "waiting for services"
 CUT_OFF = "cut off"
 DRAINING = "draining"
@@ -37,7 +40,7 @@ class Rows(NamedTuple):
     """A batch, with a list for each field: an object for each row would cost more than a quick row does.
 
     `ids` are the rows' on this connection. `groups` has a `GroupKey` for each row, and None for a lone one.
-    `priorities` is empty if all are 0.
+    `priorities` is empty if all are 0. `keys` are the ids of their outcomes, as numbers.
     """
 
     ids: Sequence[int] = ()
@@ -46,6 +49,7 @@ class Rows(NamedTuple):
     timeouts: Sequence[float] = ()
     payloads: Sequence[bytes] = ()
     priorities: Sequence[float] = ()
+    keys: Sequence[int] = ()
 
 
 class Results(NamedTuple):
@@ -235,6 +239,13 @@ class CancelRows(NamedTuple):
     numbers: list[int]
 
 
+class Locate(NamedTuple):
+    """Cancels a row that has timed out, and first asks for `Located`. To `inquire` is to ask other processes too."""
+
+    number: int
+    inquire: bool
+
+
 @dataclass(frozen=True)
 class Check:
     """Asks for `Checked`, or else `Failed`."""
@@ -258,7 +269,7 @@ class Reviewed(NamedTuple):
 
 
 # Both number the rows of all clients from 1, in the order of sending. They start in that order too, or say `Overtook`.
-ToWorker = Listen | OpenPort | Reviewed | Start | Revive | Rows | CancelRows | Check
+ToWorker = Listen | OpenPort | Reviewed | Start | Revive | Rows | CancelRows | Locate | Check
 
 
 # From the worker to the actor.
@@ -305,6 +316,15 @@ class Overtook(NamedTuple):
     """This row is about to begin ahead of rows with lower numbers, so the shared state will not show it."""
 
     number: int
+
+
+class Located(NamedTuple):
+    """What a row is waiting for, as a sentence. Unless it `is_final`, a closer account may follow."""
+
+    number: int
+    words: str
+    stack: Stack = ()
+    is_final: bool = True
 
 
 @dataclass(frozen=True)
@@ -354,6 +374,7 @@ FromWorker = (
     | Refusing
     | Ready
     | Overtook
+    | Located
     | Checked
     | Failed
 )

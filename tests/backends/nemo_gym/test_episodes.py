@@ -183,7 +183,8 @@ def test_the_state_of_an_episode_that_is_left_early_is_freed(gym):
         assert open_tables() == 2
     eventually(lambda: open_tables() == 1)
     with gym.episode({**own("table"), "sleep": 60}, timeout=1) as episode:
-        assert episode.reset().failure.kind == "timeout"
+        failure = episode.reset().failure
+        assert failure.kind == "timeout" and "for the environment, at /reset of table" in failure.message
     eventually(lambda: open_tables() == 1)
 
 

@@ -1,6 +1,7 @@
 """Real NeMo Gym, when its policy and its judges refuse, abort, fail and move."""
 
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -18,6 +19,7 @@ from tests.gym_support import (
     server_pid,
 )
 from tests.support import eventually, live_groups, restarted
+from tests.waiting import log_of
 
 pytestmark = pytest.mark.nemo
 
@@ -135,6 +137,45 @@ def test_a_context_that_fills_up_later_is_an_ordinary_result_and_another_refusal
         truncated.value["reward"] == 0 and truncated.value["response"]["output"][0]["type"] == "function_call"
     )
     assert refused.failure.http_status == 400
+
+
+def test_a_timeout_names_the_policy_the_judge_or_the_server_that_it_waited_for(
+    gym, policy, judge, quiz, judged
+):
+    (status,) = gym.status()
+
+    def waited_for(outcomes):
+        (outcome,) = outcomes
+        assert outcome.failure.kind == "timeout"
+        eventually(lambda: outcome.failure.message in log_of(status.log_dir, outcome.id))
+        return re.search(r"It had waited \d\.\d s for (.*)\. Raise", outcome.failure.message)[1]
+
+    eventually(lambda: next(gym.run_rollouts(judged)).ok and judge.requests)
+    assert next(gym.run_rollouts(quiz[:1])).ok
+    judge.seconds = 1000
+    request = f"at its model request 2, POST {judge.url}/chat/completions"
+    assert waited_for(gym.run_rollouts(judged, timeout=1)) == f"the judge judge, {request}"
+    os.kill(verifier := server_pid(status, "mcqa"), signal.SIGSTOP)
+    try:
+        assert "the environment, at /verify of mcqa" in waited_for(gym.verify(quiz[:1], ["A"], timeout=0.5))
+        within = "the environment, at /seed_session of mcqa, within /run of mcqa_simple_agent"
+        assert waited_for(gym.run_rollouts(quiz[:1], timeout=0.5)) == within
+    finally:
+        os.kill(verifier, signal.SIGCONT)
+    policy.seconds = 1000
+    request = f"at its model request 1, POST {policy.url}/chat/completions"
+    assert waited_for(gym.run_rollouts(quiz[:1], timeout=1)) == f"the policy, {request}"
+
+
+def test_each_server_that_fails_a_row_logs_its_id(gym, policy, quiz):
+    (status,) = gym.status()
+    (passed,), (failed,) = gym.run_rollouts(quiz[:1]), gym.run_rollouts([{**quiz[0], "options": 7}])
+    assert passed.ok and failed.failure.kind == "error"
+    eventually(lambda: "/verify was answered with 422" in log_of(status.log_dir, failed.id, "mcqa.log"))
+    eventually(
+        lambda: "/run was answered with 500" in log_of(status.log_dir, failed.id, "mcqa_simple_agent.log")
+    )
+    assert not any(log_of(status.log_dir, passed.id, name) for name in os.listdir(status.log_dir))
 
 
 def test_an_aborted_request_is_sent_again_and_a_short_outage_costs_no_row(policy, quiz, begin):

@@ -2,11 +2,18 @@
 
 import asyncio
 import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 from shardgym.backends.base import RowFailedError
-from shardgym.backends.models import ROW_HEADER
+from shardgym.backends.models import ID_HEADER, ROW_HEADER
 from shardgym.backends.nemo_gym import protocol
+from shardgym.backends.nemo_gym.door import KEY_PREFIX
+from shardgym.backends.nemo_gym.patches import WAITS_PATH
+from shardgym.backends.row_tags import TAG, RowTag
 from shardgym.outcome import Failure
 from shardgym.row_values import jsonable
 
@@ -17,12 +24,47 @@ except ImportError:  # It comes with NeMo Gym, which may be in another venv.
 
 # A broken request may be the first sign of a dead server. This long, we wait to be able to name it.
 _DEATH_NOTICE_SECONDS = 2.0
+_KEY_IN_PATH = re.compile(rf"{KEY_PREFIX}[\w-]+")
+
+
+@dataclass(eq=False)
+class _Request:
+    """One that a row waits for, as its timeout tells of it."""
+
+    client: "Client"
+    server: str
+    url: str
+    row_id: str
+    began: float
+
+    def describe(self) -> str:
+        seconds = asyncio.get_running_loop().time() - self.began
+        return f"It had waited {seconds:.1f} s for the environment, at {self._step(self.url, self.server)}."
+
+    async def inquire(self) -> str:
+        """An agent knows which of its own requests it waits for."""
+        root = urlsplit(self.url)._replace(path=WAITS_PATH).geturl()
+        async with self.client.session.post(root, headers={ID_HEADER: self.row_id}) as response:
+            waits = await response.json() if response.ok else None
+        if not waits:
+            return self.describe()
+        url, seconds = waits[0]
+        inner, outer = self._step(url, "a server"), self._step(self.url, self.server)
+        return f"It had waited {seconds:.1f} s for the environment, at {inner}, within {outer}."
+
+    def _step(self, url: str, otherwise: str) -> str:
+        parts = urlsplit(url)
+        names = (name for name, root in self.client.urls.items() if urlsplit(root).port == parts.port)
+        return f"{_KEY_IN_PATH.sub('', parts.path)} of {next(names, otherwise)}"
 
 
 class Client:
-    def __init__(self) -> None:
+    """`urls` are the servers', by name."""
+
+    def __init__(self, urls: Mapping[str, str] = {}) -> None:
         import aiohttp
 
+        self.urls = urls
         self._errors = aiohttp.ClientError
         # A shared cookie jar would give all episodes one session on the resources server.
         self.session = aiohttp.ClientSession(
@@ -39,9 +81,12 @@ class Client:
         Cancelling this closes the connection, and each Gym server passes that on, up to the policy.
         """
         data = json.dumps(body, default=jsonable).encode()
-        headers = {"Content-Type": "application/json", ROW_HEADER: str(number)}
+        tag = TAG.get() or RowTag()
+        headers = {"Content-Type": "application/json", ROW_HEADER: str(number), ID_HEADER: tag.id}
         if cookies:
             headers["Cookie"] = "; ".join(cookies.values())
+        request = _Request(self, server, url, tag.id, asyncio.get_running_loop().time())
+        tag.waits += (request,)
         try:
             async with self.session.post(url, data=data, headers=headers, allow_redirects=False) as response:
                 if cookies is not None:
@@ -52,6 +97,8 @@ class Client:
             await asyncio.sleep(_DEATH_NOTICE_SECONDS)
             message = f"The connection to server {server} broke: {error}"
             raise RowFailedError(Failure("crashed", message, type(error).__name__)) from None
+        finally:
+            tag.waits = tuple(each for each in tag.waits if each is not request)
         if response.status >= 300:
             if response.status >= 500:
                 await asyncio.sleep(_DEATH_NOTICE_SECONDS / 10)

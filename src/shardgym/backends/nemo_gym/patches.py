@@ -24,8 +24,9 @@ RESOURCES_VARIABLE = "SHARDGYM_RESOURCES_SERVER"
 OFFER_PATH = "/shardgym/offer"
 SESSION_PATH = "/shardgym/session"
 RELEASE_PATH = "/shardgym/release"
-#: Each server has this route.
+#: Each server has these routes.
 NULLS_PATH = "/shardgym/nulls"
+WAITS_PATH = "/shardgym/waits"
 #: It holds a server's port, its keys, and the secrets to keep out of its log, as JSON.
 DOOR_VARIABLE = "SHARDGYM_DOOR"
 #: The `host` of a server that has none of its own, after `lenient_parser`.
@@ -135,6 +136,7 @@ def settle_in(folder: Path) -> None:
 def patch_server() -> None:
     """Call this before a server builds its app."""
     carry_rows()
+    trace_rows()
     add_nulls_route()
     add_session_routes()
     guard_port()
@@ -159,9 +161,9 @@ def guard_port() -> None:
     uvicorn.Config.load = load_behind_door  # type: ignore[assignment,method-assign]
 
 
-def _sibling(name: str) -> Any:
+def _sibling(name: str, folder: Path = Path(__file__).parent) -> Any:
     """By its path, as a server that is launched as Gym does cannot import our package."""
-    spec: Any = importlib.util.spec_from_file_location(name, Path(__file__).with_name(f"{name}.py"))
+    spec: Any = importlib.util.spec_from_file_location(name, folder / f"{name}.py")
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     return module
 
@@ -196,6 +198,17 @@ def carry_rows() -> None:
 
     fastapi.FastAPI.__call__ = serve_row  # type: ignore[assignment,method-assign]
     aiohttp.ClientSession.request = send_row  # type: ignore[method-assign]
+
+
+def trace_rows() -> None:
+    """Have a server mark its log with the id of the row that it works for, and say what that row waits for."""
+    if CARRY_VARIABLE in os.environ:
+        header, _, beginnings = json.loads(os.environ[CARRY_VARIABLE])
+        tracer = _sibling("tracing").Tracer(f"{header}-id", tuple(beginnings), WAITS_PATH)
+        tracer.install()
+        tags = _sibling("line_tags", Path(__file__).parents[2] / "process")
+        tags.tag_output(tracer.current_id)
+        tags.tag_records(tracer.current_id)
 
 
 def add_nulls_route() -> None:

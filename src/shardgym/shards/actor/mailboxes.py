@@ -2,12 +2,12 @@
 
 import asyncio
 import math
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Container
+from dataclasses import dataclass, field, replace
 
 from shardgym.outcome import Failure
 from shardgym.runtime.calls import MOST_BATCH_BYTES, MOST_TRANSFER_SECONDS
-from shardgym.shards.messages import Results, Rows
+from shardgym.shards.messages import Death, Results, Rows
 from shardgym.shipping import total_bytes
 
 # A client counts as a user of the replica for this long after its last row there.
@@ -60,6 +60,12 @@ class Mailbox:
             goes = wanted and (size <= MOST_BATCH_BYTES or not taken.waits)
             (taken if goes else self).put(row_id, failure, payload, seconds, wait)
         return taken.results, taken.waits
+
+    def share_of(self, death: Death, begun: Container[int], executing: int) -> Death:
+        """The death as this client is told of it: with the ids of its rows that had begun, by their numbers."""
+        started = frozenset(row_id for row_id, number in self.numbers.items() if number in begun)
+        culprit = next((row_id for row_id, number in self.numbers.items() if number == executing), None)
+        return replace(death, started=started, culprit=culprit)
 
     async def await_news(self, seconds: float) -> None:
         self.news.clear()
@@ -133,6 +139,12 @@ class Mailboxes(dict[str, Mailbox]):
         """Whether a client may still be receiving its last batch."""
         now = asyncio.get_running_loop().time()
         return any(now < box.receiving_until for box in self.values())
+
+    def of_the_absent(self, seconds: float) -> list[int]:
+        """The numbers of the rows whose clients have been silent for this long."""
+        now = asyncio.get_running_loop().time()
+        absent = (box for box in self.values() if now - max(box.seen_at, box.receiving_until) > seconds)
+        return [number for box in absent for number in box.numbers.values()]
 
     def loads(self) -> dict[str, int]:
         return {client: len(box.numbers) for client, box in self.items() if box.numbers}

@@ -3,17 +3,19 @@
 import asyncio
 import functools
 import math
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Callable, Collection
 
-from shardgym.outcome import NOT_SUPPORTED, Failure
+from shardgym.outcome import Failure, id_of
 from shardgym.runtime.tasks import Tasks
-from shardgym.shards.actor.failure_streaks import FailureStreaks, fingerprints
-from shardgym.shards.actor.mailboxes import Mailbox, Mailboxes
+from shardgym.runtime.timeouts import explained
+from shardgym.shards.actor.arrivals import Arrival
+from shardgym.shards.actor.failure_streaks import fingerprints
+from shardgym.shards.actor.late_rows import LateRows
+from shardgym.shards.actor.mailboxes import Mailboxes
 from shardgym.shards.actor.row_clocks import RowClocks
 from shardgym.shards.actor.service_watch import ServiceWatch
 from shardgym.shards.actor.stragglers import Stragglers
+from shardgym.shards.actor.verdicts import Verdicts
 from shardgym.shards.actor.worker_handle import Worker
 from shardgym.shards.gateway.gateway import CLOSING_SECONDS, Gateway
 from shardgym.shards.messages import (
@@ -22,6 +24,7 @@ from shardgym.shards.messages import (
     CancelRows,
     Death,
     Hold,
+    Locate,
     News,
     Results,
     Rows,
@@ -33,23 +36,6 @@ from shardgym.shipping import out_of_band
 _TICK_SECONDS = 0.05
 # Where rows run in turn, results wait this long at most for half of their client's rows to be done.
 _GATHER_SECONDS = 0.15
-_OWN_FAILURES = ("error", "timeout", "masked")
-
-
-class _Arrival(NamedTuple):
-    """One batch of a client's rows, without their payloads. They are numbered from `first` on.
-
-    `waits` has the seconds from `came_at` to each one's start, once that is known.
-    """
-
-    mailbox: Mailbox
-    first: int
-    ids: Sequence[int]
-    timeouts: Sequence[float]
-    routes: Sequence[str]
-    fingerprints: Sequence[int]
-    came_at: float
-    waits: list[float]
 
 
 class RowDeadlines:
@@ -75,11 +61,13 @@ class RowDeadlines:
         self._worker = worker
         self._gateway = gateway
         self._tasks = tasks
-        self._clean = clean
-        self._on_unfit = on_unfit
+        self._verdicts = Verdicts(
+            worker, gateway, health_timeout, clean, lambda why: tasks.call_later(0, on_unfit, why)
+        )
+        self.late = LateRows(worker, tasks, self._verdicts, self._name)
         self._health_timeout = health_timeout
         self._loop = asyncio.get_running_loop()
-        self._rows: dict[int, _Arrival] = {}  # By number.
+        self._rows: dict[int, Arrival] = {}  # By number.
         self._unvouched: dict[int, bytes | None] = {}  # Rows that have ended, with their results.
         self._clocks = RowClocks(tasks, self._expire)
         self._reprieved: set[int] = set()
@@ -87,11 +75,10 @@ class RowDeadlines:
         self._looked_at = 0.0
         self._stragglers = Stragglers(worker, health_timeout, on_unfit)
         self._dropped_at = -math.inf
-        self._streaks = FailureStreaks(health_timeout)
         self._hold: Hold | None = None
         self._ticker: asyncio.TimerHandle | None = None
         self._death: Death | None = None
-        self._shared_at_death = (0, 0)
+        self._at_death: tuple[Collection[int], int] = (), 0  # The rows that had begun, and the one that ran.
 
     def set_hold(self, hold: Hold | None, clocks_run: bool) -> None:
         """While there is a hold, new rows go back to their clients."""
@@ -116,13 +103,21 @@ class RowDeadlines:
             self.mailboxes.note_rows(client, rows)
             numbers.update(zip(rows.ids, new, strict=True))
             marks, now, waits = fingerprints(rows), self._loop.time(), [0.0] * len(new)
-            arrival = _Arrival(mailbox, new[0], rows.ids, rows.timeouts, rows.routes, marks, now, waits)
+            arrival = Arrival(
+                mailbox, new[0], rows.ids, rows.keys, rows.timeouts, rows.routes, marks, now, waits
+            )
             self._rows.update(dict.fromkeys(new, arrival))
             # A bare view has no pickle.
             self._worker.send(rows._replace(payloads=out_of_band(rows.payloads)))
             self._keep_ticking()
         if cancelled:
-            self._abort([numbers[row_id] for row_id in cancelled if row_id in numbers])
+            self._cancel([numbers[row_id] for row_id in cancelled if row_id in numbers])
+
+    def _cancel(self, numbers: list[int]) -> None:
+        for number in numbers:
+            self._rows[number].release(number) if number in self._rows else self.late.discard(number)
+        held = [number for number in numbers if number in self._rows]
+        self._abort(held, CancelRows(held))
 
     def note_overtaking(self, number: int) -> None:
         """The row begins now, ahead of others."""
@@ -143,7 +138,8 @@ class RowDeadlines:
             # It may have ended between its deadline and our next look.
             timeout, seconds = arrival.timeouts[place := number - arrival.first], results.seconds[at]
             if seconds > timeout and (left is None or left < 2 * _TICK_SECONDS):
-                results.failures[at], results.payloads[at] = self._timeout(timeout), None
+                late = explained(self._timeout(timeout), f"It ended after {seconds:.3g} s.")
+                results.failures[at], results.payloads[at] = late, None
             arrival.waits[place] = now - seconds - arrival.came_at
         in_doubt = self._gateway.may_yet_fail_rows()
         if self.services is None and not in_doubt:
@@ -158,7 +154,7 @@ class RowDeadlines:
     def _deliver(self, results: Results) -> None:
         if self.ending:  # The errors that dropping the rows causes are not their outcomes.
             return
-        rows, traces, streaks = self._rows, self._gateway.traces, self._streaks.open
+        rows, traces, streaks = self._rows, self._gateway.traces, self._verdicts.streaks.open
         if self._overtakers:
             for number in self._overtakers.intersection(results.ids) & rows.keys():
                 rows[number].mailbox.urgent = True
@@ -168,7 +164,8 @@ class RowDeadlines:
                 continue
             mailbox, at = arrival.mailbox, number - arrival.first
             if failure is not None or traces or streaks or at < len(arrival.fingerprints):
-                failure = self._review(number, failure, seconds)
+                failure = self._verdicts.review(number, arrival, failure, seconds)
+                failure = failure and self._verdicts.recorded(arrival.keys[at], failure, seconds)
             mailbox.put(row_id := arrival.ids[at], failure, payload, seconds, arrival.waits[at])
             # Only now: a row that is neither held nor answered would read as one that never began.
             del rows[number], mailbox.numbers[row_id]
@@ -180,24 +177,6 @@ class RowDeadlines:
         if self._unvouched:
             for number in results.ids:
                 self._unvouched.pop(number, None)
-
-    def _review(self, number: int, failure: Failure | None, seconds: float) -> Failure | None:
-        """The row's true failure, given what its models did."""
-        arrival = self._rows[number]
-        route, marks = arrival.routes[at := number - arrival.first], arrival.fingerprints
-        fingerprint = marks[at] if at < len(marks) else None
-        failure, by_models = self._gateway.review(number, route, failure, seconds)
-        if failure is None:
-            self._streaks.note_success(route, fingerprint)
-            return None
-        if not by_models and failure.kind in _OWN_FAILURES and failure.type_name != NOT_SUPPORTED:
-            timeout = failure.kind == "timeout"
-            if count := self._streaks.note_failure(
-                route, fingerprint, arrival.first, timeout, self._loop.time()
-            ):
-                why = f"Its last {count} rows for {route} all failed, and no model is the cause. The last: {failure}"
-                self._tasks.call_later(0, self._on_unfit, why)
-        return self._clean(failure)
 
     def is_running(self, number: int) -> bool:
         return number in self._rows
@@ -213,7 +192,7 @@ class RowDeadlines:
         rows = (
             (n, each) for n, each in self._rows.items() if n <= up_to and (n <= started or n in overtakers)
         )
-        return [n for n, arrival in rows if routes is None or arrival.routes[n - arrival.first] in routes]
+        return [n for n, arrival in rows if routes is None or arrival.route(n) in routes]
 
     def are_being_dropped(self) -> bool:
         """Whether a request may be ending only because its row has."""
@@ -222,22 +201,14 @@ class RowDeadlines:
     def fail(self, numbers: list[int], failure: Failure) -> None:
         """Give rows this outcome, with any result that they have, and end their work."""
         if numbers := [number for number in numbers if number in self._rows and not self.ending]:
-            failure = self._clean(failure)
             for number in numbers:
-                mailbox, row_id, timeout = self._row(number)
-                timer = self._clocks.timers.get(number)
-                seconds = max(timeout - timer.when() + self._loop.time(), 0.0) if timer else 0.0
-                mailbox.put(row_id, failure, self._unvouched.get(number), seconds, self._wait(number))
-            self._abort(numbers)
-
-    def _row(self, number: int) -> tuple[Mailbox, int, float]:
-        """A row's mailbox, its id there, and its timeout."""
-        arrival = self._rows[number]
-        return arrival.mailbox, arrival.ids[number - arrival.first], arrival.timeouts[number - arrival.first]
-
-    def _wait(self, number: int) -> float:
-        arrival = self._rows[number]
-        return arrival.waits[number - arrival.first]
+                arrival, timer = self._rows[number], self._clocks.timers.get(number)
+                seconds = (
+                    max(arrival.timeout(number) - timer.when() + self._loop.time(), 0.0) if timer else 0.0
+                )
+                clean = self._verdicts.recorded(arrival.key(number), failure, seconds)
+                arrival.answer(number, clean, self._unvouched.get(number), seconds)
+            self._abort(numbers, CancelRows(numbers))
 
     async def collect(
         self, client: str, wait_seconds: float, known_hold: Hold | None, unwanted: Collection[int]
@@ -258,14 +229,7 @@ class RowDeadlines:
             self.mailboxes.pop(client, None)
         death = None if mailbox.results.ids else self._death  # The client asks no more after a death.
         if death is not None:
-            executing, last = self._shared_at_death
-            started = frozenset(
-                row_id for row_id, n in mailbox.numbers.items() if n <= last or n in self._overtakers
-            )
-            culprit = next(
-                (row_id for row_id, number in mailbox.numbers.items() if number == executing), None
-            )
-            death = replace(death, started=started, culprit=culprit)
+            death = mailbox.share_of(death, *self._at_death)
         rival = self.mailboxes.tell_rival(client)
         return News(results, returned, self._hold, death, self._gateway.traffic(), waits, rival)
 
@@ -279,8 +243,10 @@ class RowDeadlines:
 
     def close(self, death: Death) -> None:
         """Call this once the worker begins no more rows, or the shared state may still change."""
-        self._death = death
-        self._shared_at_death = self._worker.shared[EXECUTING], self._worker.shared[STARTED]
+        begun, executing = self.begun(None, self.last_number), self._worker.shared[EXECUTING]
+        self._death, self._at_death = death, (frozenset(begun), executing)
+        self.late.answer_all()
+        self._verdicts.record_death(death, {n: self._rows[n].key(n) for n in begun}, executing)
         self._clocks.let_run(False)
         self._rows.clear()
         self._gateway.traces.clear()
@@ -294,7 +260,7 @@ class RowDeadlines:
         return Failure("timeout", f"{message} Meanwhile: {hint}." if hint else message, "TimeoutError")
 
     def _expire(self, number: int) -> None:
-        mailbox, row_id, seconds = self._row(number)
+        seconds = (arrival := self._rows[number]).timeout(number)
         hog, timers = self._worker.shared[EXECUTING], self._clocks.timers
         hog_is_due = hog in timers and timers[hog].when() <= self._loop.time() + _TICK_SECONDS
         if number not in self._reprieved and hog != number and (hog in self._stragglers or hog_is_due):
@@ -302,15 +268,25 @@ class RowDeadlines:
             self._reprieved.add(number)
             self._clocks.set(number, STUCK_SECONDS + 0.5)
             return
-        failure = self._review(number, self._timeout(seconds), seconds)
-        mailbox.put(row_id, failure, None, seconds, self._wait(number))
-        self._abort([number])
+        timeout = self._timeout(seconds)
+        models, is_cause = self._gateway.waits_of(number, arrival.route(number), self.serial)
+        failure = self._verdicts.review(number, arrival, timeout, seconds) or timeout
+        if failure.kind == "timeout":
+            self._abort([number], Locate(number, inquire=not is_cause))
+            self.late.add(number, arrival, failure, models)
+        else:
+            arrival.answer(
+                number, self._verdicts.recorded(arrival.key(number), failure, seconds), None, seconds
+            )
+            self._abort([number], CancelRows([number]))
 
-    def _abort(self, numbers: list[int]) -> None:
+    def _name(self, number: int) -> str:
+        return f"row {id_of(self._rows[number].key(number))}" if number in self._rows else "other work"
+
+    def _abort(self, numbers: list[int], order: CancelRows | Locate) -> None:
+        """End the rows' work. The caller answers for them."""
         for number in numbers:
-            mailbox, row_id, timeout = self._row(number)
-            del self._rows[number], mailbox.numbers[row_id]
-            mailbox.news.set()
+            timeout = self._rows.pop(number).timeout(number)
             self._gateway.traces.pop(number, None)
             self._reprieved.discard(number)
             left = self._clocks.drop(number)
@@ -318,7 +294,7 @@ class RowDeadlines:
                 del self._unvouched[number]
             else:
                 self._stragglers.add(number, timeout if left is None else left)
-        self._worker.send(CancelRows(numbers))
+        self._worker.send(order)
         self._keep_ticking()
 
     def _keep_ticking(self) -> None:
@@ -357,6 +333,4 @@ class RowDeadlines:
         """A client that has died cannot cancel its rows, and others wait for their slots."""
         limit = PATIENCE * self._health_timeout
         failure = Failure("crashed", f"The caller was silent for {limit:g} s, so others got its slots.")
-        for mailbox in self.mailboxes.values():
-            if self._loop.time() - max(mailbox.seen_at, mailbox.receiving_until) > limit:
-                self.fail(list(mailbox.numbers.values()), failure)
+        self.fail(self.mailboxes.of_the_absent(limit), failure)

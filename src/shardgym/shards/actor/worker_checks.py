@@ -3,6 +3,7 @@
 import asyncio
 
 from shardgym.cluster.silence import BEATS
+from shardgym.runtime.timeouts import held_at
 from shardgym.shards.actor.worker_handle import Worker
 from shardgym.shards.messages import PATIENCE, Check, Death
 from shardgym.shards.worker.shared_state import CALLS_DUE, EXECUTING, HELD_UNTIL, TICKS
@@ -22,7 +23,7 @@ class WorkerChecks:
             now = asyncio.get_running_loop().time() * 1000
             if 0 < shared[HELD_UNTIL] < now or 0 < shared[CALLS_DUE] < now:
                 reason = "The worker process was killed: a call to its environments ran past its timeout."
-                return Death(reason, deliberate=True)
+                return Death(await self._with_place(reason), deliberate=True)
             gil_is_held, ticks = shared[CALLS_DUE] and shared[TICKS] == ticks, shared[TICKS]
             if self.answered:
                 self.answered, idle_beats = False, 0
@@ -31,4 +32,9 @@ class WorkerChecks:
                 # Busy is not dead, and has its own deadline.
                 idle_beats += 1
         seconds = self._limit * PATIENCE
-        return Death(f"The worker process has not answered check() for {seconds:g} s, and runs no row.")
+        reason = f"The worker process has not answered check() for {seconds:g} s, and runs no row."
+        return Death(await self._with_place(reason))
+
+    async def _with_place(self, reason: str) -> str:
+        stack = await self._worker.frozen_stack(bool(self._worker.shared[EXECUTING]))
+        return f"{reason} {held_at(stack)}".rstrip()

@@ -11,13 +11,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
+from shardgym.cluster.loop_thread import post
 from shardgym.cluster.protocol import Site
+from shardgym.outcome import Failure
 from shardgym.process.child import module_command, spawn
 from shardgym.process.log_folders import default_folder
 from shardgym.process.memory_files import memory_file
+from shardgym.process.stacks import Stack
 from shardgym.process.tree import send_signal
+from shardgym.runtime.failure_log import FailureLog
 from shardgym.runtime.tasks import Tasks
-from shardgym.shards.messages import Assignment, FromWorker, Note, ToWorker
+from shardgym.shards.actor.frozen_stacks import FrozenStacks
+from shardgym.shards.messages import Assignment, FromWorker, Listen, Note, ToWorker
 from shardgym.shards.worker.frames import FrameReader, frame_parts
 from shardgym.shards.worker.shared_state import INTERRUPT_SIGNAL, SIZE_BYTES, open_shared_state
 
@@ -39,7 +44,16 @@ class Worker(Protocol):
     def send(self, message: ToWorker) -> None: ...
 
     def interrupt(self) -> None:
-        """Raise in the row that the shared state names, if its code is running."""
+        """Raise in the row that the shared state names, or have it say where it is, if its code is running."""
+
+    async def frozen_stack(self, in_main_thread: bool) -> Stack:
+        """Where users' code holds a worker that does not answer, if that can be found within a moment."""
+
+    def log_failure(self, key: int, failure: Failure, seconds: float | None) -> None:
+        """Never blocks, and works after the worker's end too."""
+
+    async def close_log(self) -> None:
+        """Give the disk a moment for the last failures."""
 
     async def ended(self) -> tuple[str, bool]:
         """Wait for the end, and for its last messages. Returns how it ended, and whether by its own doing."""
@@ -92,15 +106,20 @@ class ProcessWorker:
             )
         paths = filter(None, sys.path)
 
+        def complain(text: str) -> None:
+            tasks.call(on_messages, [Note(text)])
+
+        self._failures = FailureLog(self.log_dir, lambda text: post(self._loop, complain, text))
+        self._stacks = FrozenStacks()
         self._channel, theirs = socket.socketpair()
         theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
         with theirs, memory_file() as file:
             file.truncate(SIZE_BYTES)
             self.shared = open_shared_state(file.fileno())
-            fds = [theirs.fileno(), file.fileno()]
+            fds = [theirs.fileno(), file.fileno(), self._stacks.fd, self._failures.fd]
             command = module_command(sys.executable, "shardgym.shards.worker.main", *fds, *paths)
             self._child = spawn(command, env=env, cwd=cwd, log=Path(self.log_dir, "worker.log"), pass_fds=fds)
-        self._child.on_trouble = lambda text: tasks.call(on_messages, [Note(text)])
+        self._child.on_trouble = complain
         self._channel.setblocking(False)
         self._loop.add_reader(self._channel, tasks.call, self._read)
 
@@ -122,6 +141,8 @@ class ProcessWorker:
         return count > 0
 
     def send(self, message: ToWorker) -> None:
+        if type(message) is Listen:  # From now on the worker logs the failures of episodes.
+            self._failures.start()
         self._unsent.extend(map(memoryview, frame_parts(message)))
         self._write()
 
@@ -145,6 +166,17 @@ class ProcessWorker:
         if self._child.poll() is None and self.pid:
             send_signal(self.pid, INTERRUPT_SIGNAL)
 
+    async def frozen_stack(self, in_main_thread: bool) -> Stack:
+        if self._child.poll() is not None or not self.pid:
+            return ()
+        return await self._stacks.look(self.pid, in_main_thread)
+
+    def log_failure(self, key: int, failure: Failure, seconds: float | None) -> None:
+        self._failures.write(key, failure, seconds)
+
+    async def close_log(self) -> None:
+        await self._failures.close()
+
     async def ended(self) -> tuple[str, bool]:
         code = await self._child.exited()
         while self._read():
@@ -154,3 +186,4 @@ class ProcessWorker:
 
     async def stop(self, grace_seconds: float) -> None:
         await self._child.stopped(grace_seconds)
+        self._stacks.close()

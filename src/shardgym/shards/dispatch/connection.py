@@ -189,6 +189,7 @@ class Connection:
             timeouts=[row.call.timeout or self._settings.rollout_timeout for row in rows],
             payloads=[row.payload for row in rows],
             priorities=priorities if any(priorities) else (),
+            keys=[row.call.key + row.index for row in rows],
         )
 
     async def _send(self) -> None:

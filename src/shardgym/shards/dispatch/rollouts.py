@@ -68,6 +68,7 @@ class _ShardStream(Stream):
         self._sender.dispatcher.cancel(self)
 
     def count(self, rows: list[Row], outcomes: list[Outcome]) -> None:
+        self._sender.explain(self, rows, outcomes)
         self._sender.count(self, rows, outcomes)
 
 

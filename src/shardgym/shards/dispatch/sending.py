@@ -8,12 +8,15 @@ from shardgym.backends.base import Verification
 from shardgym.backends.routing import NoRouteError, Router
 from shardgym.outcome import Failure, Outcome
 from shardgym.runtime.ledger import Call, Row, fail
+from shardgym.runtime.timeouts import explained
 from shardgym.shards.dispatch.arguments import Terms
 from shardgym.shards.dispatch.dispatcher import Dispatcher
 from shardgym.shards.dispatch.records import Group, ShardRow
 from shardgym.shipping import dumps, failure_of
 
 UNLOADABLE = "The result cannot cross between processes"
+_QUEUED = "It was still waiting for a replica to have room."
+_SENT = "It was on its replica. With a timeout too, a row that runs long says what it waits for."
 
 
 class Sender:
@@ -66,6 +69,13 @@ class Sender:
                 out for row, out in zip(rows, outcomes, strict=True) if row.failure is not call.refusal
             ]
         self.dispatcher.count(outcomes)
+
+    def explain(self, call: Call, rows: list[Row], outcomes: list[Outcome]) -> None:
+        """Say where the call's deadline found each row."""
+        if call.refusal is not None and call.refusal.kind == "timeout":
+            for row, outcome in zip(rows, outcomes, strict=True):
+                if row.failure is call.refusal and outcome.failure is not None:
+                    outcome.failure = explained(outcome.failure, _QUEUED if row.replica is None else _SENT)
 
     def watch_deadline(self, refuse: Callable[[Failure], None]) -> None:
         if (due := self._due) is None:

@@ -96,6 +96,7 @@ class Submission(Call):
 
     def _take(self, rows: list[Row]) -> None:
         outcomes: list[Outcome] = [outcome_of(row, UNLOADABLE) for row in rows]
+        self._sender.explain(self, rows, outcomes)
         self._sender.count(self, rows, outcomes)
         group = self._group
         group.outcomes.extend(outcomes)

@@ -7,7 +7,7 @@ from shardgym.backends.wire import Endpoint, keep_from_forks, packet, tune
 from shardgym.cluster.protocol import Cluster, ClusterError
 from shardgym.shards.control.replica_table import ReplicaRecord
 from shardgym.shards.episodes.records import Held
-from shardgym.shards.episodes.wire import OPEN, Answer, Batch, Channel, Request
+from shardgym.shards.episodes.wire import CLOSE, OPEN, Answer, Batch, Channel, Request
 
 _DIAL_SECONDS = 5.0
 
@@ -89,7 +89,7 @@ class Connection:
     def send(self, held: Held, verb: str, payload: object) -> None:
         self._opens += verb == OPEN
         self.waiting[held] = None
-        self.requests.append((held.id, verb, payload))
+        self.requests.append((held.id, verb, payload, held.asks[0].key if held.asks and verb != CLOSE else 0))
 
     def flush(self) -> None:
         requests, self.requests = self.requests, []

@@ -14,8 +14,9 @@ from shardgym.backends.wire import Inbox, packet
 from shardgym.outcome import Failure
 
 OPEN, RESET, STEP, CALL, VERIFY, CLOSE = "open", "reset", "step", "call", "verify", "close"
-# The episode's id, the verb, and the pickle of its arguments. For `OPEN`: the row's pickle, the route, the timeout.
-Request = tuple[int, str, Any]
+# The episode's id, the verb, the pickle of its arguments, and the key of its outcome, or 0 if it has none.
+# For `OPEN` the arguments are the row's pickle, the route and the timeout.
+Request = tuple[int, str, Any, int]
 
 # What an answer says of its episode: it goes on; it is over; or there was no room to open it.
 LIVES, ENDED, FULL = range(3)

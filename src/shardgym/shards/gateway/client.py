@@ -13,7 +13,7 @@ from urllib.parse import quote
 import aiohttp
 from multidict import CIMultiDict
 
-from shardgym.backends.models import KEY_STAND_IN, ROW_HEADER
+from shardgym.backends.models import ID_HEADER, KEY_STAND_IN, ROW_HEADER
 from shardgym.redaction import MASK, find_secrets
 from shardgym.shards.gateway.setbacks import CONNECT_SECONDS, Setback
 from shardgym.shards.gateway.upstream import Upstream, Url
@@ -21,7 +21,7 @@ from shardgym.shards.gateway.upstream import Upstream, Url
 # Each hop frames and encodes the body for itself.
 _HOP_HEADERS = frozenset(
     "accept-encoding connection content-encoding content-length date expect host keep-alive server te "
-    f"trailer transfer-encoding upgrade {ROW_HEADER}".split()
+    f"trailer transfer-encoding upgrade {ROW_HEADER} {ID_HEADER}".split()
 )
 # Under the 5 s after which uvicorn, and so vLLM, closes an idle connection.
 _IDLE_SECONDS = 4.0

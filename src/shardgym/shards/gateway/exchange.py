@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import dataclass, field
 
+from shardgym.backends.models import POLICY
 from shardgym.shards.gateway.client import Answer, Call, Client, PausedError
 from shardgym.shards.gateway.setbacks import CONNECT_SECONDS, SERVED_SECONDS, Patience, Setback, setback_of
 from shardgym.shards.gateway.upstream import Url
@@ -10,11 +11,17 @@ from shardgym.shards.gateway.upstream import Url
 
 @dataclass(eq=False)
 class Exchange:
-    """`url` is where its conversation has been, and then where it went itself."""
+    """`url` is where its conversation has been, and then where it went itself.
+
+    `place` counts its row's requests, if it names a row. It is `judging` if its answer goes into the reward.
+    """
 
     client: Client
     call: Call
     url: Url | None
+    began: float
+    judging: bool
+    place: int = 0
     patience: Patience | None = None
     _tried: set[Url] = field(default_factory=set)
     _moved: bool = False
@@ -25,6 +32,26 @@ class Exchange:
     def held_up_by(self) -> Setback | None:
         """The last setback, unless an attempt since has lasted long enough to be a generation."""
         return self._setback if asyncio.get_running_loop().time() < self._held_up_until else None
+
+    @property
+    def model(self) -> str:
+        """The words for whom it asks."""
+        model = self.client.upstream.model
+        if self.judging or not (model.is_gyms or model.name == POLICY):  # The policy may serve as one.
+            return f"the judge {model.name}"
+        return "the policy" if model.is_policy else f"the model {model.name}"
+
+    @property
+    def request(self) -> str:
+        """Its method and URL, without the query, which may hold a key."""
+        path = self.call.path if self.url is None else self.url.resolve(self.call.path)
+        return f"{self.call.method} {path.partition('?')[0]}"
+
+    def describe(self) -> str:
+        """A sentence for the timeout of its row."""
+        seconds = asyncio.get_running_loop().time() - self.began
+        which = f"its model request {self.place}, " * bool(self.place)
+        return f"It had waited {seconds:.1f} s for {self.model}, at {which}{self.request}."
 
     async def run(self) -> Answer | Setback:
         """An answer of any status, or the setback at which patience ran out."""

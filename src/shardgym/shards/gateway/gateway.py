@@ -15,6 +15,7 @@ from shardgym.backends.models import Model
 from shardgym.outcome import Failure
 from shardgym.process.ports import allow_many_sockets
 from shardgym.runtime.tasks import Tasks
+from shardgym.runtime.timeouts import explained
 from shardgym.shards.gateway.loopback import LoopbackHints
 from shardgym.shards.gateway.setbacks import CONNECT_SECONDS
 from shardgym.shards.gateway.traces import RunningRows, Trace
@@ -23,6 +24,7 @@ from shardgym.shards.messages import PolicyState, Review, Traffic
 from shardgym.shards.worker.shared_state import FIRST_CALL
 
 if TYPE_CHECKING:
+    from shardgym.shards.gateway.exchange import Exchange
     from shardgym.shards.gateway.server import Server
 
 # The time that the gateway gets to see that a client has closed a connection.
@@ -52,7 +54,7 @@ class Gateway:
         self.upstreams: dict[str, Upstream] = {}
         self.traces: dict[int, Trace] = {}
         # Requests under way that name no running row: the model, the last row begun by then, the time, the outage.
-        self.unnamed: dict[object, tuple[Upstream, int, float, Callable[[], Failure | None]]] = {}
+        self.unnamed: dict[Exchange, tuple[Upstream, int, float, Callable[[], Failure | None]]] = {}
         self._call_traces: OrderedDict[int, Trace] = OrderedDict()
         self._unaccounted: dict[Upstream, tuple[float, Failure]] = {}  # The last such failure, and its time.
         self._doubts: dict[Url, str] = {}
@@ -202,12 +204,42 @@ class Gateway:
     def review_call(self, call: Review, seconds: float) -> Failure | None:
         """As `review`, for a call of an episode."""
         trace = self._call_traces.pop(call.number, None)
-        for upstream, (at, failure) in self._unaccounted.items():
+        for upstream, (at, outage) in self._unaccounted.items():
             if at >= call.began and _is_for(upstream, call.route):
-                return failure
-        if trace is not None:
-            return trace.given_up or trace.review(call.failure, seconds)[0]
-        return self.review(0, call.route, call.failure, seconds)[0]
+                return outage
+        if trace is None:
+            failure = self.review(0, call.route, call.failure, seconds)[0]
+        else:
+            failure = trace.given_up or trace.review(call.failure, seconds)[0]
+        if failure is None or failure.kind != "timeout":
+            return failure
+        if trace is None:
+            return explained(failure, self._unnamed_waits(call.route, lambda _, began: began >= call.began))
+        # The worker has dropped the call already, which may have closed its request.
+        at, words = trace.abandoned or (0.0, "")
+        is_closed = not trace.waits and at > call.began + seconds - CLOSING_SECONDS
+        return explained(failure, words if is_closed else trace.describe())
+
+    def waits_of(self, number: int, route: str, runs_alone: bool) -> tuple[str, bool]:
+        """For a row that times out: a sentence on its requests, if any, and whether it is surely waiting for one."""
+        if (trace := self.traces.get(number)) is not None:
+            return trace.describe(), bool(trace.waits)
+        if runs_alone:
+            own = next((each for each, (_, last, *_) in self.unnamed.items() if last == number), None)
+            return ("", False) if own is None else (own.describe(), True)
+        return self._unnamed_waits(route, lambda last_begun, _: number <= last_begun), False
+
+    def _unnamed_waits(self, route: str, came_after: Callable[[int, float], bool]) -> str:
+        """A Python env's requests name no row. Of each model's, this tells the oldest that may be the row's."""
+        oldest: dict[Upstream, Exchange] = {}
+        for exchange, (upstream, last_begun, began, _) in self.unnamed.items():
+            if upstream not in oldest and came_after(last_begun, began) and _is_for(upstream, route):
+                oldest[upstream] = exchange
+        now = asyncio.get_running_loop().time()
+        return " ".join(
+            f"A request that may be its own had waited {now - each.began:.1f} s for {each.model}, at {each.request}."
+            for each in oldest.values()
+        )
 
     def review(
         self, number: int, route: str, failure: Failure | None, seconds: float

@@ -70,15 +70,15 @@ class Server:
         keys = keys_of(call.body) if trace is None and len(upstream.urls) > 1 else ()
         name = upstream.model.name
         home = self._conversations.home(keys) if trace is None else trace.homes.get(name)
-        exchange = Exchange(self._client(upstream), call, home)
-        outage = functools.partial(_outage_of, exchange)
         clock = asyncio.get_running_loop().time
-        began = clock()
+        exchange = Exchange(self._client(upstream), call, home, began := clock(), judging)
+        outage = functools.partial(_outage_of, exchange)
         upstream.requests += 1
         if trace is None:
             gateway.unnamed[exchange] = (upstream, last_begun, began, outage)
         else:
             trace.waits[exchange] = outage
+            exchange.place = trace.requests = trace.requests + 1
         try:
             try:
                 answer = await exchange.run()
@@ -116,7 +116,7 @@ class Server:
         gateway, upstream = self._gateway, exchange.client.upstream
         cause = _pause_of(upstream) or _outage_of(exchange)
         if trace is not None:
-            trace.was_impatient = True
+            trace.abandoned = asyncio.get_running_loop().time(), exchange.describe()
             if cause is not None:
                 trace.note(upstream.model.name, exchange.call.body, judging, cause)
         elif not gateway.rows.are_being_dropped():

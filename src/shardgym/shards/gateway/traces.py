@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from shardgym.outcome import Failure
 from shardgym.shards.gateway.upstream import Url
+
+if TYPE_CHECKING:
+    from shardgym.shards.gateway.exchange import Exchange
 
 MOST_TEXT_CHARACTERS = 4000
 
@@ -33,9 +36,10 @@ class Trace:
     """
 
     homes: dict[str, Url] = field(default_factory=dict)
-    was_impatient: bool = False  # Its client gave up on a request.
+    requests: int = 0
+    abandoned: tuple[float, str] | None = None  # When its client last gave up on a request, and which.
     refusals: dict[tuple[str, int | None], tuple[Failure, bool]] = field(default_factory=dict)
-    waits: dict[object, Callable[[], Failure | None]] = field(default_factory=dict)
+    waits: dict["Exchange", Callable[[], Failure | None]] = field(default_factory=dict)
     model_seconds: float = 0.0
     given_up: Failure | None = None  # For an episode's call, which only its worker can end.
 
@@ -46,6 +50,13 @@ class Trace:
         elif self.refusals:
             self.refusals.pop((model, hash(body) if judging else None), None)
 
+    def describe(self) -> str:
+        """For a timeout: the oldest request under way, or else the time that the others have taken."""
+        if self.waits:
+            more = len(self.waits) - 1
+            return next(iter(self.waits)).describe() + f" It had {more} more under way." * bool(more)
+        return f"Its requests to models, {self.requests} in all, had taken {self.model_seconds:.1f} s."
+
     def review(self, failure: Failure | None, seconds: float) -> tuple[Failure | None, bool]:
         """The row's true failure, and whether its models are the cause."""
         if failure is not None and failure.kind == "timeout":
@@ -53,7 +64,7 @@ class Trace:
             if outage is not None or not self.refusals:
                 return outage or failure, bool(self.waits) or self.model_seconds > seconds / 2
         if not self.refusals:
-            return failure, self.was_impatient
+            return failure, self.abandoned is not None
         refusal, judging = next(iter(self.refusals.values()))
         if judging and refusal.kind == "error" and (failure is None or failure.kind == "masked"):
             return replace(

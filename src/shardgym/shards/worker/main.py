@@ -10,9 +10,11 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable
+from types import FrameType
 
 from shardgym.backends.registry import create_backend
-from shardgym.process import child
+from shardgym.process import child, stacks
+from shardgym.process.line_tags import tag_output, tag_records
 from shardgym.process.ports import allow_many_sockets
 from shardgym.shards.messages import Failed, Note, Start
 from shardgym.shards.worker.frames import FrameReader, frame
@@ -22,14 +24,18 @@ from shardgym.shards.worker.shared_state import INTERRUPT_SIGNAL, open_shared_st
 
 
 def main() -> None:
-    """Serve `CHANNEL_FD SHARED_STATE_FD IMPORT_PATH...` until the channel closes or SIGTERM comes."""
+    """Serve `CHANNEL_FD SHARED_STATE_FD DUMP_FD FAILURE_LOG_FD IMPORT_PATH...` until the channel closes or SIGTERM."""
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.set_inheritable(False)
     shared = open_shared_state(int(sys.argv[2]))
     os.close(int(sys.argv[2]))
-    sys.path[:] = dict.fromkeys([*sys.argv[3:], *sys.path])
+    dumps, failure_log = map(int, sys.argv[3:5])
+    for fd in (dumps, failure_log):
+        os.set_inheritable(fd, False)
+    sys.path[:] = dict.fromkeys([*sys.argv[5:], *sys.path])
     del sys.argv[1:]
     faulthandler.enable()
+    stacks.allow_dumps(dumps)
     # Each row in flight may hold a socket.
     allow_many_sockets()
     loop = RowLoop(shared)
@@ -37,7 +43,7 @@ def main() -> None:
     asyncio.set_event_loop(asyncio.new_event_loop())
     code = 1
     try:
-        loop.run_until_complete(_serve(channel, shared))
+        loop.run_until_complete(_serve(channel, shared, failure_log))
         code = 0
     except BaseException:
         traceback.print_exc()
@@ -56,7 +62,7 @@ class _ToDriver(logging.Handler):
         self._send(frame(Note(record.getMessage())))
 
 
-async def _serve(channel: socket.socket, shared: memoryview) -> None:
+async def _serve(channel: socket.socket, shared: memoryview, failure_log: int) -> None:
     loop = asyncio.get_running_loop()
     stopping = asyncio.Event()
     reader = FrameReader()
@@ -68,6 +74,10 @@ async def _serve(channel: socket.socket, shared: memoryview) -> None:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.raise_signal(signal.SIGTERM)
         loop.call_soon_threadsafe(stopping.set)
+
+    def on_interrupt(_: int, frame: FrameType | None) -> None:
+        runner.locator.on_signal(frame)
+        runner.rows.interrupt()
 
     def write(data: bytes) -> None:
         # At once and whole: a finished row must not be lost with a later row's crash.
@@ -94,8 +104,10 @@ async def _serve(channel: socket.socket, shared: memoryview) -> None:
     # Trouble with the log of a backend's server cannot be told in a log.
     child.logger.setLevel(logging.WARNING)
     child.logger.addHandler(_ToDriver(lambda data: loop.call_soon_threadsafe(write, data)))
-    runner = Runner(write, shared, create_backend)
-    signal.signal(INTERRUPT_SIGNAL, lambda *_: runner.rows.interrupt())
+    runner = Runner(write, shared, create_backend, failure_log=failure_log)
+    tag_output(runner.locator.current_id)
+    tag_records(runner.locator.current_id)
+    signal.signal(INTERRUPT_SIGNAL, on_interrupt)
     signal.signal(signal.SIGTERM, on_sigterm)
     channel.setblocking(True)
     loop.add_reader(channel, runner.chores.guarded(receive))

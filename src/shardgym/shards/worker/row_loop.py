@@ -8,6 +8,7 @@ from collections.abc import Callable, Container
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from shardgym.backends.row_tags import TAG, RowTag
 from shardgym.shards.worker.shared_state import EXECUTING
 from shardgym.shards.worker.striking import ThreadWork
 
@@ -50,10 +51,13 @@ class RowLoop(asyncio.SelectorEventLoop):
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
         if ROW.get() and (executor is None or isinstance(executor, ThreadPoolExecutor)):
-            return super().run_in_executor(executor, self._call_in_thread, ROW.get(), func, args)
+            return super().run_in_executor(executor, self._call_in_thread, ROW.get(), TAG.get(), func, args)
         return super().run_in_executor(executor, func, *args)
 
-    def _call_in_thread(self, number: int, function: Callable[..., object], args: tuple[Any, ...]) -> object:
+    def _call_in_thread(
+        self, number: int, tag: RowTag | None, function: Callable[..., object], args: tuple[Any, ...]
+    ) -> object:
+        token = TAG.set(tag)
         self._thread_calls[work := ThreadWork(threading.current_thread())] = number
         try:
             work.began = time.monotonic()
@@ -61,3 +65,4 @@ class RowLoop(asyncio.SelectorEventLoop):
         finally:
             work.began = None
             del self._thread_calls[work]
+            TAG.reset(token)

@@ -1,6 +1,7 @@
 """The worker's side of a replica: it starts, checks, revives and closes the backend, as the actor asks."""
 
 import asyncio
+import functools
 import os
 import pickle
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from shardgym.shards.messages import (
     Failed,
     FromWorker,
     Listen,
+    Locate,
     Models,
     Note,
     OpenPort,
@@ -37,12 +39,13 @@ from shardgym.shards.messages import (
 from shardgym.shards.worker.episodes.service import EpisodeService
 from shardgym.shards.worker.failures import is_own_cancellation, start_failure
 from shardgym.shards.worker.frames import frame
+from shardgym.shards.worker.locating import RowLocator
 from shardgym.shards.worker.running_rows import RunningRows
-from shardgym.shards.worker.shared_state import HELD_UNTIL
+from shardgym.shards.worker.shared_state import HELD_UNTIL, VECTOR_ENVS
 
 
 class Runner:
-    """Only the fake gives a `loop_thread`: it has no other thread for episodes."""
+    """Only the fake gives a `loop_thread`: it has no other thread for episodes. Nor has it a `failure_log`."""
 
     def __init__(
         self,
@@ -50,10 +53,12 @@ class Runner:
         shared: memoryview,
         create: Callable[[BackendContext], Backend],
         loop_thread: LoopThread | None = None,
+        failure_log: int | None = None,
     ) -> None:
         self.ready = False
         self.chores = Tasks(lambda failure: self._fail(failure.message))
         self.rows = RunningRows(write, shared, self.chores)
+        self.locator = RowLocator(self.rows, shared, self.chores, self._send)
         self._write = write
         self._shared = shared
         self._create = create
@@ -63,7 +68,7 @@ class Runner:
         self._halted = False
         self._progress = Progress("", "")
         self._listener: Listener | None = None
-        self._episodes = EpisodeService(shared, self._send, self._fail, loop_thread)
+        self._episodes = EpisodeService(shared, self._send, self._fail, loop_thread, failure_log)
 
     def receive(self, message: ToWorker) -> None:
         match message:
@@ -71,6 +76,8 @@ class Runner:
                 self.rows.add(message)
             case CancelRows(numbers):
                 self.rows.cancel(numbers)
+            case Locate():
+                self.locator.locate(message)
             case Check():
                 self.chores.spawn(self._check())
             case Revive(last_number):
@@ -178,6 +185,7 @@ class Runner:
                 refuse=lambda reason: self._send(Refusing(text_of(reason))),
                 lose=self._lose,
                 listen=self._listener.offer,
+                count_vector_envs=functools.partial(self._shared.__setitem__, VECTOR_ENVS),
             )
             self._backend = self.rows.backend = self._create(context)
             catalog = self._catalog = await self._backend.start()

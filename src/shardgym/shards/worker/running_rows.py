@@ -12,13 +12,10 @@ from typing import Any
 from shardgym.backends.base import Ticket, Verification
 from shardgym.backends.blocking import outside_loop
 from shardgym.backends.masking import as_score, mask_of
+from shardgym.backends.row_tags import TAG, RowTag
 from shardgym.outcome import Failure, reward_mask
 from shardgym.runtime.tasks import Tasks
-from shardgym.shards.messages import (
-    GroupKey,
-    Overtook,
-    Rows,
-)
+from shardgym.shards.messages import GroupKey, Overtook, Rows
 from shardgym.shards.worker.failures import is_own_cancellation, row_failure
 from shardgym.shards.worker.frames import frame, frame_result
 from shardgym.shards.worker.row_loop import ROW, RowLoop
@@ -40,13 +37,18 @@ class RowInterrupted(BaseException):
 
 
 class RunningRows:
-    """Its public attributes are set as the worker starts, before any row comes."""
+    """Its public attributes are set as the worker starts, before any row comes.
+
+    `works` has the tag and the coroutine of each row that is a task. `blocking_key` is that of the last other row.
+    """
 
     def __init__(self, write: Callable[[bytes], None], shared: memoryview, chores: Tasks) -> None:
         self.backend: Any = None
         self.postprocess: Callable[[Any, Any], Any] | None = None
         self.most_rows = 0
         self.actor_number = 0
+        self.works: dict[int, tuple[RowTag, Coroutine[Any, Any, Any]]] = {}
+        self.blocking_key = 0
         self._write = write
         self._shared = shared
         self._chores = chores
@@ -131,12 +133,14 @@ class RunningRows:
                         continue
                     if overtakes := number > lowest_other:
                         self._write(frame(Overtook(number)))
-                    route, payload = rows.routes[at], rows.payloads[at]
+                    route, payload, key = rows.routes[at], rows.payloads[at], rows.keys[at]
                     if not serial:
                         if group is not None:
                             self._places[number] = rows.ids[at] - group[1], group[2]
-                        self._begin_task(number, group, self._run_async(number, overtakes, route, payload))
-                    elif self._run_blocking(number, overtakes, group, route, payload) > until:
+                        self._begin_task(
+                            number, group, self._run_async(number, key, overtakes, route, payload)
+                        )
+                    elif self._run_blocking(number, key, overtakes, group, route, payload) > until:
                         # A timer comes after the socket is read, where a cancellation or an urgent row may wait.
                         self._turn_due = True
                         self._loop.call_later(0, self._chores.call, self._take_turn)
@@ -144,11 +148,11 @@ class RunningRows:
             self._skipped.clear()
 
     def _run_blocking(
-        self, number: int, overtakes: bool, group: GroupKey | None, route: str, payload: bytes
+        self, number: int, key: int, overtakes: bool, group: GroupKey | None, route: str, payload: bytes
     ) -> float:
         """Run one row, and return the time."""
         shared = self._shared
-        began = self._loop.time()
+        began, self.blocking_key = self._loop.time(), key
         if not overtakes:
             shared[STARTED] = number
         ending: tuple[Failure | None, bytes | None]
@@ -169,7 +173,7 @@ class RunningRows:
                     except StopIteration as stop:
                         ending = stop.value
                     else:  # Something has to be awaited after all, so a task takes over.
-                        self._begin_task(number, group, self._settle(number, began, rest))
+                        self._begin_task(number, group, self._settle(number, key, began, rest))
                         return began
             finally:
                 shared[EXECUTING] = 0
@@ -198,12 +202,12 @@ class RunningRows:
         if group is not None:
             self._groups[group] += 1
 
-    async def _run_async(self, number: int, overtakes: bool, route: str, payload: bytes) -> None:
+    async def _run_async(self, number: int, key: int, overtakes: bool, route: str, payload: bytes) -> None:
         if not overtakes:
             self._shared[STARTED] = number
         work = self._run(route, payload)
         del payload
-        await self._settle(number, self._loop.time(), work)
+        await self._settle(number, key, self._loop.time(), work)
 
     async def _run(self, route: str, payload: bytes) -> tuple[Failure | None, bytes | None]:
         row = pickle.loads(payload)
@@ -219,8 +223,10 @@ class RunningRows:
     def _verify(self, asked: Verification, route: str) -> Any:
         return as_score(self.backend.verify(asked.row, asked.completion, route))
 
-    async def _settle(self, number: int, began: float, work: Coroutine[Any, Any, Any]) -> None:
+    async def _settle(self, number: int, key: int, began: float, work: Coroutine[Any, Any, Any]) -> None:
         token = ROW.set(number)
+        TAG.set(tag := RowTag(key))
+        self.works[number] = tag, work
         try:
             ending = await _traced(work, self._shared, number)
         except BaseException as error:
@@ -229,6 +235,9 @@ class RunningRows:
                 self._chores.spawn(self._outwait_threads(number, row_failure(error)))
                 return
             ending = row_failure(error)
+        finally:
+            tag.key = 0
+            del self.works[number]
         self._write(frame_result(number, ending[0], ending[1], self._loop.time() - began))
 
     def _has_threads(self, number: int) -> bool:

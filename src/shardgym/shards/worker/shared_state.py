@@ -23,7 +23,10 @@ DRAINING = 10  # From the actor: whether new episodes are turned away.
 EPISODES = 11  # How many are open.
 MOST_EPISODES = 12
 VECTOR_ENVS = 13  # How many have envs here.
-SIZE_BYTES = 112
+LOCATE = 14  # The row whose stack the interrupt signal asks for.
+CALL_KEYS = 15  # From here on, in no order: the key of each call of an episode that lacks its answer, or 0.
+MOST_CALL_KEYS = 4096
+SIZE_BYTES = 8 * (CALL_KEYS + MOST_CALL_KEYS)
 # The calls of episodes are numbered from here, and take a row's place in `EXECUTING` and `INTERRUPT`.
 FIRST_CALL = 2**62
 

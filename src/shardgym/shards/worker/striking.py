@@ -21,11 +21,12 @@ _INTERRUPTED = ctypes.py_object(CallInterrupted)
 class ThreadWork:
     """The thread sets `began` for as long as it may be struck, and clears it before it calls anything else."""
 
-    __slots__ = ("_clock_id", "_ident", "_native_id", "_struck_at_cpu", "began")
+    __slots__ = ("_clock_id", "_ident", "_native_id", "_struck_at_cpu", "began", "ident")
 
     def __init__(self, thread: threading.Thread) -> None:
         self.began: float | None = None
-        self._ident = ctypes.c_ulong(thread.ident or 0)
+        self.ident = thread.ident or 0
+        self._ident = ctypes.c_ulong(self.ident)
         self._native_id = thread.native_id or 0
         self._clock_id = time.pthread_getcpuclockid(thread.ident or 0)
         self._struck_at_cpu = -1.0

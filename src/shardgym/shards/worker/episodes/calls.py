@@ -7,6 +7,7 @@ from typing import Any
 
 from shardgym.backends.base import Backend, EpisodeEnv, RowFailedError
 from shardgym.backends.masking import as_score, mask_of
+from shardgym.backends.row_tags import TAG, RowTag
 from shardgym.outcome import Failure
 from shardgym.shards.episodes.wire import CALL, CLOSE, OPEN, RESET, STEP, VERIFY
 from shardgym.shards.worker.row_loop import ROW
@@ -67,11 +68,15 @@ class Call:
         "number",
         "payload",
         "seconds",
+        "tag",
         "thread",
         "verb",
     )
 
-    def __init__(self, episode: Hosted, number: int, verb: str, payload: bytes, seconds: float) -> None:
+    def __init__(
+        self, episode: Hosted, number: int, verb: str, payload: bytes, seconds: float, key: int
+    ) -> None:
+        self.tag = RowTag(key)
         self.episode = episode
         self.number = number
         self.verb = verb
@@ -86,6 +91,7 @@ class Call:
     def show(self) -> None:
         """Make it the call that the current context works for."""
         ROW.set(self.number)
+        TAG.set(self.tag)
 
     def invoke(self, backend: Backend) -> Any:
         """Run the env's code, in the episode's context. The result may be an awaitable."""

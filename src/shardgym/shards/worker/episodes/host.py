@@ -14,6 +14,7 @@ from shardgym.backends.base import Backend
 from shardgym.cluster.loop_thread import LoopThread, Wakeup
 from shardgym.outcome import Failure
 from shardgym.runtime.tasks import Tasks
+from shardgym.runtime.timeouts import explained
 from shardgym.shards.episodes.wire import (
     CLOSE,
     ENDED,
@@ -101,7 +102,7 @@ class EpisodeHost:
         return not self._halted and bool(self._running or self._dropped or self._in_review)
 
     def take(self, holder: Holder, request: Request) -> None:
-        id, verb, payload = request
+        id, verb, payload, key = request
         if verb == OPEN:
             # Counted first, so that a drain which begins just now cannot miss it.
             self._shared[EPISODES] = len(self.episodes) + 1
@@ -116,10 +117,10 @@ class EpisodeHost:
         if verb == CLOSE:
             self.end(episode)
         else:
-            self._begin(episode, verb, payload, episode.timeout)
+            self._begin(episode, verb, payload, episode.timeout, key)
 
-    def _begin(self, episode: Hosted, verb: str, payload: bytes, seconds: float) -> None:
-        call = episode.call = Call(episode, next(self._numbers), verb, payload, seconds)
+    def _begin(self, episode: Hosted, verb: str, payload: bytes, seconds: float, key: int = 0) -> None:
+        call = episode.call = Call(episode, next(self._numbers), verb, payload, seconds, key)
         self._fresh.append(call)
         self._running[call] = None
 
@@ -156,6 +157,7 @@ class EpisodeHost:
     def _collect(self) -> None:
         for _ in range(len(self._finished)):
             call, ending, ended_at = self._finished.popleft()
+            call.tag.key = 0
             if call in self._running:
                 del self._running[call]
                 call.episode.call = None
@@ -235,8 +237,9 @@ class EpisodeHost:
         now = self._clock()
         self._shared[TICKS] += 1
         for call in self._clocks.look(self._running, now - self._ticked_at, now):
+            timeout = self._timeout(call)  # First, as dropping it changes where it is.
             self._drop(call)
-            self._conclude(call, (self._timeout(call), None), call.age)
+            self._conclude(call, (timeout, None), call.age)
         self._shared[CALLS_DUE] = self._due(self._running) if self._running else 0
         for call, since in list(self._dropped.items()):
             self._stop(call, now - since)
@@ -250,9 +253,9 @@ class EpisodeHost:
     def _timeout(self, call: Call) -> Failure:
         what = "building the env" if call.verb == OPEN else f"{call.verb}()"
         key = "health_timeout" if call.verb == CLOSE else "timeout or rollout_timeout"
-        busy = " It never began: the worker was busy." if call.began is None else ""
-        message = f"No result of {what} within {call.seconds:g} s.{busy} Raise {key}."
-        return Failure("timeout", message, "TimeoutError")
+        words, stack = self._on_loop.locate(call)
+        message = f"No result of {what} within {call.seconds:g} s. Raise {key}."
+        return explained(Failure("timeout", message, "TimeoutError"), words, stack=stack)
 
     def _stop(self, call: Call, seconds: float) -> None:
         """Go on trying to end a dropped call. One that is stuck for good takes no episode's place."""

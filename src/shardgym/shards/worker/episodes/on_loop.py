@@ -11,9 +11,12 @@ from typing import Any
 from shardgym.backends.base import Backend
 from shardgym.backends.blocking import outside_loop
 from shardgym.cluster.loop_thread import post
+from shardgym.process import stacks
+from shardgym.process.stacks import Stack
 from shardgym.shards.messages import STUCK_SECONDS
 from shardgym.shards.worker.episodes.calls import Call, Ending
 from shardgym.shards.worker.failures import row_failure
+from shardgym.shards.worker.locating import whereabouts
 from shardgym.shards.worker.row_loop import RowLoop
 from shardgym.shards.worker.shared_state import EXECUTING, HELD_UNTIL, INTERRUPT, INTERRUPT_SIGNAL
 from shardgym.shards.worker.striking import GRACE_SECONDS, ThreadWork
@@ -97,6 +100,16 @@ class LoopCalls:
         if call.dropped and isinstance(self._loop, RowLoop):
             await _end_threads(self._loop.threads_of(call.number))
         self._finish(call, ending)
+
+    def locate(self, call: Call) -> tuple[str, Stack]:
+        """What any call is waiting for, also one on a thread."""
+        if call.began is None:
+            return "It never began: the worker was busy.", ()
+        if (thread := call.thread) is not None:
+            return whereabouts(call.tag, threads=[thread.work])
+        running = stacks.of_thread(self._main) if self._shared[EXECUTING] == call.number else ()
+        threads = self._loop.threads_of(call.number) if isinstance(self._loop, RowLoop) else ()
+        return whereabouts(call.tag, running, self._tasks.get(call.number), threads)
 
     def cancel(self, call: Call) -> None:
         post(self._loop, self._cancel, call.number)

@@ -9,9 +9,9 @@ from shardgym.cluster.loop_thread import LoopThread
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.episodes.wire import BEAT_SECONDS, OPEN, Answer, Batch, Channel, Request
 from shardgym.shards.messages import Review, Reviewed
+from shardgym.shards.worker.episodes.call_records import CallRecords
 from shardgym.shards.worker.episodes.calls import Hosted
 from shardgym.shards.worker.episodes.host import EpisodeHost
-from shardgym.shards.worker.failures import redacted
 
 # A change of load reaches the holders who had no part in it within this time.
 _LOAD_SECONDS = 0.02
@@ -25,11 +25,11 @@ class EpisodeServer:
         backend: Backend,
         shared: memoryview,
         loop_thread: LoopThread,
-        secrets: tuple[str, ...],
+        records: CallRecords,
         review: Callable[[list[Review]], None],
         fail: Callable[[str], None],
     ) -> None:
-        self.secrets = secrets
+        self.records = records
         self.tasks = Tasks(lambda failure: fail(failure.message))
         self.accepting = True
         self.holders: set[_Holder] = set()
@@ -92,6 +92,7 @@ class EpisodeServer:
     def hang_up(self) -> None:
         """In silence: the worker's death is the outcome of its calls."""
         self.accepting = False
+        self.records.leave_to_actor()
         self.host.halt()
         for holder in list(self.holders):
             holder.channel.close()
@@ -108,17 +109,25 @@ class _Holder:
         self._server = server
         self._answers: list[Answer] = []
         self._opens = 0
+        self._keys: dict[int, int] = {}  # Of each episode's call that lacks its answer.
 
     def _take(self, requests: list[Request]) -> None:
-        host = self._server.host
+        host, records = self._server.host, self._server.records
         for request in requests:
-            self._opens += request[1] == OPEN
+            id, verb, _, key = request
+            self._opens += verb == OPEN
+            records.end(self._keys.pop(id, 0))  # It is closed under that call.
+            if key and (verb == OPEN or id in self.episodes):
+                self._keys[id] = key
+                records.begin(key)
             host.take(self, request)
         host.end_turn()
 
     def answer(self, answer: Answer) -> None:
+        records = self._server.records
+        records.end(key := self._keys.pop(answer[0], 0))
         if (failure := answer[2]) is not None:
-            answer = (*answer[:2], redacted(failure, self._server.secrets), *answer[3:])
+            answer = (*answer[:2], records.recorded(key, failure, answer[4]), *answer[3:])
         self._answers.append(answer)
         self._server.unflushed.add(self)
 
@@ -130,6 +139,8 @@ class _Holder:
     def leave(self, why: str) -> None:
         server = self._server
         server.holders.discard(self)
+        while self._keys:
+            server.records.end(self._keys.popitem()[1])
         while self.episodes:
             episode = self.episodes.popitem()[1]
             episode.holder = None

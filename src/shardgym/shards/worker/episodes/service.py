@@ -27,16 +27,19 @@ class EpisodeService:
         send: Callable[[FromWorker], None],
         fail: Callable[[str], None],
         loop_thread: LoopThread | None,
+        failure_log: int | None,
     ) -> None:
         self.secrets: tuple[str, ...] = ()
         self._shared = shared
         self._send = send
         self._fail = fail
         self._loop_thread = loop_thread
+        self._failure_log = failure_log
         self._server: EpisodeServer | None = None
         self._endpoint: Endpoint | None = None
 
     async def listen(self, backend: Backend) -> None:
+        from shardgym.shards.worker.episodes.call_records import CallRecords
         from shardgym.shards.worker.episodes.randomness import keep_apart
         from shardgym.shards.worker.episodes.server import EpisodeServer
 
@@ -45,7 +48,8 @@ class EpisodeService:
             self._loop_thread = self._loop_thread or LoopThread(asyncio.SelectorEventLoop())
             here = functools.partial(post, asyncio.get_running_loop())
             review, fail = functools.partial(here, self._ask), functools.partial(here, self._fail)
-            self._server = EpisodeServer(backend, self._shared, self._loop_thread, self.secrets, review, fail)
+            records = CallRecords(self._shared, self.secrets, self._failure_log)
+            self._server = EpisodeServer(backend, self._shared, self._loop_thread, records, review, fail)
         try:
             adopt = functools.partial(self._post, self._server.adopt)
             self._endpoint = self._endpoint or await backend.context.listen(adopt, is_open=False)
