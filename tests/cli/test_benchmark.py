@@ -106,6 +106,7 @@ def test_a_resume_names_what_has_changed_and_touches_nothing(bench, two_files):
         lambda text: gzip.compress(text.encode()),
         lambda text: text.encode("utf-16"),
         lambda text: text.encode("utf-16-le"),
+        lambda text: text.replace("\n", "\r").encode(),
         lambda text: json.dumps(list(map(json.loads, text.splitlines()))).encode(),
     ],
 )

@@ -6,6 +6,7 @@ import fcntl
 import json
 import logging
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +18,7 @@ from shardgym.errors import ShardConfigError, ShardGymError
 
 logger = logging.getLogger(__name__)
 
+_FIRST_LINE = re.compile(rb'\{ *("|\Z)')
 _AGGREGATED = "aggregate_metrics"
 _ANEW = "Choose another output, or pass --overwrite instead."
 
@@ -78,11 +80,14 @@ class OutputFile:
         """A file that was packed or converted may be one long line, which must not be cut as a torn one."""
         self._file.seek(0)
         start = self._file.read(2**12).removeprefix(codecs.BOM_UTF8).strip(b"\0 \t\r\n")
-        if start and (not start.startswith(b"{") or b"\0" in start[:4]):
-            raise ShardConfigError(
-                f"Cannot resume {self._path}: it is no longer plain JSON Lines in UTF-8. Convert it back, "
-                "with one object on each line, or pass --overwrite instead."
-            )
+        if start and not _FIRST_LINE.match(start):
+            raise self._converted()
+
+    def _converted(self) -> ShardConfigError:
+        return ShardConfigError(
+            f"Cannot resume {self._path}: it is no longer plain JSON Lines in UTF-8. Convert it back, "
+            "with one object on each line and a line feed after it, or pass --overwrite instead."
+        )
 
     def finished(self) -> Iterator[Record]:
         """The records to keep. A torn last line, and the rest of its group, are left for `begin` to cut."""
@@ -97,7 +102,9 @@ class OutputFile:
                 continue
             try:
                 record = checked(json.loads(line))
-            except (ValueError, RecursionError):
+            except (ValueError, RecursionError) as error:
+                if isinstance(error, json.JSONDecodeError) and error.msg == "Extra data" and number == 1:
+                    raise self._converted() from None
                 record = None
             if record is not None and (record["index"] in seen or selection.file_of(record["index"]) is None):
                 record = None

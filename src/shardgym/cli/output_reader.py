@@ -43,8 +43,8 @@ class StoredOutput:
         if is_empty and self._skipped > (self.selection is not None):
             raise bad_file(
                 self.path,
-                "is no output of `shardgym run`: no line of it has an index, ok, and a value or a failure. "
-                "Give the file that --output named.",
+                "is no output of `shardgym run`: no line of it is a whole object with an integer index, ok, "
+                "and a value or a failure. Give the file that --output named.",
             )
 
     def _skip(self, line: int) -> None:

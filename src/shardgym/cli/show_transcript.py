@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from shardgym.backends.nemo_gym.protocol import is_task, task_data
 from shardgym.cli.records import Record, reward_in
 
 _PARAMS = "responses_create_params"
@@ -29,8 +28,8 @@ def describe(record: Record, line: int, row: Mapping[str, Any] | None) -> Iterat
     facts = {"id": record.get("id"), "route": record["route"], "ran on": where or None, "seconds": seconds}
     yield from _fields({name: value for name, value in facts.items() if value is not None})
     if row is not None:
-        task = is_task(row) and isinstance(row["task_input"], dict)
-        yield from _parts("row", {**row["task_input"], **task_data(row)} if task else row)
+        is_task = isinstance(row.get("task_input"), dict) and "task_id" in row
+        yield from _parts("row", {"task_id": row["task_id"], **row["task_input"]} if is_task else row)
     if (result := result_in(record)) is not None:
         yield from _parts("result" if record["ok"] else "result, which does not count", result)
     if not record["ok"]:

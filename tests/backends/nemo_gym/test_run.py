@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import shardgym as sg
+from shardgym.cli.aggregating import aggregate
 from shardgym.cli.records import record_of
 from shardgym.rows import read_rows
 from tests.envs import by_index, kinds
@@ -149,7 +150,7 @@ def test_a_run_outlives_bad_rows_dead_servers_and_a_dead_policy():
         assert all_gone(processes) and all(port_is_free(port) for port in ports if 6000 <= port < 7000)
 
 
-def test_a_taskset_row_runs_as_an_episode():
+def test_a_taskset_row_runs_as_an_episode_and_its_server_aggregates(tmp_path):
     (row, *_) = example_rows("mcqa")
     refs = {"agent_server": {"type": "responses_api_agents", "name": "mcqa_simple_agent"}}
     refs["resources_server"] = {"type": "resources_servers", "name": "mcqa"}
@@ -170,7 +171,13 @@ def test_a_taskset_row_runs_as_an_episode():
         sg.build_sharded_gym_actors(cfg, base_urls=[policy.url], model_name="m") as gym,
     ):
         (outcome,) = gym.run_rollouts([task], timeout=60)
-    assert (outcome.route, outcome.value["reward"]) == ("episodes", 1.0)
+        assert (outcome.route, outcome.value["reward"]) == ("episodes", 1.0)
+        output = tmp_path / "out.jsonl"
+        output.write_bytes(line := record_of(0, outcome)[1])
+        metrics = aggregate(gym, output, {"episodes": "mcqa"}, 60)["episodes"]
+        assert metrics["key_metrics"]["pass@1/accuracy"] == 100
+        output.write_bytes(line.replace(b'"reward"', b'"score"'))  # mcqa's own metrics raise for this.
+        assert "answered 500" in aggregate(gym, output, {"episodes": "mcqa"}, 60)["episodes"]["failure"]
 
 
 def test_smoke_scores_gyms_own_example_rows_on_an_existing_cluster(ray_cluster, tmp_path):

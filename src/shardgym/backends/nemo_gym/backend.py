@@ -101,7 +101,7 @@ class NemoGymBackend(Backend):
         self._running: dict[int, frozenset[str]] = {}
         self._keys = itertools.count()
         self._numbering = Numbering(context.job_id)
-        self._client = Client()
+        self._client = Client(stack.urls)
         self._session = self._client.session
         self._nulls = Nulls(
             lambda name: self._client.post(name, stack.urls[name] + NULLS_PATH, None, context.ticket().number)
