@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
-import shardgym as sg
 from shardgym.cli.app import main
 from shardgym.testing import FakeCluster
+from tests import forked_workers
 from tests.envs import by_index
 from tests.support import HAS_GYM, ROOT, SHARED_NODES, eventually, family, live_groups, need
 
@@ -43,7 +43,7 @@ def pytest_runtest_setup(item):
 def shared_cluster():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_enable_open_telemetry", "1")  # As on a real cluster, for the test of metrics.
-        with sg.local_cluster(SHARED_NODES) as cluster:
+        with forked_workers.local_cluster(SHARED_NODES) as cluster:
             yield cluster
 
 
