@@ -151,16 +151,42 @@ def test_the_gym_example_with_its_own_policy_and_with_a_url(checkout, ray_cluste
 
 
 def test_the_benchmark_command(checkout):
-    # A missed target fails the command, and speed is not for a test to judge.
+    # A missed target fails the command, and speed is not for a test to judge. So one round will do.
+    scale = checkout / "benchmarks/scale.py"
+    scale.write_text(scale.read_text().replace("ROUNDS = 5", "ROUNDS = 1"))
     script = SET_UP_ALREADY + text("performance-bash-1").replace("make bench\n", "make bench ARGS=scale || :")
     printed = bash(script, checkout)
     assert "1,000 replicas" in printed and "Did not finish" not in printed
 
 
-def test_run_and_resume(folder, ray_cluster):
-    bash(text("run-bash-1"), folder, RAY_ADDRESS=ray_cluster.address)
+def test_run_and_show(folder, ray_cluster):
+    printed = bash(text("run-bash-1"), folder, RAY_ADDRESS=ray_cluster.address)
     written = [json.loads(line) for line in (folder / "rollouts.jsonl").read_text().splitlines()]
-    assert sorted(record["index"] for record in written if record["ok"]) == [0, 1, 2, 3]
+    assert sorted(record["index"] for record in written if record["ok"]) == list(range(28))
+    assert printed.count("pass@4") == 2 and "Rollout 5: row 1" in printed and "gym eval profile" in printed
+
+
+def test_a_failed_row_is_found_in_the_logs(folder, ray_cluster):
+    shard = {"name": "math", "backend": "python", "entrypoint": "shardgym.demo:AddFractions"}
+    with sg.build_sharded_gym_actors({"shards": [shard]}) as gym:
+        [out] = gym.run_rollouts([{"no": "seed"}])
+        script = re.sub(r"[0-9a-f]{16}", out.id, text("errors-bash-1")).replace("math/1", "math/0")
+        # The log, and the job's notice of where it is, are written in the background.
+        until_found = f"for _ in $(seq 20); do {script.strip()} && exit; sleep 0.5; done; exit 1"
+        assert "KeyError" in bash(until_found, folder, RAY_ADDRESS=ray_cluster.address)
+
+
+def test_scale_and_restart(cluster):
+    cluster.host("math", run=lambda row: {"reward": 1.0})
+    cfg = {"shards": [{"name": "math", "config_paths": ["math.yaml"]}], "placement_strategy": "PACK"}
+    with sg.build_sharded_gym_actors(cfg, cluster=cluster) as gym:
+        exec(text("scaling-python-1"), {"gym": gym})
+        assert [replica.state for replica in gym.status()] == ["ready"] * 2
+
+
+def test_a_shard_that_follows_its_load():
+    (shard,) = sg.parse_shard_plan(data("scaling-yaml-1")).shards
+    assert (shard.replicas, shard.max_replicas) == (1, 7)
 
 
 def test_the_custom_check(folder):
