@@ -17,6 +17,7 @@ SUITES: dict[str, tuple[str, list[str]]] = {
     "nemo": ("nemo", []),
     "dispatch": ("dispatch", []),
     "scale": ("scale", []),
+    "load-shift": ("load_shift", []),
     "check": ("check", []),
     "chaos": ("chaos", []),
     "chaos-gym": ("chaos", ["--gym", "--no-memory", "--rows=3000", "--faults=25", "--gap=12"]),

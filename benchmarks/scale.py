@@ -8,6 +8,8 @@ import shardgym as sg
 from benchmarks.harness import Comparison, interleave, show
 from shardgym.testing import FakeCluster
 
+ROUNDS = 5
+
 
 def start_seconds(replicas: int, nodes: int) -> float:
     cpu_nodes = nodes // 3
@@ -38,7 +40,8 @@ def start_seconds(replicas: int, nodes: int) -> float:
 
 def main(argv: list[str]) -> list[Comparison]:
     start_seconds(100, 75)
-    got = interleave({"large": lambda: start_seconds(1000, 752), "small": lambda: start_seconds(100, 75)}, 5)
+    sizes = {"large": lambda: start_seconds(1000, 752), "small": lambda: start_seconds(100, 75)}
+    got = interleave(sizes, ROUNDS)
     name = "Plan, fit and start 1,000 replicas on 752 fake nodes"
     return [Comparison(name, "100 replicas on 75", "s", got["large"], got["small"], 15, at_most=True)]
 
