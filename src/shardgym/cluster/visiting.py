@@ -34,9 +34,7 @@ class Visit:
             # Ray itself would retry a dead address for many minutes.
             head.knock(self.address, _KNOCK_SECONDS)
             with self._credentials():
-                return head.ask(
-                    lambda: ray_notices.read(private.HeadStore(self.address), prefix), _READ_SECONDS
-                )
+                return head.ask(lambda: ray_notices.read(prefix, self.address), _READ_SECONDS)
         except Exception as error:
             if self.is_embedded and (
                 isinstance(error, ConnectionRefusedError) or self not in visits(None, False)

@@ -57,10 +57,10 @@ class Meter:
                 reward = reward_of(outcome.value)
             except Exception:  # A row has no value, and that of an outcome is the user's own object.
                 pass
-        self._samples.append(Sample(self._gap, outcome.seconds, outcome.queued_seconds, reward))
+        self._samples.append((self._gap, outcome.seconds, outcome.queued_seconds, reward))
 
     def count_reward(self, reward: float) -> None:
-        self._samples.append(Sample(0, 0.0, 0.0, reward))
+        self._samples.append((0, 0.0, 0.0, reward))
 
     def take(self, began: float, now: float) -> Tally:
         """What was counted since the last call, at `began`."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypedDict
+from typing import TypedDict
 
 RATE_SECONDS = 30
 # A row counts half as much for the recent figures once it is this much older.
@@ -23,13 +23,8 @@ class Failures(TypedDict):
     at: float
 
 
-class Sample(NamedTuple):
-    """It stands for `weight` rows. One with a weight of 0 is only a reward, which stands for itself."""
-
-    weight: int
-    seconds: float
-    queued_seconds: float
-    reward: float | None
+# How many rows it stands for, its seconds, its queued seconds, and its reward. With 0 rows it is a reward alone.
+Sample = tuple[int, float, float, float | None]
 
 
 @dataclass

@@ -140,7 +140,7 @@ class RayCluster:
         await self._control.ask(lambda: ray_notices.post(key, text))
 
     async def notices(self, prefix: str) -> dict[str, Notice]:
-        return await self._control.ask(lambda: ray_notices.read(private.HeadStore(), prefix))
+        return await self._control.ask(lambda: ray_notices.read(prefix))
 
     async def take_down(self, prefixes: Sequence[str]) -> None:
         await self._control.tell(lambda: ray_notices.take_down(prefixes))

@@ -6,10 +6,14 @@ from shardgym.cluster.protocol import Notice
 from shardgym.cluster.ray import private
 
 
-def post(key: str, text: str) -> None:
+def _own_id() -> str:
     import ray
 
-    private.HeadStore().put(key, f"{ray.get_runtime_context().get_worker_id()} {text}")
+    return str(ray.get_runtime_context().get_worker_id())
+
+
+def post(key: str, text: str) -> None:
+    private.HeadStore().put(key, f"{_own_id()} {text}")
 
 
 def take_down(prefixes: Sequence[str]) -> None:
@@ -18,7 +22,9 @@ def take_down(prefixes: Sequence[str]) -> None:
         store.remove(prefix)
 
 
-def read(store: private.HeadStore, prefix: str) -> dict[str, Notice]:
+def read(prefix: str, address: str | None = None) -> dict[str, Notice]:
+    """Those of the connected cluster, or else of the one at `address`."""
+    store, ours = private.HeadStore(address), {_own_id()} if address is None else set()
     found = {key: value.partition(" ") for key, value in store.items(prefix).items()}
-    living = store.living({writer for writer, _, _ in found.values()})
+    living = ours | store.living({writer for writer, _, _ in found.values()} - ours)
     return {key: Notice(text, writer, writer in living) for key, (writer, _, text) in found.items()}
