@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,7 @@ def smoke(
     ) is not None:
         return code
     plan = launch.plan(demo.CONFIG if config is None else load_config(config, overrides))
+    plan = replace(plan, shards=tuple(replace(shard, max_replicas=None) for shard in plan.shards))
     if data is not None and not sum(1 for _ in placed_rows(data, logger.warning)):
         raise ShardConfigError(f"{data} holds no row. Check that this is the right data.")
     console = Console(highlight=False)

@@ -53,11 +53,20 @@ def lay_out(plan: ShardPlan) -> list[ReplicaLayout]:
     ]
 
 
-def added_layout(first: ReplicaLayout, replica: int) -> ReplicaLayout:
-    """For a replica beyond `replicas`. The slices are given out, so it takes free ports from the whole range."""
-    shard = first.shard
-    ports = range(shard.port_range_low, shard.port_range_high + 1) if first.ports else first.ports
-    return ReplicaLayout(shard, replica, replace(first.bundle, name=f"{shard.name}/{replica}"), ports)
+def added_layout(first: Sequence[ReplicaLayout], replica: int) -> ReplicaLayout:
+    """For a replica beyond a shard's `first` ones, whose slices have taken all its ports.
+
+    A backend that needs ports finds free ones in the whole range. Any other gets the upper part of a slice, from
+    1/2 on, then from 1/4, 3/4, 1/8 and so on: an env that counts up from its lowest port meets no other.
+    """
+    turn, place = divmod(replica, len(first))
+    shard, ports = first[place].shard, first[place].ports
+    if spec_of(shard.backend).needs_ports:
+        ports = range(shard.port_range_low, shard.port_range_high + 1)
+    else:
+        parts = 2 ** turn.bit_length()
+        ports = ports[len(ports) * (2 * turn + 1 - parts) // parts :]
+    return ReplicaLayout(shard, replica, replace(first[place].bundle, name=f"{shard.name}/{replica}"), ports)
 
 
 def _bundle(shard: ShardSpec, replica: int) -> Bundle:

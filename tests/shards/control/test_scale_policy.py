@@ -21,7 +21,7 @@ def simulate(arrivals, seconds, *, most=8, start_seconds=5, rate=1.0, others=lam
         waiting = max(round(rows - serving * rate), 0)
         sample = Sample(
             1.0, len(born), serving, min(rows / rate, serving), waiting, waiting, 0, round(ended), start_seconds,
-            others_queue=others(now), others_lack_room=others(now),
+            others_queue=others(now), others_lack_room=others(now), starting=len(born) - serving,
         )  # fmt: skip
         wanted, memory = decide(memory, sample, 1, most)
         born = (born + [now] * most)[:wanted]

@@ -1,50 +1,20 @@
 """`scale`, `restart` and `max_replicas`, on the fake."""
 
 import asyncio
-import logging
 import pickle
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 
 import shardgym as sg
+from shardgym.placement.replicas import added_layout, lay_out
 from shardgym.shards.control.borrower import Borrower
 from shardgym.shards.control.orders import Scale
 from shardgym.testing import FakeCluster
 from tests.envs import config, kinds, numbered, shard
+from tests.shards.control.scaling import build, counts, free_cpus, outcomes_of, states, submit
 from tests.shards.episodes.envs import build as build_episodes
-
-
-def build(cluster, replicas=1, most=None, **keys):
-    keys = {"placement_strategy": "PACK", "max_in_flight": 2, **keys}
-    return sg.build_sharded_gym_actors(
-        config(shard(replicas=replicas, max_replicas=most or replicas), **keys), cluster=cluster
-    )
-
-
-def states(gym):
-    return [(each.replica, each.state, each.restarts) for each in gym.status()]
-
-
-def counts(gym):
-    return Counter(each.shard for each in gym.status() if each.state == "ready")
-
-
-def free_cpus(cluster):
-    return sum(node.free.cpus for node in cluster.loop_thread.run(cluster.nodes()))
-
-
-def submit(gym, count, **row):
-    return [gym.submit(each) for each in numbered(count, **row)]
-
-
-def outcomes_of(futures):
-    return [future.result().outcomes[0] for future in futures]
-
-
-@pytest.fixture(params=["owner", "copy"])
-def hold(request):
-    return lambda gym: gym if request.param == "owner" else pickle.loads(pickle.dumps(gym))
 
 
 def test_any_holder_scales_and_every_holder_follows(cluster, hold):
@@ -175,7 +145,7 @@ def test_a_new_replica_that_fails_leaves_nothing_and_the_others_stay(cluster):
 @pytest.mark.parametrize(("strategy", "count"), [("PACK", 81), ("STRICT_SPREAD", 6), ("STRICT_PACK", 17)])
 def test_what_can_never_fit_is_refused_at_once_and_one_fewer_fits(cluster, strategy, count):
     with build(cluster, placement_strategy=strategy) as gym:
-        with pytest.raises(sg.ShardSetupError, match=f"cannot have {count} replicas, and goes on as it was"):
+        with pytest.raises(sg.ShardSetupError, match=f"cannot have {count} replicas, and goes on serving"):
             gym.scale("env", count)
         assert cluster.now < 10 and counts(gym) == {"env": 1}
         gym.scale("env", count - 1)
@@ -214,7 +184,7 @@ def test_an_autoscaler_sees_every_missing_bundle(strategy):
 def test_growing_leaves_a_cpu_to_servers_that_submit_ray_tasks():
     cluster = FakeCluster([{"CPU": 4}])
     with build(cluster, placement_timeout=20) as gym:
-        gym._supervisor._bundles.leaves_a_cpu = True
+        gym._supervisor._bundles.room.leaves_a_cpu = True
         with pytest.raises(sg.ShardSetupError, match=r"(?s)3 replicas, not 4.*last free CPU"):
             gym.scale("env", 4)
 
@@ -306,60 +276,44 @@ def test_an_open_episode_holds_the_drain_and_new_ones_go_elsewhere(cluster):
         assert shrinking.done() and episodes[0].step(1).value[0] == 6 and len(gym.status()) == 1
 
 
-def test_it_grows_for_any_holders_queue_and_shrinks_when_idle(cluster, hold):
-    with build(cluster, most=5) as gym:
-        free, holder = free_cpus(cluster), hold(gym)
-        outcomes = list(holder.run_rollouts(numbered(200, sleep=2)))
-        assert kinds(outcomes) == ["ok"] * 200 and counts(gym) == {"env": 5} and cluster.now < 70
-        cluster.advance(50)
-        assert counts(gym) == {"env": 5}
-        cluster.advance(20)
-        assert states(gym) == [(0, "ready", 0)] and free_cpus(cluster) == free
+def test_a_leaver_stays_if_the_one_to_be_kept_is_given_up(cluster):
+    with build(cluster, 2, max_restarts=0) as gym:
+        submit(gym, 4, sleep=100)
+        cluster.after(5, lambda: cluster.kill_actor("env", 0))
+        cluster.advance(1)
+        gym.scale("env", 1)
+        assert states(gym) == [(0, "failed", 0), (1, "ready", 0)] and kinds(gym.run_rollouts([{}])) == ["ok"]
 
 
-def test_it_grows_for_rows_that_wait_inside_a_replica(cluster):
-    with build(cluster, most=3, max_in_flight=1) as gym:
-        copies = [pickle.loads(pickle.dumps(gym)) for _ in range(6)]
-        futures = [copy.submit({"sleep": 20}) for copy in copies]
-        cluster.advance(10)
-        assert counts(gym) == {"env": 3} and all(out.ok for out in outcomes_of(futures))
+def test_growing_is_no_success_if_an_old_replica_is_given_up_meanwhile(cluster):
+    with build(cluster, max_restarts=0) as gym:
+        cluster.delay_start("env", 30)
+        cluster.after(5, lambda: cluster.kill_actor("env", 0))
+        with pytest.raises(sg.ShardSetupError, match=r"(?s)1 replicas, not 2.*env/0"):
+            gym.scale("env", 2)
 
 
-def test_it_grows_for_episodes_that_wait_for_room(cluster):
-    keys = {"max_episodes": 1, "placement_strategy": "PACK"}
-    with (
-        build_episodes("AsyncCounter", cluster, 1, keys, {"max_replicas": 2}) as gym,
-        gym.episode({}) as one,
-        gym.episode({}, timeout=30) as other,
-    ):
-        assert [one.reset().replica, other.reset().replica] == [0, 1]
+def test_shrinking_spares_the_healthy_one_and_not_the_one_that_is_cut_off(cluster):
+    with build(cluster, 2, placement_strategy="STRICT_SPREAD") as gym:
+        cluster.cut(gym.status()[0].node_id, 55)
+        while gym.status()[0].phase == "serving":
+            cluster.advance(1)
+        gym.scale("env", 1)
+        assert states(gym) == [(1, "ready", 0)]
+        cluster.advance(60)
 
 
-def test_a_pause_is_no_reason_to_grow_and_scale_sets_the_floor(cluster):
-    with build(cluster, most=5) as gym:
-        gym.scale("env", 2)
-        with gym.paused():
-            futures = submit(gym, 20)
-            cluster.advance(100)
+def test_a_drain_outwaits_the_rows_of_many_holders_that_take_turns(cluster):
+    with build(cluster, max_in_flight=1, rollout_timeout=60) as gym:
+        copies = [pickle.loads(pickle.dumps(gym)) for _ in range(8)]
+        futures = [copy.submit({"sleep": 50}) for copy in copies]
+        cluster.advance(1)
+        gym.restart("env")
         assert all(out.ok for out in outcomes_of(futures))
-        cluster.advance(500)
-        assert counts(gym) == {"env": 2}
 
 
-def test_starts_that_keep_failing_are_tried_ever_more_rarely(cluster, caplog):
-    with build(cluster, most=2) as gym, caplog.at_level(logging.WARNING):
-        cluster.fail_start("env", ImportError("sympy"))
-        assert kinds(gym.run_rollouts(numbered(100, sleep=8))) == ["ok"] * 100
-        assert len([r for r in caplog.records if "goes on with 1" in r.message and "sympy" in r.message]) == 4
-
-
-def test_cpus_follow_the_load_from_one_shard_to_another_and_back():
-    cluster = FakeCluster([{"CPU": 8}])
-    shards = [shard(name, routes=[name], max_replicas=7) for name in "ab"]
-    keys = {"placement_strategy": "PACK", "max_in_flight": 1}
-    with sg.build_sharded_gym_actors(config(*shards, **keys), cluster=cluster) as gym:
-        for busy, idle in ("ab", "ba", "ab"):
-            began = cluster.now
-            assert kinds(gym.run_rollouts(numbered(140, sleep=5), route=busy)) == ["ok"] * 140
-            assert counts(gym) == {busy: 7, idle: 1} and cluster.now - began < 125
-    assert cluster.is_empty()
+def test_each_added_python_replica_counts_its_ports_from_a_place_of_its_own():
+    first = lay_out(sg.parse_shard_plan(config(shard(replicas=2))))
+    slices = [each.ports for each in (*first, *(added_layout(first, n) for n in range(2, 16)))]
+    lows = sorted(each.start for each in slices)
+    assert min(high - low for low, high in pairwise(lows)) == 62 and max(each.stop for each in slices) == 6000

@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from shardgym.runtime.tasks import Tasks
+from shardgym.shards.control.bundles import Bundles
 from shardgym.shards.control.orders import Backlog, Backlogs
 from shardgym.shards.control.policy import PolicyControl
 from shardgym.shards.control.replica import SAMPLE_SECONDS, Replica
@@ -19,6 +20,8 @@ logger = logging.getLogger(__name__)
 _STALE_SECONDS = 4 * SAMPLE_SECONDS
 # After a start or a drain has failed, the shard is left alone this long, and twice as long after each further one.
 _REST_SECONDS, _MOST_REST_SECONDS = 30.0, 960.0
+# Time for a replica that has lost its node to take what is free, or has just been freed.
+_YIELD_SECONDS = 5.0
 
 
 async def tell_backlogs(
@@ -35,18 +38,39 @@ async def tell_backlogs(
 
 
 @dataclass
+class _Rest:
+    """From growing, or from shrinking, after that has failed."""
+
+    seconds: float = _REST_SECONDS
+    until: float = 0.0
+    warning: str = ""
+
+    def begin(self) -> None:
+        self.until = asyncio.get_running_loop().time() + self.seconds
+        self.seconds = min(2 * self.seconds, _MOST_REST_SECONDS)
+
+    def warn(self, warning: str) -> None:
+        if warning != self.warning:
+            logger.warning("%s", warning)
+        self.warning = warning
+
+
+@dataclass
 class _Watched:
     roster: Roster
     memory: Memory = field(default_factory=Memory)
     served: dict[Replica, int] = field(default_factory=dict)
-    rest_seconds: float = _REST_SECONDS
-    rests_until: float = 0.0
+    growing: _Rest = field(default_factory=_Rest)
+    shrinking: _Rest = field(default_factory=_Rest)
+    yielded_at: float = 0.0
 
 
 class Autoscaler:
     """Used on the loop only."""
 
-    def __init__(self, rosters: Iterable[Roster], policy: PolicyControl) -> None:
+    def __init__(self, rosters: Sequence[Roster], bundles: Bundles, policy: PolicyControl) -> None:
+        self._rosters = rosters
+        self._bundles = bundles
         self._watched = [_Watched(roster) for roster in rosters if roster.shard.is_elastic]
         self._policy = policy
         self._backlogs: dict[str, tuple[float, Backlogs]] = {}
@@ -69,12 +93,17 @@ class Autoscaler:
             self._backlogs = {k: v for k, v in self._backlogs.items() if clock() - v[0] < _STALE_SECONDS}
             if self._policy.state.paused:  # Rows that wait for the weights say nothing of the shard.
                 continue
-            samples = [self._sample(each) for each in self._watched]
-            queue = {at for at, sample in enumerate(samples) if sample.queues}
-            lack_room = {at for at in queue if _lacks_room(self._watched[at].roster)}
-            for at, (watched, sample) in enumerate(zip(self._watched, samples, strict=True)):
+            samples = {each.roster: self._sample(each) for each in self._watched}
+            # One that a holder scales up has as good a claim as one whose rows queue.
+            ordered = {each for each in self._rosters if each.lock.locked() and _lacks_room(each)}
+            queue = ordered | {roster for roster, sample in samples.items() if sample.queues}
+            lack_room = set(filter(_lacks_room, queue))
+            for watched in self._watched:
+                own = {watched.roster}
                 seen = replace(
-                    sample, others_queue=bool(queue - {at}), others_lack_room=bool(lack_room - {at})
+                    samples[watched.roster],
+                    others_queue=bool(queue - own),
+                    others_lack_room=bool(lack_room - own),
                 )
                 self._act(watched, seen, clock())
 
@@ -92,6 +121,7 @@ class Autoscaler:
             seconds=SAMPLE_SECONDS,
             replicas=len(members),
             serving=len(serving),
+            starting=sum(each.status.state == "starting" for each in members),
             busy=sum(
                 min(each.running_rows / slots + each.episodes / most_episodes + each.vector_envs, 1)
                 for each in held
@@ -109,36 +139,41 @@ class Autoscaler:
         # One that was given up keeps its place, or a replica that keeps dying would be replaced for ever.
         most = max(roster.shard.max_replicas or 0, roster.least) - len(roster.given_up())
         wanted, watched.memory = decide(watched.memory, sample, roster.least, most)
-        if wanted != sample.replicas and not roster.lock.locked() and now >= watched.rests_until:
-            why = "rows queue" if wanted > sample.replicas else "they are not needed"
+        why = "rows queue" if wanted > sample.replicas else "they are not needed"
+        if displaced := self._bundles.displaced:
+            # A replica that has lost its node comes before any that is extra, however busy. They go one by one.
+            wanted = min(wanted, sample.replicas)
+            if now - max(min(displaced.values()), watched.yielded_at) >= _YIELD_SECONDS:
+                watched.yielded_at, why = now, f"{next(iter(displaced))} finds no room"
+                wanted = min(wanted, max(sample.replicas - sample.starting - 1, roster.least))
+        rest = watched.growing if wanted > sample.replicas else watched.shrinking
+        if wanted != sample.replicas and not roster.lock.locked() and now >= rest.until:
             logger.info("%s: %d -> %d replicas, as %s", roster.shard.name, sample.replicas, wanted, why)
-            self._tasks.spawn(self._resize(watched, wanted))
+            self._tasks.spawn(self._resize(roster, wanted, rest))
 
-    async def _resize(self, watched: _Watched, wanted: int) -> None:
-        roster = watched.roster
-        failed: list[Failed] = []
-        if wanted < len(roster.members()):
+    async def _resize(self, roster: Roster, wanted: int, rest: _Rest) -> None:
+        refusal, failed = None, list[Failed]()
+        if wanted > len(roster.members()):
+            async with roster.lock:
+                await roster.keep_leavers()
+                if joining := roster.vacancies(wanted - len(roster.members())):
+                    refusal = await roster.check_room(joining)
+            failed = await roster.grow(joining)
+        elif not roster.lock.locked():
             failed = await roster.shrink(wanted, None)
+        if failed:
+            status, death = failed[0]
+            count = len(roster.members())
+            rest.warn(
+                f"{status.shard} goes on with {count} replicas, not {wanted}. {status.name}: {death.reason}"
+            )
+            if death.kind != "placement":  # That has taken its time already.
+                rest.begin()
+        elif refusal is not None:
+            rest.warn(str(refusal))
+            rest.begin()
         else:
-            await roster.keep_leavers()
-            if not roster.lock.locked():
-                failed = await roster.grow(roster.vacancies(wanted - len(roster.members())))
-        if not failed:
-            watched.rest_seconds = _REST_SECONDS
-            return
-        status, death = failed[0]
-        serving = len(roster.members())
-        logger.warning(
-            "%s goes on with %d replicas, not %d. %s: %s",
-            status.shard,
-            serving,
-            wanted,
-            status.name,
-            death.reason,
-        )
-        if death.kind != "placement":  # That has taken its time already.
-            watched.rests_until = asyncio.get_running_loop().time() + watched.rest_seconds
-            watched.rest_seconds = min(2 * watched.rest_seconds, _MOST_REST_SECONDS)
+            rest.seconds, rest.warning = _REST_SECONDS, ""
 
 
 def _lacks_room(roster: Roster) -> bool:

@@ -1,9 +1,8 @@
 """Each replica's bundle, and finding it another when its node is lost."""
 
 import asyncio
-import bisect
 import contextlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,11 +10,11 @@ from shardgym.cluster.protocol import ActorSpec, ActorUnreachableError, Cluster,
 from shardgym.placement.fit import Demand
 from shardgym.placement.packing import pack, total_need
 from shardgym.placement.replicas import ReplicaLayout
-from shardgym.placement.resources import Node, Resources
-from shardgym.placement.shortfall import explain
+from shardgym.placement.resources import Bundle, Node, Resources
 from shardgym.runtime.reserving import NoRoomError, Placed, reserve
 from shardgym.runtime.suspects import Suspects, is_listed
 from shardgym.shards.actor.actor import ReplicaActor
+from shardgym.shards.control.room import Room, most_of
 
 # A suspect node gets this long to prove itself before another is looked for too.
 _HEAD_START_SECONDS = 1.5
@@ -46,7 +45,8 @@ class Bundles:
         timeout_seconds: float,
         make_room: Callable[[Resources], Awaitable[None]],
     ) -> None:
-        self.leaves_a_cpu = False
+        self.room = Room(strategy)
+        self.displaced: dict[str, float] = {}  # Since when each replica has looked for another node.
         self._make_room = make_room
         self._cluster = cluster
         self._bundles = {layout.name: layout.bundle for layout in layouts}
@@ -59,43 +59,43 @@ class Bundles:
 
     async def place_all(self, shards: Demand, pools: Sequence[Demand]) -> None:
         """Leaves room for the pools if it can. Raises `NoRoomError`."""
+        self.room.pools = [bundle for pool in pools for bundle in pool.bundles]
         placed = await reserve(self._cluster, shards, self._timeout_seconds, beside=pools, apart=True)
         held = map(_Held, placed.reservations, placed.node_ids, placed.hosts)
         self._held.update(zip([bundle.name for bundle in shards.bundles], held, strict=True))
 
-    async def check_room(self, layouts: Sequence[ReplicaLayout]) -> None:
-        """Raises `NoRoomError` if the job could never have these too, or `ClusterError`."""
-        bundles = list((self._bundles | {layout.name: layout.bundle for layout in layouts}).values())
-        await self._make_room(total_need(bundles))
+    async def could_hold(
+        self, layouts: Sequence[ReplicaLayout], without: Container[str] = ()
+    ) -> tuple[int, str]:
+        """How many of these the job could ever have, `without` some that it has, and why no more.
+
+        Raises `ClusterError`.
+        """
+        held = [bundle for name, bundle in self._bundles.items() if name not in without]
+        more = [layout.bundle for layout in layouts]
+        await self._make_room(total_need([*self._bundles.values(), *more]))
         nodes = await self._cluster.nodes()
-        if pack(bundles, nodes, self._strategy).impossible and not await self._cluster.autoscales():
-            raise NoRoomError(explain(bundles, nodes, self._strategy), impossible=True)
+        if not (why := self.room.never([*held, *more], nodes)) or await self._cluster.autoscales():
+            return len(more), ""
+        return most_of(more, lambda some: self.room.never([*held, *some], nodes)), why
 
     async def place_fitting(self, layouts: Sequence[ReplicaLayout]) -> None:
         """Place as many new replicas of one shard as there is room for now."""
-        first, bundles = layouts[0], [layout.bundle for layout in layouts]
+        first, more = layouts[0], [layout.bundle for layout in layouts]
 
         def is_usable(node: Node) -> bool:
             return self._is_usable(first, node)
 
+        def is_too_much(some: Sequence[Bundle]) -> bool:
+            fits = pack(some, list(filter(is_usable, nodes)), self._strategy, now=True).node_ids is not None
+            return not fits or bool(self.room.owed(list(self._bundles.values()), some, nodes))
+
         with contextlib.suppress(NoRoomError, ClusterError):
-            await self._make_room(total_need([*self._bundles.values(), *bundles]))
-            everyone = await self._cluster.nodes()
-            nodes = list(filter(is_usable, everyone))
-            count = bisect.bisect(
-                range(1, len(bundles) + 1),
-                False,
-                key=lambda n: (
-                    pack(bundles[:n], nodes, self._strategy, now=True).node_ids is None
-                    or not self._leaves_enough(everyone, total_need(bundles[:n]))
-                ),
-            )
-            if count:
-                demand = Demand(first.shard.name, bundles[:count], self._strategy)
-                await self._keep(
-                    layouts,
-                    await reserve(self._cluster, demand, _GRANT_SECONDS, usable=is_usable, apart=True),
-                )
+            nodes = await self._cluster.nodes()
+            if count := most_of(more, is_too_much):
+                demand = Demand(first.shard.name, more[:count], self._strategy)
+                placed = await reserve(self._cluster, demand, _GRANT_SECONDS, usable=is_usable, apart=True)
+                await self._keep(layouts, placed)
 
     async def place_when_free(self, layout: ReplicaLayout) -> None:
         """Unless it has a place. Raises `NoRoomError` after `placement_timeout`, or `ClusterError`."""
@@ -107,8 +107,8 @@ class Bundles:
         autoscales = await self._cluster.autoscales()
         async with contextlib.nullcontext() if autoscales else self._queueing:
             while layout.name not in self._held:
-                if self.leaves_a_cpu and not autoscales:
-                    await self._await_enough(layout, deadline)
+                if (self.room.leaves_a_cpu or self.room.pools) and not autoscales:
+                    await self._until_not_owed(layout, deadline)
                 placed = await reserve(
                     self._cluster,
                     Demand(layout.name, [layout.bundle], "PACK"),
@@ -118,15 +118,14 @@ class Bundles:
                 )
                 await self._keep([layout], placed)
 
-    def _leaves_enough(self, nodes: Sequence[Node], need: Resources) -> bool:
-        return not self.leaves_a_cpu or sum(node.free.cpus for node in nodes) - need.cpus >= 1
-
-    async def _await_enough(self, layout: ReplicaLayout, deadline: float) -> None:
-        while asyncio.get_running_loop().time() < deadline:
+    async def _until_not_owed(self, layout: ReplicaLayout, deadline: float) -> None:
+        while True:
             await asyncio.sleep(_POLL_SECONDS)  # Ray's figures lag.
-            if self._leaves_enough(await self._cluster.nodes(), layout.bundle.need):
+            nodes = await self._cluster.nodes()
+            if not (why := self.room.owed(list(self._bundles.values()), [layout.bundle], nodes)):
                 return
-        raise NoRoomError("It would take the last free CPU, which Gym's servers need for Ray tasks.", False)
+            if asyncio.get_running_loop().time() >= deadline:
+                raise NoRoomError(why, impossible=False)
 
     async def _keep(self, layouts: Sequence[ReplicaLayout], placed: Placed) -> None:
         """But for one whose node has been ruled out meanwhile, by where another replica went."""
@@ -186,6 +185,7 @@ class Bundles:
             for left in await asyncio.gather(*losers, return_exceptions=True):
                 if isinstance(left, tuple):
                     await self._discard(*left, keep=old)
+            self.displaced.pop(layout.name, None)
             if winner is None or winner is here or winner.exception():
                 self._held[layout.name] = old
         actor, held = winner.result()
@@ -220,6 +220,7 @@ class Bundles:
             await asyncio.sleep(_POLL_SECONDS)
         if not node_suspect:
             self._suspects.add(old.node_id)
+        self.displaced[layout.name] = asyncio.get_running_loop().time()
         # Under a strict strategy each move narrows the choice of the next.
         async with self._moving if self._strategy.startswith("STRICT") else contextlib.nullcontext():
             while True:
@@ -234,6 +235,7 @@ class Bundles:
                     break
                 await self._cluster.release(placed.reservation)
             held = self._held[layout.name] = _Held(placed.reservation, placed.node_ids[0], placed.hosts[0])
+        del self.displaced[layout.name]
         actor, _ = await self._greet(layout, held, keep=old)
         return actor, held
 

@@ -259,6 +259,7 @@ class Replica:
         self._publish(death, remove, state="stopped" if remove else "failed", detail=lead + death.reason)
         with contextlib.suppress(ClusterError):
             await self.handle.retire(replace(death, warm=False))
+        with contextlib.suppress(ClusterError):
             await self._bundles.vacate(self.layout)
 
     async def _watch(self) -> Death:

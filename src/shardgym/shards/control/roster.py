@@ -4,19 +4,20 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import math
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
 from shardgym.cluster.protocol import ClusterError
 from shardgym.config.plan import ShardPlan, ShardSpec
-from shardgym.errors import ShardConfigError
+from shardgym.errors import ShardConfigError, ShardSetupError
 from shardgym.placement.replicas import ReplicaLayout, added_layout
 from shardgym.runtime.reserving import NoRoomError
 from shardgym.shards.control import setup_errors
 from shardgym.shards.control.bundles import Bundles
 from shardgym.shards.control.replica import Replica
 from shardgym.shards.control.replica_table import ReplicaStatus, ReplicaTable
-from shardgym.shards.messages import PATIENCE, Death
+from shardgym.shards.messages import CUT_OFF, PATIENCE, Death
 
 logger = logging.getLogger(__name__)
 
@@ -38,9 +39,12 @@ class Roster:
         self.shard: ShardSpec = first[0].layout.shard
         self.least = len(first)
         self.lock = asyncio.Lock()
+        self.peers: Iterable[Roster] = ()
         # One that was removed stays here: if its number is used again, its generations must go on.
         self.replicas = {replica.layout.replica: replica for replica in first}
         self.lives: dict[Replica, asyncio.Task[None]] = {}
+        self._first = [replica.layout for replica in first]
+        self._kept = 0  # By the latest shrinking.
         self._plan = plan
         self._bundles = bundles
         self._make = make
@@ -76,28 +80,39 @@ class Roster:
     async def scale(self, count: int, drain_seconds: float | None) -> None:
         """Raises `ShardSetupError`, and keeps those that serve."""
         async with self.lock:
-            await self._scale(count, drain_seconds)
-            self.least = count
+            await self.keep_leavers()
+            await self._until(lambda: all(self.lives[each].done() for each in self._gone_or_given_up()))
+            more = max(count - len(self.members()), 0)
+            given_up = self.given_up()
+            joining = [*given_up[:more], *self.vacancies(more - len(given_up))]
+            if joining and (error := await self.check_room(joining)):
+                raise error
+            failed = await (self.grow(joining) if joining else self.shrink(count, drain_seconds))
+            await asyncio.gather(*(self._remove(each, None) for each in given_up[more:]))
+            # Some may have been on their way already, or be back from a crash.
+            late = (self._next_start(each, -1) for each in self.members() if each.status.state != "ready")
+            failed += filter(None, await asyncio.gather(*late))
+            serving = len(self.members())
+            self.least = min(count, max(self.least, serving))
+            if serving < count and not failed:
+                lost = (each for each in self.replicas.values() if each.status.state in ("failed", "stopped"))
+                failed = [(each.status, each.record.death) for each in lost if each.record.death]
+            if failed:
+                raise setup_errors.not_scaled(self.shard.name, count, serving, failed)
 
-    async def _scale(self, count: int, drain_seconds: float | None) -> None:
-        await self.keep_leavers()
-        await self._until(lambda: all(self.lives[each].done() for each in self._gone_or_given_up()))
-        more = max(count - len(self.members()), 0)
-        given_up = self.given_up()
-        joining = [*given_up[:more], *self.vacancies(more - len(given_up))]
-        if joining:
-            layouts = [each.layout for each in joining]
-            try:
-                await self._bundles.check_room(layouts)
-            except (NoRoomError, ClusterError) as error:
-                lead = f"Shard {self.shard.name!r} cannot have {count} replicas, and goes on as it was. "
-                raise setup_errors.not_placed(self._plan, layouts, error, lead) from None
-        failed = await (self.grow(joining) if joining else self.shrink(count, drain_seconds))
-        await asyncio.gather(*(self._remove(each, None) for each in given_up[more:]))
-        # Some may have been on their way already, or be back from a crash.
-        late = (self._next_start(each, -1) for each in self.members() if each.status.state != "ready")
-        if failed := failed + list(filter(None, await asyncio.gather(*late))):
-            raise setup_errors.not_scaled(self.shard.name, count, len(self.members()), failed)
+    async def check_room(self, joining: list[Replica]) -> ShardSetupError | None:
+        """Drop from the list those that the cluster could never hold, and say why."""
+        layouts, count = [each.layout for each in joining], len(self.members()) + len(joining)
+        elastic = (each for each in self.peers if each.shard.is_elastic and each is not self)
+        may_go = {spare.layout.name for peer in elastic for spare in peer.spares(peer.least)}
+        try:
+            fitting, why = await self._bundles.could_hold(layouts, without=may_go)
+            error: Exception = NoRoomError(why, impossible=True)
+        except ClusterError as trouble:
+            fitting, error = 0, trouble
+        del joining[fitting:]
+        lead = f"Shard {self.shard.name!r} cannot have {count} replicas, and goes on serving. "
+        return setup_errors.not_placed(self._plan, layouts, error, lead) if fitting < len(layouts) else None
 
     def _gone_or_given_up(self) -> Iterable[Replica]:
         return (each for each in self.lives if each.status.state in ("failed", "stopped"))
@@ -108,7 +123,7 @@ class Roster:
         numbers = list(itertools.islice(free, max(count, 0)))
         for number in numbers:
             if number not in self.replicas:
-                self.replicas[number] = self._make(added_layout(self.replicas[0].layout, number))
+                self.replicas[number] = self._make(added_layout(self._first, number))
         return [self.replicas[number] for number in numbers]
 
     def _is_gone(self, replica: Replica) -> bool:
@@ -141,12 +156,26 @@ class Roster:
         )
         return failed
 
+    def spares(self, count: int) -> list[Replica]:
+        """Those beyond the `count` that are the most use, or would take the longest to drain."""
+
+        def rank(each: Replica) -> tuple[bool, ...]:
+            status, held = each.status, each.occupancy
+            is_down = status.state != "ready"
+            return (
+                status.phase == "placing",
+                is_down,
+                status.phase == CUT_OFF,
+                not held.vector_envs,
+                not held.episodes,
+            )
+
+        return sorted(self.members(), key=rank)[count:]
+
     async def shrink(self, count: int, drain_seconds: float | None) -> list[Failed]:
-        """Down to `count`, sparing those that are the most use. Returns those that did not drain in time."""
-        members = sorted(
-            self.members(), key=lambda each: (each.status.state != "ready", not each.occupancy.vector_envs)
-        )
-        stuck = await asyncio.gather(*(self._remove(each, drain_seconds) for each in members[count:]))
+        """Down to `count`. Returns those that did not drain in time."""
+        self._kept = count
+        stuck = await asyncio.gather(*(self._remove(each, drain_seconds) for each in self.spares(count)))
         return list(filter(None, stuck))
 
     async def keep_leavers(self) -> None:
@@ -173,9 +202,12 @@ class Roster:
         await replica.leave(replica.record.death or Death("It is no longer needed."), remove=True)
 
     async def _drain(self, replica: Replica, seconds: float | None) -> Failed | None:
-        """Wait until this generation has ended, or is to stay. One that takes too long serves again."""
+        """Wait until this generation has ended, or is to stay.
+
+        It serves again if it takes too long, or if it was to leave and one that was to stay has been given up.
+        """
         shard, generation = self.shard, replica.record.generation
-        seconds = seconds or shard.rollout_timeout + PATIENCE * shard.health_timeout
+        limit = seconds or shard.rollout_timeout + PATIENCE * shard.health_timeout
 
         def is_over() -> bool:
             return not replica.wish or (replica.status.state, replica.record.generation) != (
@@ -183,22 +215,32 @@ class Roster:
                 generation,
             )
 
+        def is_missed() -> bool:
+            return replica.wish == "remove" and len(self.members()) < self._kept
+
         def tell() -> None:
             logger.warning(
-                "%s is draining, for up to %g s: %s.", replica.layout.name, seconds, replica.status.detail
+                "%s is draining, for up to %g s: %s.", replica.layout.name, limit, replica.status.detail
             )
 
-        telling = asyncio.get_running_loop().call_later(_TELL_SECONDS, tell)
+        telling, rows = asyncio.get_running_loop().call_later(_TELL_SECONDS, tell), math.inf
         try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await self._until(is_over)
-                    return None
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(limit):
+                        await self._until(lambda: is_over() or is_missed())
+                        if not is_over():
+                            await replica.set_wish("")
+                        return None
+                # Several holders' rows may have waited there for their turn, each with its own deadline.
+                before, rows = rows, replica.occupancy.running_rows + replica.occupancy.waiting_rows
+                if seconds or not 0 < rows < before:
+                    break
         finally:
             telling.cancel()
         status = replica.status
         await replica.set_wish("")
-        return status, setup_errors.undrained(status, seconds)
+        return status, setup_errors.undrained(status, limit)
 
     async def restart(self, number: int | None, drain_seconds: float | None) -> None:
         """Raises `ShardConfigError` for an unknown replica, and `ShardSetupError` at the first that fails."""

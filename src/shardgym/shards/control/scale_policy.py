@@ -27,7 +27,8 @@ class Sample:
     """A shard, `seconds` after the last sample. Episodes count as rows.
 
     Of its `replicas`, some are `serving`, and `busy` is the sum of the shares of their slots that are in use.
-    `waiting` rows would fill `unmet` more replicas. `ended` rows have finished since the last sample.
+    `waiting` rows would fill `unmet` more replicas. `ended` rows have finished since the last sample. Those that are
+    `starting` have been added, and have not served yet.
     """
 
     seconds: float
@@ -41,6 +42,7 @@ class Sample:
     start_seconds: float = 0.0
     others_queue: bool = False
     others_lack_room: bool = False
+    starting: int = 0
 
     @property
     def queues(self) -> bool:
@@ -99,7 +101,7 @@ def _grown(memory: Memory, sample: Sample) -> int:
     """Enough to clear the queue in the time that we let rows wait, but no more than it could fill."""
     limit = min(max(sample.start_seconds, _LEAST_QUEUE_SECONDS), _MOST_QUEUE_SECONDS)
     is_due = max(memory.pressure_seconds, sample.longest_wait_seconds) >= limit
-    if not (sample.queues and is_due) or sample.serving < sample.replicas:
+    if not (sample.queues and is_due) or sample.starting:
         return sample.replicas
     more = sample.unmet
     if memory.ended_meanwhile:

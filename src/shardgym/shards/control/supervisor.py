@@ -64,7 +64,9 @@ class ShardSupervisor:
             shard: Roster(plan, list(map(self._make, theirs)), self.table, self._bundles, self._make)
             for shard, theirs in itertools.groupby(layouts, lambda layout: layout.shard.name)
         }
-        self._autoscaler = Autoscaler(self._rosters.values(), self.policy)
+        for roster in self._rosters.values():
+            roster.peers = self._rosters.values()
+        self._autoscaler = Autoscaler(list(self._rosters.values()), self._bundles, self.policy)
         self._orders: set[asyncio.Task[None]] = set()
         self._dead: list[tuple[ReplicaStatus, Death]] = []
         self._started = 0
@@ -153,7 +155,7 @@ class ShardSupervisor:
         if self._dead:
             await asyncio.sleep(_COMPANY_SECONDS)
             raise setup_errors.replicas_failed(self._dead, total)
-        self._bundles.leaves_a_cpu = any(catalog.ray_users for catalog in self.catalogs.values())
+        self._bundles.room.leaves_a_cpu = any(catalog.ray_users for catalog in self.catalogs.values())
         self._autoscaler.start()
 
     async def _live(self, replica: Replica) -> None:

@@ -110,8 +110,11 @@ class ShardQueue:
             self._survey()
             for group in reversed(connection.give_back_unsent()):
                 self._take_back(group)
-        if status.state == "failed" and self._table.all_are(self._shard, "failed", "stopped"):
-            self._refusal = Failure("crashed", f"Shard {self._shard!r} has no replica left. {status.detail}")
+        if (status.state == "failed" or record.removed) and self._table.all_are(
+            self._shard, "failed", "stopped"
+        ):
+            last = next(iter(self._table.of(self._shard).values())).status if record.removed else status
+            self._refusal = Failure("crashed", f"Shard {self._shard!r} has no replica left. {last.detail}")
         self._pump()
 
     def cancel(self, rows: list[ShardRow], failure: Failure) -> None:
