@@ -51,7 +51,9 @@ class Launch:
         seen = {(s.name, n): ReplicaStatus(s.name, n) for s in plan.shards for n in range(s.replicas)}
 
         def on_progress(status: ReplicaStatus) -> None:
-            before, seen[status.shard, status.replica] = seen[status.shard, status.replica], status
+            if (key := (status.shard, status.replica)) not in seen:  # It was added after the start.
+                return
+            before, seen[key] = seen[key], status
             if (
                 not console.is_terminal
                 and status.state in ("starting", "ready")
