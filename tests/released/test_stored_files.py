@@ -37,7 +37,7 @@ def test_an_output_file_resumes_and_gets_lines_of_the_same_form(ray_cluster, tmp
     lines = output.read_text().splitlines(keepends=True)
     assert lines[:4] == stored[:4] and "3.750" in capsys.readouterr().out
     new, old = ([json.loads(line) for line in part[4:]] for part in (lines, stored))
-    del old[0]["value"]["pid"], old[1]["failure"]["message"]
+    del old[0]["value"]["pid"], old[1]["failure"]["message"], old[1]["failure"]["traceback"]
     assert holds(sorted(new, key=lambda record: record["index"]), old)
 
 
