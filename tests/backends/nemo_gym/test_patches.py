@@ -67,13 +67,14 @@ assert importlib.metadata.version.cache_info().hits, "Gym no longer asks for a v
     holds(script, POLICY_PATH, server_path("mcqa"), cwd=tmp_path)
 
 
-def test_defer_statistics(tmp_path):
-    """The warm parent lacks the libraries, and a server that needs them gets the same metrics as without us."""
+def test_defer_imports(tmp_path):
+    """The warm parent lacks the libraries, and a server that needs them gets the same answers as without us."""
     script = """
 import importlib, sys
 from shardgym.backends.nemo_gym import in_gym
 in_gym.preload(True)
-assert not {"pandas", "scipy", "wandb"} & sys.modules.keys(), "Gym now imports them in another place"
+libraries = {"pandas", "scipy", "wandb", "anthropic"}
+assert not libraries & sys.modules.keys(), "Gym now imports them in another place"
 
 def metrics():
     rows = [{"_ng_task_index": n // 3, "_ng_rollout_index": n % 3, "reward": n * n % 5} for n in range(12)]
@@ -83,6 +84,23 @@ deferred = metrics()
 assert "mean/reward" in deferred and {"pandas", "scipy"} <= sys.modules.keys()
 del sys.modules["nemo_gym.reward_profile"]
 assert deferred == metrics()
+
+def message():
+    from nemo_gym.openai_utils import NeMoGymResponse
+
+    converter = importlib.import_module("nemo_gym.anthropic_converter").AnthropicConverter()
+    asked = converter.anthropic_request_to_responses({"max_tokens": 9, "messages": [{"role": "user", "content": "Hi"}]})
+    call = {"type": "function_call", "call_id": "c", "name": "wave", "arguments": "{}"}
+    response = NeMoGymResponse(
+        id="r", created_at=0, model="m", object="response", output=[call],
+        parallel_tool_calls=False, tool_choice="auto", tools=[],
+    )
+    return asked.model_dump(), converter.responses_to_anthropic_response(response, "m") | {"id": None}
+
+deferred = message()
+assert deferred[1]["stop_reason"] == "tool_use" and "anthropic" in sys.modules
+del sys.modules["nemo_gym.anthropic_converter"]
+assert deferred == message()
 """
     holds(script, cwd=tmp_path)
 

@@ -51,7 +51,7 @@ def preload(for_servers: bool) -> None:
         raise SystemExit(problem)
     importlib.import_module("nemo_gym.server_utils")
     if for_servers and importlib.metadata.version("nemo-gym").startswith(KNOWN_VERSIONS):
-        patches.defer_statistics()
+        patches.defer_imports()
     for name in _SERVER_MODULES if for_servers else ():
         try:
             importlib.import_module(name)

@@ -31,7 +31,7 @@ WAITS_PATH = "/shardgym/waits"
 DOOR_VARIABLE = "SHARDGYM_DOOR"
 #: The `host` of a server that has none of its own, after `lenient_parser`.
 UNCHOSEN_HOST = "shardgym-unchosen-host"
-_STATISTICS = ("pandas", "scipy", "wandb")
+_DEFERRED = ("pandas.", "scipy.", "wandb.", "anthropic.", "nemo_gym.anthropic_utils.")
 
 
 def lenient_parser() -> Any:
@@ -105,22 +105,24 @@ class _Deferred:
         return getattr(self._load(), attribute)
 
 
-def defer_statistics() -> None:
-    """Import `reward_profile` without its libraries, which take a third of the time of all Gym's imports.
+def defer_imports() -> None:
+    """Import two modules without the libraries that take half of the time of all Gym's imports.
 
-    Every server imports that module, and only `/aggregate_metrics`, which no row calls, needs them.
+    Every server imports both. Only `/aggregate_metrics` and a model server's `/v1/messages` need those libraries.
     """
     import nemo_gym
 
     def import_(module: str, scope: Any = None, local: Any = None, names: Any = (), level: int = 0) -> Any:
-        if names and module.partition(".")[0] in _STATISTICS:
+        if names and f"{module}.".startswith(_DEFERRED):
             return SimpleNamespace(**{name: _Deferred(module, name) for name in names})
         return __import__(module, scope, local, names, level)
 
-    spec: Any = importlib.util.find_spec("nemo_gym.reward_profile")
-    profile = nemo_gym.reward_profile = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    vars(profile)["__builtins__"] = {**vars(builtins), "__import__": import_}
-    spec.loader.exec_module(profile)
+    for name in ("reward_profile", "anthropic_converter"):
+        spec: Any = importlib.util.find_spec(f"nemo_gym.{name}")
+        loaded = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        setattr(nemo_gym, name, loaded)
+        vars(loaded)["__builtins__"] = {**vars(builtins), "__import__": import_}
+        spec.loader.exec_module(loaded)
 
 
 def settle_in(folder: Path) -> None:
