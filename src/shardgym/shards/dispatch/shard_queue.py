@@ -4,24 +4,23 @@ import asyncio
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 
-from shardgym.cluster.protocol import Cluster, ClusterError
+from shardgym.cluster.protocol import Cluster
 from shardgym.outcome import Failure
-from shardgym.runtime.calls import MOST_TRANSFER_SECONDS, ask
+from shardgym.runtime.calls import MOST_TRANSFER_SECONDS
 from shardgym.runtime.ledger import Ledger, fail, settle
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaTable
 from shardgym.shards.dispatch.connection import Connection
 from shardgym.shards.dispatch.crash_blame import Caught, Generation, judge
+from shardgym.shards.dispatch.losses import Losses
 from shardgym.shards.dispatch.records import Group, QueueSettings, ShardRow
 from shardgym.shards.dispatch.spreading import spread
 from shardgym.shards.dispatch.stranding import Stranding
 from shardgym.shards.dispatch.vetting import TRICKLE_SECONDS, Vetting
 from shardgym.shards.dispatch.waiting_groups import WaitingGroups
-from shardgym.shards.messages import CUT_OFF, DRAINING, PATIENCE, Death, News, Rows
+from shardgym.shards.messages import CUT_OFF, DRAINING, Death, News
 
-_RECONNECT_SECONDS = 1.0
 # A wait below this is an error of rounding.
 _LEAST_WAIT_SECONDS = 1e-6
 
@@ -48,7 +47,7 @@ class ShardQueue:
         self._open: dict[int, Connection] = {}
         self._usable: list[Connection] = []  # The open ones with no hold, that are not cut off.
         self._connections: set[Connection] = set()
-        self._in_doubt: dict[Connection, Death] = {}  # Only the owner can say whether these were drained.
+        self._losses = Losses(cluster, table, self._tasks, settings.health_timeout, self._settle_lost)
         self._queue = WaitingGroups()
         self._suspects: OrderedDict[Group, None] = OrderedDict()
         self._quarantine: Connection | None = None
@@ -95,8 +94,7 @@ class ShardQueue:
             # A dying replica sends its last results, and then says which rows had begun.
             seconds = MOST_TRANSFER_SECONDS if death.reachable and connection.rows else 0
             self._tasks.call_later(seconds, connection.die, death)
-        for lost in [each for each in self._in_doubt if not self._table.serving(each.record)]:
-            self._settle_lost(lost)
+        self._losses.review()
         if (
             self._refusal is not None
             and self._refusal.kind == "crashed"
@@ -337,21 +335,11 @@ class ShardQueue:
         self._stranding.add([group])
 
     def _lose(self, connection: Connection, death: Death) -> None:
-        """Settle the rows of a replica that has died."""
         self._disconnect(connection)
-        self._in_doubt[connection] = death
-        record = self._table.serving(connection.record)
-        may_be_drained = record and (record.status.is_draining or death.reachable)
-        if may_be_drained and death.started and not death.deliberate and death.culprit is None:
-            self._tasks.call_later(PATIENCE * self._settings.health_timeout, self._settle_lost, connection)
-        else:
-            self._settle_lost(connection)
+        self._losses.note(connection, death)
 
-    def _settle_lost(self, connection: Connection) -> None:
-        if (death := self._in_doubt.pop(connection, None)) is None:
-            return
-        if self._table.was_drained(connection.record):  # These rows came too late, and never began.
-            death = replace(death, started=frozenset(), culprit=None)
+    def _settle_lost(self, connection: Connection, death: Death) -> None:
+        """Settle the rows of a replica that has died."""
         self._connections.discard(connection)
         rows, connection.rows = connection.rows, {}
         left: dict[Group, list[int]] = {}
@@ -376,16 +364,6 @@ class ShardQueue:
         self._pump()
 
     async def _reconnect(self, lost: Connection, row_ids: set[int]) -> None:
-        """If the owner still finds the replica well, only our connection to it failed."""
-        silence = self._settings.health_timeout
-        while True:
-            await asyncio.sleep(_RECONNECT_SECONDS)
-            if (record := self._table.serving(lost.record)) is None or lost.replica in self._open:
-                return
-            try:
-                await ask(self._cluster, record.actor, silence, "submit", *lost.address, Rows(), row_ids)
-            except ClusterError:
-                continue
-            if self._table.serving(lost.record) is record:
-                self._connect(record)
-                self._pump()
+        if record := await self._losses.reach_again(lost, row_ids, lambda: lost.replica in self._open):
+            self._connect(record)
+            self._pump()
