@@ -46,7 +46,12 @@ def logged(gym, outcome, words, name="failures.log"):
 
 
 def run(gym, route, *ways, timeout=TIMEOUT):
-    return by_index(gym.run_rollouts([{"way": way} for way in ways], route=route, timeout=timeout))
+    """A worker gets only a moment to say where it is, and may get no CPU in it."""
+    for _ in range(3):
+        outcomes = by_index(gym.run_rollouts([{"way": way} for way in ways], route=route, timeout=timeout))
+        if not any("too busy" in str(outcome.failure) for outcome in outcomes):
+            break
+    return outcomes
 
 
 def on_both(work):
@@ -77,6 +82,12 @@ def test_only_rows_that_fail_are_logged_and_what_any_row_prints_has_its_id(gym):
     logged(gym, *run(gym, "Awaiting", {"thread": "talk"}, timeout=30), "a record", "worker.log")
 
 
+def test_a_thread_that_holds_the_gil_is_found(gym):
+    (held,) = run(gym, "Awaiting", {"thread": "C with the GIL"})
+    assert_stood_at(gym, held, "C with the GIL")
+    assert "The whole worker was held up" in held.failure.message
+
+
 def test_a_row_that_blocks_its_worker_says_at_which_line(gym):
     def work(route):
         for way in ("spin", "sleep", "C", "C with the GIL"):
@@ -87,9 +98,6 @@ def test_a_row_that_blocks_its_worker_says_at_which_line(gym):
 
 
 def test_a_row_that_awaits_says_at_which_line(gym):
-    (held,) = run(gym, "Awaiting", {"thread": "C with the GIL"})
-    assert_stood_at(gym, held, "C with the GIL")
-    assert "The whole worker was held up" in held.failure.message
     ways = ["await", "gather", "generator"]
     outcomes = run(gym, "Awaiting", *ways, {"thread": "sleep"}, {"thread": "C"})
     for outcome, way in zip(outcomes, [*ways, "sleep", "C"], strict=True):

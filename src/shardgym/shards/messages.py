@@ -240,10 +240,9 @@ class CancelRows(NamedTuple):
 
 
 class Locate(NamedTuple):
-    """Cancels a row that has timed out, and first asks for `Located`. To `inquire` is to ask other processes too."""
+    """Cancels rows that have timed out, and first asks for `Located`. By number: whether no model is the cause."""
 
-    number: int
-    inquire: bool
+    rows: dict[int, bool]
 
 
 @dataclass(frozen=True)

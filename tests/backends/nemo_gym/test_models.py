@@ -155,16 +155,17 @@ def test_a_timeout_names_the_policy_the_judge_or_the_server_that_it_waited_for(
     judge.seconds = 1000
     request = f"at its model request 2, POST {judge.url}/chat/completions"
     assert waited_for(gym.run_rollouts(judged, timeout=1)) == f"the judge judge, {request}"
-    os.kill(verifier := server_pid(status, "mcqa"), signal.SIGSTOP)
-    try:
-        assert "the environment, at /verify of mcqa" in waited_for(gym.verify(quiz[:1], ["A"], timeout=0.5))
-        within = "the environment, at /seed_session of mcqa, within /run of mcqa_simple_agent"
-        assert waited_for(gym.run_rollouts(quiz[:1], timeout=0.5)) == within
-    finally:
-        os.kill(verifier, signal.SIGCONT)
     policy.seconds = 1000
     request = f"at its model request 1, POST {policy.url}/chat/completions"
     assert waited_for(gym.run_rollouts(quiz[:1], timeout=1)) == f"the policy, {request}"
+    verifier = server_pid(status, "mcqa")
+    policy.seconds, policy.interject = 0, lambda body: os.kill(verifier, signal.SIGSTOP)
+    try:
+        assert waited_for(gym.run_rollouts(quiz[:1], timeout=1)) == (
+            "the environment, at /verify of mcqa, within /run of mcqa_simple_agent"
+        )
+    finally:
+        os.kill(verifier, signal.SIGCONT)
 
 
 def test_each_server_that_fails_a_row_logs_its_id(gym, policy, quiz):

@@ -1,9 +1,7 @@
 """Rows whose time has run out. Each one's timeout is held back for a moment, to say what the row was waiting for."""
 
-import asyncio
-import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from shardgym.outcome import Failure
 from shardgym.runtime.tasks import Tasks
@@ -11,7 +9,7 @@ from shardgym.runtime.timeouts import explained, held_at, stood_at
 from shardgym.shards.actor.arrivals import Arrival
 from shardgym.shards.actor.verdicts import Verdicts
 from shardgym.shards.actor.worker_handle import Worker
-from shardgym.shards.messages import INQUIRY_SECONDS, Located
+from shardgym.shards.messages import INQUIRY_SECONDS, Locate, Located
 from shardgym.shards.worker.shared_state import EXECUTING, LOCATE
 
 # A worker that has not answered by then is taken to be in C.
@@ -25,11 +23,10 @@ class _Late:
     timeout: Failure
     models: str
     found: Located | None = None
-    is_told: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class LateRows:
-    """Their work is being ended meanwhile, and their clients still expect them.
+    """Their clients still expect them. Those that time out together, as behind a stuck policy, go as one wave.
 
     `name(number)` gives the words for another row.
     """
@@ -40,15 +37,20 @@ class LateRows:
         self._verdicts = verdicts
         self._name = name
         self._rows: dict[int, _Late] = {}
+        self._wave: dict[int, bool] = {}
         self._heard = 0
+        self.numbers: set[int] = set()  # Until each has been answered for, which may fail.
 
-    def add(self, number: int, arrival: Arrival, timeout: Failure, models: str) -> None:
-        """The worker has been sent `Locate`. `models` is what the gateway knows."""
-        late = self._rows[number] = _Late(arrival, timeout, models)
-        if self._worker.shared[EXECUTING] == number:  # It will not read that while the row blocks it.
+    def add(self, number: int, arrival: Arrival, timeout: Failure, models: str, inquire: bool) -> None:
+        """Have the worker locate the row, and cancel it. `models` is what the gateway knows."""
+        self.numbers.add(number)
+        self._rows[number] = _Late(arrival, timeout, models)
+        if self._worker.shared[EXECUTING] == number:  # It reads no message while the row blocks it.
             self._worker.shared[LOCATE] = number
             self._worker.interrupt()
-        self._tasks.spawn(self._explain(number, late))
+        if not self._wave:
+            self._tasks.call_later(0, self._send_wave)
+        self._wave[number] = inquire
 
     def take(self, found: Located) -> None:
         self._heard += 1
@@ -61,41 +63,51 @@ class LateRows:
         """Its client no longer wants it."""
         if (late := self._rows.pop(number, None)) is not None:
             late.arrival.release(number)
-            late.is_told.set()
+            self.numbers.remove(number)
 
     def answer_all(self) -> None:
         for number in list(self._rows):
             self._answer(number)
 
-    async def _explain(self, number: int, late: _Late) -> None:
-        heard, shared = self._heard, self._worker.shared
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_MOST_SECONDS):
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_ANSWER_SECONDS):
-                        await late.is_told.wait()
-                # One that answers for others is only busy. And another row's code must not get a signal.
-                executing = shared[EXECUTING]
-                is_frozen = executing == number or (not executing and heard == self._heard)
-                if is_frozen and late.found is None and number in self._rows:
-                    stack = await self._worker.frozen_stack(executing == number)
-                    if stack and late.found is None:
-                        late.found = Located(number, (stood_at if executing else held_at)(stack), stack)
-                        self._answer(number)
-                await late.is_told.wait()
-        self._answer(number)
+    def _send_wave(self) -> None:
+        wave, self._wave = self._wave, {}
+        self._worker.send(Locate(wave))
+        executing = self._worker.shared[EXECUTING]
+        self._tasks.call_later(_ANSWER_SECONDS, self._check, list(wave), self._heard)
+        self._tasks.call_later(_MOST_SECONDS, self._give_up, list(wave), executing)
 
-    def _answer(self, number: int) -> None:
+    def _check(self, numbers: list[int], heard: int) -> None:
+        """One that answers for others is only busy. And the code of a row that has time left must get no signal."""
+        executing = self._worker.shared[EXECUTING]
+        if silent := [number for number in numbers if number in self._rows and not self._rows[number].found]:
+            if executing in silent:
+                self._tasks.spawn(self._look([executing], in_main_thread=True))
+            elif not executing and heard == self._heard:
+                self._tasks.spawn(self._look(silent, in_main_thread=False))
+
+    async def _look(self, numbers: list[int], in_main_thread: bool) -> None:
+        if stack := await self._worker.frozen_stack(in_main_thread):
+            words = stood_at(stack) if in_main_thread else held_at(stack)
+            for number in numbers:
+                if number in self._rows and not self._rows[number].found:
+                    self.take(Located(number, words, stack))
+
+    def _give_up(self, numbers: list[int], executed: int) -> None:
+        hog = executed if executed == self._worker.shared[EXECUTING] else 0
+        for number in numbers:
+            self._answer(number, 0 if hog == number else hog)
+
+    def _answer(self, number: int, hog: int = 0) -> None:
         if (late := self._rows.pop(number, None)) is None:
             return
-        found = late.found or Located(number, self._silence(number))
-        failure = explained(late.timeout, late.models, found.words, stack=found.stack)
+        if late.found is not None:
+            words, stack = late.found.words, late.found.stack
+        elif hog:
+            words, stack = f"It was waiting for the worker's thread, which {self._name(hog)} held.", ()
+        else:
+            words, stack = "The worker was too busy to say where it was.", ()
         seconds = late.arrival.timeout(number)
+        failure = explained(late.timeout, late.models, words, stack=stack)
         failure = self._verdicts.recorded(late.arrival.key(number), failure, seconds)
         late.arrival.answer(number, failure, None, seconds)
-        late.is_told.set()
-
-    def _silence(self, number: int) -> str:
-        if (executing := self._worker.shared[EXECUTING]) not in (0, number):
-            return f"It was waiting for the worker's thread, which {self._name(executing)} held."
-        return "The worker did not say where it was."
+        self.numbers.remove(number)

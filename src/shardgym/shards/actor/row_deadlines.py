@@ -24,7 +24,6 @@ from shardgym.shards.messages import (
     CancelRows,
     Death,
     Hold,
-    Locate,
     News,
     Results,
     Rows,
@@ -115,9 +114,10 @@ class RowDeadlines:
 
     def _cancel(self, numbers: list[int]) -> None:
         for number in numbers:
-            self._rows[number].release(number) if number in self._rows else self.late.discard(number)
-        held = [number for number in numbers if number in self._rows]
-        self._abort(held, CancelRows(held))
+            if number in self._rows:
+                self._rows[number].release(number)
+            self.late.discard(number)
+        self._abort([number for number in numbers if number in self._rows])
 
     def note_overtaking(self, number: int) -> None:
         """The row begins now, ahead of others."""
@@ -208,7 +208,7 @@ class RowDeadlines:
                 )
                 clean = self._verdicts.recorded(arrival.key(number), failure, seconds)
                 arrival.answer(number, clean, self._unvouched.get(number), seconds)
-            self._abort(numbers, CancelRows(numbers))
+            self._abort(numbers)
 
     async def collect(
         self, client: str, wait_seconds: float, known_hold: Hold | None, unwanted: Collection[int]
@@ -244,15 +244,16 @@ class RowDeadlines:
     def close(self, death: Death) -> None:
         """Call this once the worker begins no more rows, or the shared state may still change."""
         begun, executing = self.begun(None, self.last_number), self._worker.shared[EXECUTING]
-        self._death, self._at_death = death, (frozenset(begun), executing)
-        self.late.answer_all()
-        self._verdicts.record_death(death, {n: self._rows[n].key(n) for n in begun}, executing)
+        keys = {number: self._rows[number].key(number) for number in begun}
+        self._death, self._at_death = death, ({*begun, *self.late.numbers}, executing)
         self._clocks.let_run(False)
         self._rows.clear()
         self._gateway.traces.clear()
         if self._ticker is not None:
             self._ticker.cancel()
         self.mailboxes.ring_all()
+        self.late.answer_all()
+        self._verdicts.record_death(death, keys, executing)
 
     def _timeout(self, seconds: float) -> Failure:
         hint = self.hint or (self._hold.reason if self._hold else "")
@@ -272,29 +273,31 @@ class RowDeadlines:
         models, is_cause = self._gateway.waits_of(number, arrival.route(number), self.serial)
         failure = self._verdicts.review(number, arrival, timeout, seconds) or timeout
         if failure.kind == "timeout":
-            self._abort([number], Locate(number, inquire=not is_cause))
-            self.late.add(number, arrival, failure, models)
+            self._drop(number)
+            self.late.add(number, arrival, failure, models, inquire=not is_cause)
         else:
-            arrival.answer(
-                number, self._verdicts.recorded(arrival.key(number), failure, seconds), None, seconds
-            )
-            self._abort([number], CancelRows([number]))
+            failure = self._verdicts.recorded(arrival.key(number), failure, seconds)
+            arrival.answer(number, failure, None, seconds)
+            self._abort([number])
 
     def _name(self, number: int) -> str:
         return f"row {id_of(self._rows[number].key(number))}" if number in self._rows else "other work"
 
-    def _abort(self, numbers: list[int], order: CancelRows | Locate) -> None:
+    def _abort(self, numbers: list[int]) -> None:
         """End the rows' work. The caller answers for them."""
         for number in numbers:
-            timeout = self._rows.pop(number).timeout(number)
-            self._gateway.traces.pop(number, None)
-            self._reprieved.discard(number)
-            left = self._clocks.drop(number)
-            if number in self._unvouched:
-                del self._unvouched[number]
-            else:
-                self._stragglers.add(number, timeout if left is None else left)
-        self._worker.send(order)
+            self._drop(number)
+        self._worker.send(CancelRows(numbers))
+
+    def _drop(self, number: int) -> None:
+        timeout = self._rows.pop(number).timeout(number)
+        self._gateway.traces.pop(number, None)
+        self._reprieved.discard(number)
+        left = self._clocks.drop(number)
+        if number in self._unvouched:
+            del self._unvouched[number]
+        else:
+            self._stragglers.add(number, timeout if left is None else left)
         self._keep_ticking()
 
     def _keep_ticking(self) -> None:

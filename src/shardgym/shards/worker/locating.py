@@ -59,18 +59,19 @@ class RowLocator:
             self._send(Located(number, *whereabouts(tag, stacks.of_frame(frame))))
 
     def locate(self, asked: Locate) -> None:
-        number = asked.number
-        if number not in self._rows.works:
-            self._send(Located(number, "It ended a moment later."))
-        else:
-            tag, work = self._rows.works[number]
-            threads = self._loop.threads_of(number) if isinstance(self._loop, RowLoop) else ()
-            is_final = not (asked.inquire and tag.waits)
-            self._send(Located(number, *whereabouts(tag, (), work, threads), is_final))
-            if not is_final:  # Once the row is cancelled, there is nothing left to find.
+        for number, inquire in asked.rows.items():
+            found = Located(number, "It ended a moment later.")
+            tag, work = self._rows.works.get(number, (RowTag(), None))
+            if tag.waits and not inquire:  # The servers only pass on the wait for a model.
+                found = Located(number, "")
+            elif work is not None:
+                threads = self._loop.threads_of(number) if isinstance(self._loop, RowLoop) else ()
+                found = Located(number, *whereabouts(tag, (), work, threads), is_final=not tag.waits)
+            self._send(found)
+            if found.is_final:
+                self._rows.cancel([number])
+            else:  # Once the row is cancelled, there is nothing left to find.
                 self._chores.spawn(self._inquire(number, tag))
-                return
-        self._rows.cancel([number])
 
     async def _inquire(self, number: int, tag: RowTag) -> None:
         for wait in tag.waits[:1]:

@@ -29,7 +29,7 @@ _CANCEL_SECONDS = 0.5
 _PLAIN_RESULTS = (dict, float, int, str, list, type(None))
 # A ticket's `task` has the actor's number above this many bits, and a row's number below.
 _ROW_BITS = 32
-_DROPPED = Failure("cancelled", "The row was cancelled before it began.")
+_DROPPED = Failure("cancelled", "The row was cancelled.")
 
 
 class RowInterrupted(BaseException):
@@ -55,6 +55,7 @@ class RunningRows:
         self._loop = asyncio.get_running_loop()
         self._queue = WaitingRows()
         self._skipped: set[int] = set()
+        self._unwanted: set[int] = set()  # Of the tasks.
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._groups: Counter[object] = Counter()
         self._places: dict[int, tuple[int, int]] = {}  # In its group, with that group's size.
@@ -71,6 +72,7 @@ class RunningRows:
     def cancel(self, numbers: Iterable[int]) -> None:
         for number in numbers:
             if number in self._tasks:
+                self._unwanted.add(number)
                 self._tasks[number].cancel()
             elif number > self._shared[STARTED]:
                 self._skipped.add(number)
@@ -186,6 +188,7 @@ class RunningRows:
     def _begin_task(self, number: int, group: GroupKey | None, coroutine: Coroutine[Any, Any, None]) -> None:
         def forget(task: asyncio.Task[None]) -> None:
             del self._tasks[number]
+            self._unwanted.discard(number)
             if group is not None:
                 self._places.pop(number, None)
                 self._groups[group] -= 1
@@ -230,11 +233,12 @@ class RunningRows:
         try:
             ending = await _traced(work, self._shared, number)
         except BaseException as error:
+            # Nobody reads that one's traceback, and a thousand of them would hold up the worker.
+            ending = (_DROPPED, None) if number in self._unwanted else row_failure(error)
             if is_own_cancellation(error) and self._has_threads(number):
                 ROW.reset(token)
-                self._chores.spawn(self._outwait_threads(number, row_failure(error)))
+                self._chores.spawn(self._outwait_threads(number, ending))
                 return
-            ending = row_failure(error)
         finally:
             tag.key = 0
             del self.works[number]
@@ -243,7 +247,7 @@ class RunningRows:
     def _has_threads(self, number: int) -> bool:
         return isinstance(self._loop, RowLoop) and bool(self._loop.threads_of(number))
 
-    async def _outwait_threads(self, number: int, ending: tuple[Failure, bytes | None]) -> None:
+    async def _outwait_threads(self, number: int, ending: tuple[Failure | None, bytes | None]) -> None:
         """The row's slot is free, but the actor is to kill the worker if its threads never end."""
         while self._has_threads(number):
             await asyncio.sleep(0.1)
