@@ -8,8 +8,11 @@ import statistics
 
 import pytest
 
+from shardgym.cli.launching import Launch
 from shardgym.cli.run import run
+from shardgym.cli.run_data import RunData
 from shardgym.cli.summary import pass_at_k
+from shardgym.errors import ShardConfigError
 
 
 def cells(printed):
@@ -151,3 +154,34 @@ def test_the_function_still_takes_one_path_and_one_route(bench):
     assert [(record["index"], record["route"]) for record in bench.records()] == [
         (n, "code") for n in range(3)
     ]
+
+
+def test_missing_metrics_are_a_warning_and_leave_the_exit_code_to_the_rollouts(bench, monkeypatch):
+    # This environment is asked as a Gym route would be, and cannot answer.
+    monkeypatch.setattr("shardgym.cli.run.routes_to_aggregate", lambda *_: {"math": "math"})
+    flags = ["--data", bench.data("c.jsonl", [{"reward": 1}]), "--route", "math"]
+    done = bench.run(*flags)
+    assert done.code == 0 and "Warning: NeMo Gym's metrics of math are missing" in done.out
+
+    def cannot_start(*_):
+        raise ShardConfigError("No cluster is at that address.")
+
+    monkeypatch.setattr(Launch, "start", cannot_start)
+    done = bench.run(*flags, "--resume")
+    assert done.code == 0 and "are missing: No cluster" in done.out and "pass@1" in done.out
+
+
+def test_the_data_is_hashed_once_whatever_the_repeats(bench):
+    given = [(bench.data("a.jsonl", [1], [0]), None)]
+    once, often = (RunData(given, repeats, None, 1).input for repeats in (1, 64))
+    assert often == {"rows": 128, "sha256": once["sha256"]}
+
+
+def test_a_path_that_cannot_be_looked_up_is_named(bench, two_files, cli, tmp_path):
+    path = tmp_path / ("a" * 300)
+    for done in (
+        cli("show", path),
+        bench.run("--data", path),
+        cli("run", bench.config, *two_files, "--output", path),
+    ):
+        assert done.code == 2 and path.name in done.err

@@ -66,7 +66,7 @@ def test_a_resumed_benchmark_agrees_with_gyms_metrics_and_its_profile(
         run += ["--base-url", policy.url, "--model-name", "m"]
         monkeypatch.setattr(Launch, "start", lambda *_: contextlib.nullcontext(gym))
         trial = cli(*run, "--limit", 1, "--metrics-timeout", 0.001)
-        assert trial.code == 1 and "mcqa_simple_agent FAILED: No answer" in trial.out
+        assert trial.code == 0 and "mcqa_simple_agent are missing: No answer" in trial.out
         assert cli("show", output).out == trial.out and output.read_text().count("\n") == 12
         again = cli(*run, "--limit", 1, "--resume")
         assert again.code == 0 and "of mcqa_simple_agent, over 4 rollouts:" in again.out
@@ -119,4 +119,4 @@ def test_a_resumed_benchmark_agrees_with_gyms_metrics_and_its_profile(
     output.write_text(output.read_text().replace('"reward": 0.0', '"reward": 1.0', 1))
     assert "changed since NeMo Gym's metrics were taken" in cli("show", output).out
     done = cli(*run, "--resume")
-    assert "FAILED: No node is left." in done.out and "pass@4" in done.out
+    assert "are missing: No node is left." in done.out and "pass@4" in done.out

@@ -33,8 +33,8 @@ class OutputFile:
         self._stored_meta: dict[str, Any] = {}
         self._keep_bytes = 0
         self._lacks_newline = False
-        self._created = not path.exists()
-        if path.suffix == ".gz" or (path.exists() and not path.is_file()):
+        self._created = not os.path.exists(path)
+        if path.suffix == ".gz" or not (self._created or path.is_file()):
             raise ShardConfigError(
                 f"The output {path} must be a plain file of JSON Lines, such as rollouts.jsonl."
             )

@@ -1,6 +1,7 @@
 """Reading an output that may be unfinished, torn or still being written. It takes no lock, and changes nothing."""
 
 import itertools
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,8 @@ class StoredOutput:
     """`selection` is what was asked of the run, or None if its meta file is lost. Raises `ShardConfigError`."""
 
     def __init__(self, path: Path) -> None:
-        if not path.is_file():
-            what = "is no plain file" if path.exists() else "does not exist"
+        if not os.path.isfile(path):
+            what = "is no plain file" if os.path.exists(path) else "does not exist, or is out of reach"
             raise bad_file(path, f"{what}. Give the file that `shardgym run --output` named.")
         self.path = path
         found = read_meta(path)

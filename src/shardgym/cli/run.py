@@ -29,7 +29,7 @@ from shardgym.cli.summary import Summary
 from shardgym.config.fields import Section
 from shardgym.config.loading import load_config
 from shardgym.config.plan import ShardPlan
-from shardgym.errors import ConfigProblem, ShardConfigError, ShardGymError, ShardSetupError
+from shardgym.errors import ConfigProblem, ShardConfigError, ShardGymError
 from shardgym.shards.dispatch.rollouts import Options
 from shardgym.shards.shard_set import ShardSet
 
@@ -97,7 +97,7 @@ def run(
     plan = launch.plan(load_config(config, overrides))
     rows = RunData(given, repeats, limit, group_size)
     for written in (output, meta_path(output), metrics_path(output)):
-        if written.exists() and any(map(written.samefile, [config, *(path for path, _ in given)])):
+        if os.path.exists(written) and any(map(written.samefile, [config, *(path for path, _ in given)])):
             raise ShardConfigError(f"The output {written} is an input of this run. Choose another.")
     status = Console(stderr=True, highlight=False)
     with OutputFile(output, rows, resume=resume, overwrite=overwrite) as file:
@@ -114,7 +114,7 @@ def run(
         else:
             file.begin(adds_rollouts=False)
     job.summary.print(output, file.aggregated)
-    return int(bool(job.summary.failed) or job.lacks_metrics())
+    return int(bool(job.summary.failed))
 
 
 def _listed(given: Any) -> list[Any]:
@@ -255,7 +255,7 @@ class _Run:
             with launch.start(self._plan, self._status) as gym:
                 self._file.begin(adds_rollouts=False)
                 self.aggregate(gym)
-        except ShardSetupError as error:
+        except ShardGymError as error:
             failed = {route: {"failure": str(error)} for route in self._gym_routes()}
             known = self.summary.current(self._file.aggregated) or {}
             self._note(failed | {route: found for route, found in known.items() if "failure" not in found})

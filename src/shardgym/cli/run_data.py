@@ -9,6 +9,7 @@ import hashlib
 import itertools
 import json
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -75,7 +76,7 @@ def given_files(paths: Sequence[Path], routes: Sequence[str]) -> list[tuple[Path
             "same order. For a file whose rows name their own, that is --route ''."
         )
     pairs = [(path, route or None) for path, route in itertools.zip_longest(paths, routes)]
-    known = [(path.resolve(), route) for path, route in pairs]
+    known = [(os.path.realpath(path), route) for path, route in pairs]
     for position, (path, _) in enumerate(pairs):
         if known[position] in known[:position]:
             raise ShardConfigError(f"--data {path} is given twice. To run its rows again, pass --repeats.")
@@ -90,19 +91,19 @@ def routed_rows(path: Path | str, route: str | None, limit: int | None) -> Itera
 
 def fingerprint(path: Path, route: str | None = None) -> DataFile:
     """Reads the whole file. Raises `ShardConfigError` that names a broken row."""
-    return _read(path, route, hashlib.sha256(), 0)
+    return _read(path, route, hashlib.sha256())
 
 
-def _read(path: Path, route: str | None, whole: "hashlib._Hash", repeats: int) -> DataFile:
-    if path.exists() and not (path.is_file() or path.is_dir()):  # Reading a folder gives its own advice.
+def _read(path: Path, route: str | None, whole: "hashlib._Hash") -> DataFile:
+    # Reading a folder gives its own advice.
+    if os.path.exists(path) and not (path.is_file() or path.is_dir()):
         raise ShardConfigError(
             f"{path} must be a plain file, as it is read more than once. Save the rows first."
         )
     own, count = hashlib.sha256(), 0
     for _, row in placed_rows(path, logger.warning):
         own.update(line := json.dumps(row, sort_keys=True).encode() + b"\n")
-        for _ in range(repeats):
-            whole.update(line)
+        whole.update(line)
         count += 1
     if not count:
         raise ShardConfigError(f"{path} holds no row. Check that this is the right data.")
@@ -112,7 +113,8 @@ def _read(path: Path, route: str | None, whole: "hashlib._Hash", repeats: int) -
 class RunData:
     """Reads each file to its end. Raises `ShardConfigError`.
 
-    `input` is the count and the hash of all files as if they were one, with each row written `repeats` times.
+    `input` is the count and the hash of all files as if they were one. Its count is multiplied by `repeats`, so
+    that version 0.1, which would take each index for a row, refuses to resume such an output.
     """
 
     def __init__(
@@ -120,7 +122,7 @@ class RunData:
     ) -> None:
         self._given = given
         whole = hashlib.sha256()
-        files = tuple(_read(path, route, whole, repeats) for path, route in given)
+        files = tuple(_read(path, route, whole) for path, route in given)
         self._stamps = [_stamp(path) for path, _ in given]
         self.input = {"rows": sum(file.rows for file in files) * repeats, "sha256": whole.hexdigest()}
         self.selection = Selection(files, repeats, limit, max(group_size, repeats))

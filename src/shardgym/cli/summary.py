@@ -171,8 +171,11 @@ def _print_table(headers: list[str], rows: list[list[str]]) -> None:
 def _print_metrics(routes: Mapping[str, Mapping[str, Any]], output: Path) -> None:
     for route, found in sorted(routes.items()):
         if "failure" in found:
-            say(f"\nNeMo Gym's metrics of {route} FAILED: {found['failure']}")
-            say("No rollout is lost. `shardgym run --resume` asks for them again.")
+            say(f"\nWarning: NeMo Gym's metrics of {route} are missing: {found['failure']}")
+            say(
+                "No rollout is lost. `shardgym run --resume` asks for them again, "
+                "unless the config has disable_aggregation: true."
+            )
             continue
         failed = f", leaving out {found['failed']} that failed" if found.get("failed") else ""
         say(f"\nNeMo Gym's metrics of {route}, over {found.get('rollouts')} rollouts{failed}:")
