@@ -2,20 +2,24 @@ PYTHON ?= python3
 UV := .tools/uv/bin/uv
 BIN := .venv-test/bin
 INPUTS := pyproject.toml constraints.txt
-# An editable install has no bytecode. Under PYTHONDONTWRITEBYTECODE, each worker of each test would compile us again.
-COMPILE = $(@D)/bin/python -m compileall -q src tests
+COMPILE = scripts/compile-bytecode $(@D)
 
-.PHONY: smoke test test-trainers test-clusters test-hosts test-oldest lint example train bench constraints clean
+.PHONY: smoke prepare test-tools test test-trainers test-clusters test-hosts test-oldest lint example train bench constraints clean
 
 smoke: .venv/.ready
 	.venv/bin/python -m shardgym.smoke
 
-test: lint
+# All that the tests need first. Its parts can run side by side, with `make --jobs`; the tests cannot.
+prepare: lint test-tools .venv-trainers/.ready .venv-oldest/.ready
+
+test-tools:
 	scripts/install-test-tools
+
+test: lint test-tools
 ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
 else
-	$(BIN)/python -m pytest --numprocesses 2 -m "not ray and not slurm"
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not ray and not slurm"
 	$(BIN)/python -m pytest -m "ray and not slurm" --ignore tests/cluster/embedded
 endif
 
@@ -24,14 +28,12 @@ test-trainers: .venv-trainers/.ready .venv-test/.ready
 	.venv-trainers/bin/python -m pytest $(or $(ARGS),tests/trainers)
 
 # Starting and ending whole clusters: the embedded Ray, and jobs on a private Slurm.
-test-clusters: .venv-test/.ready
-	scripts/install-test-tools
+test-clusters: .venv-test/.ready test-tools
 	$(BIN)/python -m pytest -m ray tests/cluster/embedded
 	$(BIN)/python -m pytest -m slurm
 
 # Three Ray hosts made of namespaces, with pytest on the head.
-test-hosts: .venv-test/.ready
-	scripts/install-test-tools
+test-hosts: .venv-test/.ready test-tools
 	$(BIN)/python -m tests.hosts.rig python -m pytest $(or $(ARGS),tests/hosts)
 
 # The oldest Python and Ray that pyproject.toml admits.
@@ -74,17 +76,18 @@ $(UV):
 
 .venv-oldest/.ready: pyproject.toml constraints-oldest.txt scripts/find-python | $(UV)
 	python=$$(scripts/find-python $(UV) '>=3.11,<3.12') && $(UV) venv --quiet --clear --python "$$python" .venv-oldest
-	$(UV) pip install --quiet --python .venv-oldest --compile-bytecode --constraint constraints-oldest.txt \
+	$(UV) pip install --quiet --python .venv-oldest --constraint constraints-oldest.txt \
 		--editable . hypothesis pytest pytest-timeout
 	$(COMPILE)
 	touch $@
 
 # pip installs torch, as it honours a site's own source of CPU builds, and uv does not.
 .venv-trainers/.ready: pyproject.toml constraints-trainers.txt scripts/find-python | $(UV)
-	python=$$(scripts/find-python $(UV) '>=3.11,<3.12') && $(UV) venv --quiet --clear --python "$$python" .venv-trainers
+	python=$$(scripts/find-python $(UV) '>=3.11,<3.12' --optimized) && \
+		$(UV) venv --quiet --clear --python "$$python" .venv-trainers
 	.tools/uv/bin/python -m pip --python .venv-trainers install --quiet --no-deps --no-compile \
 		--constraint constraints-trainers.txt torch
-	$(UV) pip install --quiet --python .venv-trainers --compile-bytecode --constraint constraints-trainers.txt \
+	$(UV) pip install --quiet --python .venv-trainers --constraint constraints-trainers.txt \
 		--editable '.[math,trl]' --group trainers
 	$(COMPILE)
 	touch $@

@@ -1,5 +1,7 @@
+import gc
 import os
 import signal
+import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -24,6 +26,20 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.g
 def pytest_configure():
     # A shell's background jobs ignore SIGINT, and pass that on. Tests of Ctrl-C need it, here and in children.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    # Under PYTHONDONTWRITEBYTECODE, each run would rewrite the assertions of every test file again.
+    before, sys.dont_write_bytecode = sys.dont_write_bytecode, False
+    # What is imported here lives to the end, and each full garbage collection would go through all of it.
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        sys.dont_write_bytecode = before
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):

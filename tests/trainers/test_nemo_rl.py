@@ -14,6 +14,7 @@ import torch
 
 import shardgym as sg
 from shardgym.integrations.nemo_rl import spinup_nemo_gym_actor
+from tests import forked_workers
 from tests.docs.snippets import SNIPPETS
 from tests.gym_support import POLICY_PATH, ScriptedPolicy, directed, gym_shard, server_path
 from tests.support import ROOT, all_gone, eventually, family, live_groups
@@ -46,7 +47,7 @@ def example(server):
 
 @pytest.fixture(scope="module")
 def ray_address():
-    with sg.local_cluster([{"CPU": 4}]) as cluster:
+    with forked_workers.local_cluster([{"CPU": 4}]) as cluster:
         yield cluster.address
 
 

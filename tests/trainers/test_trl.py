@@ -11,6 +11,7 @@ from transformers.utils import get_json_schema
 
 import shardgym as sg
 from shardgym.integrations import trl
+from tests import forked_workers
 from tests.docs.snippets import SNIPPETS
 from tests.gym_support import ScriptedPolicy, directed, gym_shard
 from tests.support import ROOT, all_gone, eventually, family, footprint, live_groups
@@ -48,7 +49,7 @@ def gym():
         ),
     ]
     cfg = gym_from_test_venv(*shards, placement_strategy="PACK", model_endpoint_readiness_timeout_seconds=0)
-    with sg.local_cluster([{"CPU": 6}]):
+    with forked_workers.local_cluster([{"CPU": 6}]):
         with sg.build_sharded_gym_actors(cfg, base_urls=[NOWHERE], model_name="tiny") as gym:
             yield gym
             processes = footprint(gym)

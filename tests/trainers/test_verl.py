@@ -16,6 +16,7 @@ from verl import DataProto
 import shardgym as sg
 from shardgym.integrations import masking
 from shardgym.integrations.verl import records
+from tests import forked_workers
 from tests.docs.snippets import SNIPPETS
 from tests.support import all_gone, eventually, family, live_groups
 from tests.trainers.support import SMALL_MODEL, gym_from_test_venv
@@ -60,7 +61,11 @@ def running_job(tmp_path_factory):
     model = snapshot_download(SMALL_MODEL, allow_patterns=["*config.json", "*token*.json"])
     folder = tmp_path_factory.mktemp("verl")
     before = set(family(os.getpid()))
-    with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch, sg.local_cluster([{"CPU": 16}]):
+    with (
+        contextlib.chdir(folder),
+        pytest.MonkeyPatch.context() as patch,
+        forked_workers.local_cluster([{"CPU": 16}]),
+    ):
         patch.setattr(datasets.config, "HF_DATASETS_CACHE", folder / "cache")
         job = Job(model, folder)
         yield job
