@@ -4,7 +4,7 @@ import pytest
 
 from shardgym import Failure, Outcome
 from shardgym.status.fingerprints import fingerprints, mask
-from shardgym.status.meter import Meter
+from shardgym.status.meter import Meter, brief
 
 
 class Watched:
@@ -54,3 +54,10 @@ def test_a_secret_is_masked_by_one_who_does_not_have_it():
     text = "sk-abcdeX key=sk-abcdef,xsk-abcdef-longer\nbodybodybody"
     assert mask(text, prints, "job") == "sk-abcdeX key=***,x***\n***"
     assert "abcdef" not in str(prints)
+
+
+def test_a_long_message_is_cut_anywhere_but_in_a_secret():
+    assert brief("ValueError: " + "错" * 600) == "ValueError: " + "错" * 488 + "..."
+    secret = "zq " * 33 + "!"
+    for lead in range(0, 100, 7):
+        assert "zq" not in brief("x" * lead + secret * 50, fingerprints([secret], "job"), "job")

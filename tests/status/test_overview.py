@@ -192,3 +192,19 @@ def test_a_pools_failure_shows_no_part_of_a_key(cluster, words):
         pool.map([words])
         message = parts_of(cluster)["Leaky"].failures["error"].message
         assert message.startswith("ValueError: word ") and KEY[:4] not in message
+
+
+@pytest.mark.parametrize("words", [1, 96, 97])
+def test_a_pools_key_is_not_posted_by_its_owner_or_a_copy(cluster, words):
+    with sg.WorkerPool(Leaky, init_kwargs={"api_key": "zq horse battery"}, cluster=cluster) as pool:
+        with copy_of(pool) as copy:
+            pool.map([words])
+            copy.map([words])
+            assert parts_of(cluster)["Leaky"].failures["error"].count == 2
+            assert "zq" not in str(posted(cluster))
+
+
+def test_a_shards_key_is_not_posted(cluster):
+    with build(cluster, base_urls=f"http://me:{KEY}@127.0.0.1:1/v1") as gym:
+        list(gym.run_rollouts([{"do": "raise", "n": KEY}]))
+        assert parts_of(cluster)["env"].failed == 1 and KEY not in str(posted(cluster))

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from shardgym.cluster.protocol import Cluster
 from shardgym.pools.item import is_awaited
-from shardgym.status.meter import brief
 from shardgym.status.notices import Load, LogPlace, Member, Part
 from shardgym.status.posting import Announcer, note_log_place
 
@@ -35,7 +34,7 @@ class PoolAnnouncer(Announcer):
                     state="ready" if status.state in _READY else status.state,
                     host=status.host,
                     restarts=status.restarts,
-                    detail=brief(slot.problem) if slot.problem else "",
+                    detail=self.brief(slot.problem) if slot.problem else "",
                     serial=False,
                 )
             )

@@ -17,6 +17,7 @@ from shardgym.pools.lease_state import LeaseState
 from shardgym.pools.metrics import Census, PoolMetrics
 from shardgym.pools.slot import WorkerStatus
 from shardgym.runtime.ledger import Call, Ledger
+from shardgym.status.fingerprints import Fingerprint
 from shardgym.status.notices import Load
 from shardgym.status.posting import Reporter
 
@@ -76,10 +77,15 @@ class PoolEngine(abc.ABC):
         """Wait until this holder's items have run."""
 
     def _report(
-        self, cluster: Cluster, job_id: str, name: str, loads: Callable[[], dict[str, Load]]
+        self,
+        cluster: Cluster,
+        job_id: str,
+        name: str,
+        prints: list[Fingerprint],
+        loads: Callable[[], dict[str, Load]],
     ) -> Reporter:
         """Begin to tell `shardgym status` of this holder's items."""
-        reporter = Reporter(cluster, job_id, self.ledger.is_empty)
+        reporter = Reporter(cluster, job_id, self.ledger.is_empty, prints)
         reporter.load_sources.append(loads)
         self.metrics.report_to(reporter, name)
         self.loop_thread.post(reporter.start)

@@ -82,10 +82,10 @@ class PoolSupervisor(PoolEngine):
         self._undo.callback(lambda: self.loop_thread.run(announcer.close()))
         self.loop_thread.post(announcer.start)
         self._tell_status = announcer.hurry
-        reporter = self._report(session, recipe.job_id, name, announcer.loads)
+        reporter = self._report(session, recipe.job_id, name, announcer.prints, announcer.loads)
         self._undo.callback(self.loop_thread.post, reporter.close, False)
         self._start([ActorConnection(session, spec) for spec in specs], recipe)
-        lender = self._lender = Lender(session, self, recipe.job_id, name)
+        lender = self._lender = Lender(session, self, recipe.job_id, name, announcer.prints)
         self._undo.callback(lambda: self.loop_thread.run(lender.close()))
 
     def _start(self, connections: Sequence[HostConnection], recipe: Recipe) -> None:

@@ -1,13 +1,12 @@
 """What `shardgym status` is told of the replicas, from before they are placed until they have stopped."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from urllib.parse import urlsplit
 
 from shardgym.cluster.protocol import Cluster
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaTable
 from shardgym.shards.messages import CUT_OFF, DRAINING
-from shardgym.status.meter import brief
 from shardgym.status.notices import LogPlace, Member, Part
 from shardgym.status.posting import Announcer, note_log_place
 
@@ -37,7 +36,7 @@ class _ShardAnnouncer:
         members, logs = self._members.setdefault(status.shard, {}), self._logs.setdefault(status.shard, {})
         note_log_place(logs, status.replica, status.node_id, status.host, status.log_dir)
         if status.name in self._table.records:
-            members[status.replica] = _member(record)
+            members[status.replica] = _member(record, self._announcer.brief)
         else:
             members.pop(status.replica, None)
         if status.state != "stopped" or not all(
@@ -65,7 +64,7 @@ class _ShardAnnouncer:
         ]
 
 
-def _member(record: ReplicaRecord) -> Member:
+def _member(record: ReplicaRecord, brief: Callable[[str], str]) -> Member:
     status = record.status
     state: str = status.state
     detail = status.detail
@@ -78,7 +77,7 @@ def _member(record: ReplicaRecord) -> Member:
         state=state,
         host=status.host,
         restarts=status.restarts,
-        detail=detail and brief(detail),
+        detail=brief(detail),
         serial=record.serial,
     )
 

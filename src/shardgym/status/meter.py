@@ -2,20 +2,20 @@
 
 import os
 import random
-import re
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
 from shardgym.outcome import Failure, reward_of
 from shardgym.redaction import find_secrets, redact
+from shardgym.status.fingerprints import Fingerprint, mask
 from shardgym.status.tally import Failures, Sample, Tally
 
 # Between two reports, this many rows are each looked at. Of any more, ever fewer are.
 _EXACT_ROWS = 1000
 _THINNING = 128
 _MOST_MESSAGE_CHARACTERS = 500
-_LAST_WORD = re.compile(r"\S*\Z")
+_MOST_SEARCHED_CHARACTERS = 2000
 
 
 class Meter:
@@ -24,8 +24,8 @@ class Meter:
     Unless it is `scored`, an outcome's value is not read as a reward.
     """
 
-    def __init__(self, scored: bool = True) -> None:
-        self._scored = scored
+    def __init__(self, scored: bool = True, prints: Sequence[Fingerprint] = (), salt: str = "") -> None:
+        self._scored, self._prints, self._salt = scored, prints, salt
         self._rows = self._taken = 0
         self._due = self._gap = 1  # The number of the next row to sample, and how many rows that stands for.
         self._samples: deque[Sample] = deque()
@@ -74,13 +74,19 @@ class Meter:
             total = self._failures[kind]
             if count := total - self._taken_failures.get(kind, 0):
                 self._taken_failures[kind] = total
-                text = brief(message if type_name in (None, message) else f"{type_name}: {message}")
+                whole = message if type_name in (None, message) else f"{type_name}: {message}"
+                text = brief(whole, self._prints, self._salt)
                 tally.failures[kind] = Failures(count=count, message=text, id=id, replica=replica, at=now)
         return tally
 
 
-def brief(text: str) -> str:
-    """Its start, without the secrets of this process. It ends between words, as half a secret would not be found."""
-    if len(text := redact(text, find_secrets(dict(os.environ)))) > _MOST_MESSAGE_CHARACTERS:
-        return _LAST_WORD.sub("", text[:_MOST_MESSAGE_CHARACTERS], 1) + "..."
-    return text
+def brief(text: str, prints: Sequence[Fingerprint] = (), salt: str = "") -> str:
+    """Its start, without the secrets of this process or those of `prints`. Half a secret would not be found."""
+    text = redact(text, find_secrets(dict(os.environ)))
+    longest = max((length for length, _, _ in prints), default=0)
+    start = mask(text[: _MOST_SEARCHED_CHARACTERS + longest], prints, salt)
+    if len(text) > _MOST_SEARCHED_CHARACTERS + longest:  # The search may have ended within a secret.
+        start = start[: max(len(start) - longest, 0)]
+    elif len(start) <= _MOST_MESSAGE_CHARACTERS:
+        return start
+    return start[:_MOST_MESSAGE_CHARACTERS] + "..."

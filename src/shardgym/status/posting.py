@@ -7,14 +7,14 @@ import os
 import socket
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from shardgym.cluster.protocol import Cluster, ClusterError
 from shardgym.redaction import find_secrets
 from shardgym.runtime.tasks import Tasks
 from shardgym.status import notices
-from shardgym.status.fingerprints import fingerprints
-from shardgym.status.meter import Meter
+from shardgym.status.fingerprints import Fingerprint, fingerprints
+from shardgym.status.meter import Meter, brief
 from shardgym.status.notices import Load, LogPlace, Part, Report, Roster
 from shardgym.status.tally import Tally
 
@@ -67,10 +67,12 @@ class _Poster:
 class Reporter:
     """One holder's side. `meter` and `counted` are for any thread."""
 
-    def __init__(self, cluster: Cluster, job_id: str, is_idle: Callable[[], bool]) -> None:
+    def __init__(
+        self, cluster: Cluster, job_id: str, is_idle: Callable[[], bool], prints: Sequence[Fingerprint] = ()
+    ) -> None:
         #: Each gives some of what the holder has under way.
         self.load_sources: list[Callable[[], dict[str, Load]]] = []
-        self._is_idle = is_idle
+        self._job_id, self._is_idle, self._prints = job_id, is_idle, prints
         self._meters: dict[tuple[str, bool], Meter] = {}
         self._tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self._clock = cluster.loop_thread.wall_time
@@ -79,7 +81,9 @@ class Reporter:
         self._poster = _Poster(cluster, notices.job_prefix(job_id) + os.urandom(8).hex(), self._compose)
 
     def meter(self, name: str, scored: bool = True) -> Meter:
-        return self._meters.get((name, scored)) or self._meters.setdefault((name, scored), Meter(scored))
+        return self._meters.get((name, scored)) or self._meters.setdefault(
+            (name, scored), Meter(scored, self._prints, self._job_id)
+        )
 
     def counted(self) -> None:
         """After a meter has counted. A holder with nothing left to do may be killed at once, so it reports now."""
@@ -125,13 +129,14 @@ class Announcer:
     ) -> None:
         self._cluster, self._job_id, self._describe = cluster, job_id, describe
         self._clock = cluster.loop_thread.wall_time
+        self.prints = fingerprints([*secrets, *find_secrets(dict(os.environ))], job_id)
         self._roster = Roster(
             host=socket.gethostname(),
             pid=os.getpid(),
             program=_program(),
             began=self._clock(),
             at=-math.inf,
-            secrets=fingerprints([*secrets, *find_secrets(dict(os.environ))], job_id),
+            secrets=self.prints,
             parts=[],
             past={},
             folded=[],
@@ -142,6 +147,10 @@ class Announcer:
     def start(self) -> None:
         self._poster.tasks.keep_running(self._poster.serve)
         self._poster.tasks.keep_running(self._tidy)
+
+    def brief(self, text: str) -> str:
+        """What may be posted of it."""
+        return text and brief(text, self.prints, self._job_id)
 
     async def close(self) -> None:
         self._poster.tasks.cancel()

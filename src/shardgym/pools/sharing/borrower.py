@@ -64,6 +64,7 @@ class Borrower(PoolEngine):
             ticket.cluster,
             ticket.job_id,
             ticket.name,
+            ticket.prints,
             lambda: {ticket.name: Load(queued=self.queue.unsent())},
         )
         self._undo.callback(lambda: self.loop_thread.run(self._stop()))

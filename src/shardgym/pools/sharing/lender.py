@@ -18,6 +18,7 @@ from shardgym.runtime.beacon import outlive
 from shardgym.runtime.calls import MOST_BATCH_BYTES, ask
 from shardgym.runtime.ledger import Call, Row
 from shardgym.runtime.tasks import Tasks
+from shardgym.status.fingerprints import Fingerprint
 
 if TYPE_CHECKING:
     from shardgym.pools.supervisor import PoolSupervisor
@@ -147,9 +148,16 @@ class _Loan:
 class Lender:
     """The broker is started only when the pool is first passed on. Used on the loop only."""
 
-    def __init__(self, cluster: Cluster, supervisor: "PoolSupervisor", job_id: str, name: str) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        supervisor: "PoolSupervisor",
+        job_id: str,
+        name: str,
+        prints: list[Fingerprint],
+    ) -> None:
         self._cluster = cluster
-        self._job_id, self._name = job_id, name
+        self._job_id, self._name, self._prints = job_id, name, prints
         self._supervisor = supervisor
         self._opening: asyncio.Task[Any] | None = None
         self._loans: dict[str, _Loan] = {}
@@ -171,6 +179,7 @@ class Lender:
             self._supervisor.status(),
             self._job_id,
             self._name,
+            self._prints,
         )
 
     async def _open(self) -> Any:

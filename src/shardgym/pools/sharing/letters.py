@@ -10,6 +10,7 @@ from shardgym.pools.metrics import Census
 from shardgym.pools.slot import WorkerStatus
 from shardgym.runtime.calls import MOST_BATCH_BYTES
 from shardgym.runtime.ledger import Row
+from shardgym.status.fingerprints import Fingerprint
 
 R = TypeVar("R", bound=Row)
 
@@ -23,6 +24,7 @@ class Ticket(NamedTuple):
     statuses: list[WorkerStatus]
     job_id: str
     name: str
+    prints: list[Fingerprint]
 
 
 class Run(NamedTuple):
