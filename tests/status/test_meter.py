@@ -5,6 +5,7 @@ import pytest
 from shardgym import Failure, Outcome
 from shardgym.status.fingerprints import fingerprints, mask
 from shardgym.status.meter import Meter, brief
+from shardgym.status.tally import Tally
 
 
 class Watched:
@@ -61,3 +62,17 @@ def test_a_long_message_is_cut_anywhere_but_in_a_secret():
     secret = "zq " * 33 + "!"
     for lead in range(0, 100, 7):
         assert "zq" not in brief("x" * lead + secret * 50, fingerprints([secret], "job"), "job")
+
+
+def test_a_report_in_the_middle_of_a_count_loses_no_failure():
+    meter, total, failure = Meter(), Tally(), Failure("error", "x")
+
+    class Interrupted(list):
+        def __iter__(self):
+            total.add(meter.take(1, 2))
+            return super().__iter__()
+
+    meter.count([Outcome(0, failure=failure)], Interrupted([failure]))
+    assert total.rows == 0
+    total.add(meter.take(2, 3))
+    assert (total.rows, total.failures["error"]["count"]) == (1, 1)

@@ -37,11 +37,11 @@ class Meter:
     def count(self, outcomes: Sequence[Any], failures: Sequence[Failure]) -> None:
         """`outcomes` are `Outcome`s, or `Row`s that no caller will read. `failures` are those among them."""
         count = len(outcomes)
-        rows = self._rows = self._rows + count
         for failure in failures:
             self._failures[failure.kind] = self._failures.get(failure.kind, 0) + 1
             # Not the failure itself, which would keep its result alive.
             self._latest[failure.kind] = failure.type_name, failure.message, failure.id, failure.replica
+        rows = self._rows = self._rows + count  # Last, as `take` looks for failures only if this has risen.
         while count and (due := self._due) <= rows:
             self._sample(outcomes[max(due - rows, 1 - count) - 1])
             if (since := due - self._taken) < _EXACT_ROWS:
