@@ -1,8 +1,11 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from shardgym import Failure, Outcome
+from shardgym.shards.episodes.counting import EpisodeCounter
+from shardgym.shards.episodes.wire import RESET, STEP, VERIFY
 from shardgym.status.fingerprints import fingerprints, mask
 from shardgym.status.meter import Meter, brief
 from shardgym.status.tally import Tally
@@ -76,3 +79,18 @@ def test_a_report_in_the_middle_of_a_count_loses_no_failure():
     assert total.rows == 0
     total.add(meter.take(2, 3))
     assert (total.rows, total.failures["error"]["count"]) == (1, 1)
+
+
+@pytest.mark.parametrize("verbs", [(STEP, VERIFY), (VERIFY, STEP), (STEP, VERIFY, VERIFY)])
+@pytest.mark.parametrize("calls_per_report", [1, 100])
+def test_an_episode_has_one_reward_and_verify_wins(verbs, calls_per_report):
+    meter, total = Meter(scored=False), Tally()
+    counter = EpisodeCounter(SimpleNamespace(meter=lambda *_, **__: meter, counted=lambda: None), "env")
+    values = {RESET: 0, STEP: (0, 5.0, True, False, {}), VERIFY: {"reward": 1.0}}
+    for n, verb in enumerate((RESET, *verbs) * 2, 1):
+        counter.count(verb, Outcome(0, values[verb]))
+        if n % calls_per_report == 0:
+            total.add(meter.take(20 * n - 2, 20 * n))
+    total.add(meter.take(198, 200))
+    assert (total.rewards, total.reward_sum) == (2, 2)
+    assert total.recent_reward_sum / total.recent_rewards == pytest.approx(1)

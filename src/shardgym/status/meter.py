@@ -4,6 +4,7 @@ import os
 import random
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from shardgym.outcome import Failure, reward_of
@@ -18,6 +19,14 @@ _MOST_MESSAGE_CHARACTERS = 500
 _MOST_SEARCHED_CHARACTERS = 2000
 
 
+@dataclass(slots=True)
+class Reward:
+    """An episode's. `at` is when it was taken into a tally."""
+
+    value: float
+    at: float = 0.0
+
+
 class Meter:
     """`count` and `count_reward` are for any thread, and take no lock. `take` is the loop's.
 
@@ -29,6 +38,7 @@ class Meter:
         self._rows = self._taken = 0
         self._due = self._gap = 1  # The number of the next row to sample, and how many rows that stands for.
         self._samples: deque[Sample] = deque()
+        self._rewards: deque[tuple[Reward, Reward | None]] = deque()
         self._failures: dict[str, int] = {}
         self._taken_failures: dict[str, int] = {}
         self._latest: dict[str, tuple[Any, ...]] = {}
@@ -59,16 +69,23 @@ class Meter:
                 pass
         self._samples.append((self._gap, outcome.seconds, outcome.queued_seconds, reward))
 
-    def count_reward(self, reward: float) -> None:
-        self._samples.append((0, 0.0, 0.0, reward))
+    def count_reward(self, value: float, in_place_of: Reward | None = None) -> Reward:
+        self._rewards.append((reward := Reward(value), in_place_of))
+        return reward
 
     def take(self, began: float, now: float) -> Tally:
         """What was counted since the last call, at `began`."""
         rows = self._rows
-        if rows == self._taken and not self._samples:
+        if rows == self._taken and not self._samples and not self._rewards:
             return Tally()
         samples = [self._samples.popleft() for _ in range(len(self._samples))]
         tally = Tally.of(began, now, rows - self._taken, samples)
+        for _ in range(len(self._rewards)):
+            reward, replaced = self._rewards.popleft()
+            reward.at = now
+            tally.add_reward(reward.value, now, 1)
+            if replaced is not None:
+                tally.add_reward(replaced.value, replaced.at, -1)
         self._taken, self._due, self._gap = rows, rows + 1, 1
         for kind, (type_name, message, id, replica) in self._latest.copy().items():
             total = self._failures[kind]

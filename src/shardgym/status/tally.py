@@ -23,7 +23,7 @@ class Failures(TypedDict):
     at: float
 
 
-# How many rows it stands for, its seconds, its queued seconds, and its reward. With 0 rows it is a reward alone.
+# How many rows it stands for, its seconds, its queued seconds, and its reward.
 Sample = tuple[int, float, float, float | None]
 
 
@@ -61,11 +61,19 @@ class Tally:
                 name = str(round(math.log(seconds, _BIN_RATIO)))
                 bins[name] = bins.get(name, 0) + weight
             if reward is not None:
-                tally.rewards += weight or 1
-                tally.reward_sum += (weight or 1) * reward
+                tally.rewards += weight
+                tally.reward_sum += weight * reward
                 tally.is_sampled |= weight > 1
         tally.recent_rewards, tally.recent_reward_sum = tally.rewards, tally.reward_sum
         return tally
+
+    def add_reward(self, reward: float, at: float, count: int) -> None:
+        """With a `count` of -1, it takes back one that was added at that time."""
+        recent = count * 0.5 ** (max(self.at - at, 0) / _HALF_LIFE_SECONDS)
+        self.rewards += count
+        self.reward_sum += count * reward
+        self.recent_rewards += recent
+        self.recent_reward_sum += recent * reward
 
     def add(self, other: "Tally") -> None:
         if not other.at:
