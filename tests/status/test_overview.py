@@ -208,3 +208,15 @@ def test_a_shards_key_is_not_posted(cluster):
     with build(cluster, base_urls=f"http://me:{KEY}@127.0.0.1:1/v1") as gym:
         list(gym.run_rollouts([{"do": "raise", "n": KEY}]))
         assert parts_of(cluster)["env"].failed == 1 and KEY not in str(posted(cluster))
+
+
+def test_restarts_outlast_their_replica(cluster):
+    with build(cluster, shard(replicas=2)) as gym:
+        for restarts in (1, 2):
+            gym.scale("env", 2)
+            cluster.kill_worker("env", 1)
+            cluster.advance(20)
+            gym.scale("env", 1)
+            assert parts_of(cluster)["env"].restarts == restarts
+        gym.restart("env")
+        assert parts_of(cluster)["env"].restarts == 3

@@ -38,7 +38,10 @@ class PoolAnnouncer(Announcer):
                     serial=False,
                 )
             )
-        return [Part(name=self._name, kind="pool", members=members, models={}, logs=self._logs)]
+        restarts = sum(member["restarts"] for member in members)
+        return [
+            Part(name=self._name, kind="pool", members=members, restarts=restarts, models={}, logs=self._logs)
+        ]
 
     def loads(self) -> dict[str, Load]:
         """A worker runs one item of its batch, so the rest of that counts as queued. So does a lease that waits."""

@@ -1,5 +1,6 @@
 """What `shardgym status` is told of the replicas, from before they are placed until they have stopped."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from urllib.parse import urlsplit
 
@@ -23,6 +24,8 @@ class _ShardAnnouncer:
         self._table = table
         self._members: dict[str, dict[int, Member]] = {}
         self._logs: dict[str, dict[str, list[LogPlace]]] = {}
+        self._restarts: Counter[str] = Counter()
+        self._restarts_seen: Counter[str] = Counter()
         self._tasks = Tasks(lambda failure: None)
         self._is_closed = False
         self._announcer = Announcer(cluster, job_id, secrets, self._describe)
@@ -35,6 +38,9 @@ class _ShardAnnouncer:
         status = record.status
         members, logs = self._members.setdefault(status.shard, {}), self._logs.setdefault(status.shard, {})
         note_log_place(logs, status.replica, status.node_id, status.host, status.log_dir)
+        # A new replica may have the number of one that has left, and begins at 0.
+        self._restarts[status.shard] += max(status.restarts - self._restarts_seen[status.name], 0)
+        self._restarts_seen[status.name] = status.restarts
         if status.name in self._table.records:
             members[status.replica] = _member(record, self._announcer.brief)
         else:
@@ -53,6 +59,7 @@ class _ShardAnnouncer:
                 name=shard,
                 kind="shard",
                 members=list(members.values()),
+                restarts=self._restarts[shard],
                 models={
                     model: list(map(_plain, urls))
                     for model, urls in self._table.models.get(shard, {}).items()

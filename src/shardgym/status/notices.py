@@ -39,6 +39,7 @@ class Part(TypedDict):
     name: str
     kind: Literal["shard", "pool"]
     members: list[Member]
+    restarts: int  # With those of members that have left.
     models: dict[str, list[str]]
     logs: dict[str, list[LogPlace]]
 

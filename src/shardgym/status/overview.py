@@ -179,7 +179,7 @@ def _part(
         reward_is_sampled=tally.is_sampled,
         episodes_open=episodes_open,
         episodes_waiting=episodes_waiting,
-        restarts=sum(member["restarts"] for member in part["members"]),
+        restarts=part["restarts"],
         failures=_failures(tally, hide, now),
         models={model: list(map(hide, urls)) for model, urls in part["models"].items()},
         replicas=[
