@@ -12,6 +12,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 import shardgym as sg
+from shardgym.cli.app import main
 from shardgym.cli.status_view import render
 from shardgym.cluster import visiting
 from shardgym.cluster.embedded import notes
@@ -144,3 +145,12 @@ def test_logs_names_what_there_is(cli, two_jobs):
         assert done.code == 2 and words in done.err.lower(), done.err
     for job_id in two_jobs:
         assert cli("logs", "math", "--job", job_id[-6:]).code != 2
+
+
+def test_an_output_that_is_not_utf_8(job, monkeypatch):
+    monkeypatch.setattr(finding, "find", lambda address: finding.Found({}, [job]))
+    monkeypatch.setenv("COLUMNS", "200")
+    with contextlib.redirect_stdout(io.TextIOWrapper(written := io.BytesIO(), "ascii")) as out:
+        assert main(["status"]) == 0
+    out.flush()
+    assert "数学".encode("ascii", "backslashreplace") in written.getvalue()

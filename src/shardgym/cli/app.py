@@ -1,5 +1,6 @@
 """The `shardgym` command. Each subcommand is a function that returns its exit code."""
 
+import io
 import logging
 import os
 import signal
@@ -42,6 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     for name, target in _COMMANDS.items():
         app.command(target, name=name)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(level=logging.WARNING, format="%(message)s")
     try:
         return int(app(list(sys.argv[1:] if argv is None else argv), exit_on_error=False) or 0)
