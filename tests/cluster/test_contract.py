@@ -171,6 +171,8 @@ def test_notices_are_replaced_and_taken_down_by_prefix(check):
             "test/a/1": ("né w", True),
             "test/a/2": ("", True),
         }
+        await cluster.take_down(["test/a/2", "test/b"])
+        assert sorted(await cluster.notices("test/")) == ["test/a/1", "test/b/1"]
         await cluster.take_down(["test/a/"])
         assert list(await cluster.notices("test/")) == ["test/b/1"]
         await cluster.take_down(["test/"])

@@ -6,8 +6,10 @@ import pytest
 
 import shardgym as sg
 from shardgym.cluster.protocol import ActorSpec
+from shardgym.status import notices
 from shardgym.status.overview import overview
 from shardgym.status.posting import Announcer
+from shardgym.status.tally import Tally
 from tests.envs import config, kinds, numbered, shard
 from tests.pools.on_the_fake import copy_of, submit_all
 from tests.shards.episodes.envs import build as build_episodes
@@ -220,3 +222,16 @@ def test_restarts_outlast_their_replica(cluster):
             assert parts_of(cluster)["env"].restarts == restarts
         gym.restart("env")
         assert parts_of(cluster)["env"].restarts == 3
+
+
+def test_many_ended_holders_are_folded_in_slices(cluster, monkeypatch):
+    report = notices.encode({"has_ended": True, "loads": {}, "tallies": {"env": Tally.of(1, 2, 1, [])}})
+    decode, sizes = notices.decode, []
+    with build(cluster):
+        job_id = parts_of(cluster)["env"].job
+        for n in range(300):
+            cluster.loop_thread.run(cluster.post(f"{notices.job_prefix(job_id)}{n}", report))
+        monkeypatch.setattr(notices, "decode", lambda found: sizes.append(len(found)) or decode(found))
+        cluster.advance(60)
+        assert (sum(sizes), max(sizes)) == (301, 50)
+        assert parts_of(cluster)["env"].rows == 300 and len(posted(cluster)) == 1

@@ -141,8 +141,8 @@ class Cluster(Protocol):
     async def notices(self, prefix: str) -> dict[str, Notice]:
         """Those whose keys begin so."""
 
-    async def take_down(self, prefixes: Sequence[str]) -> None:
-        """Remove the notices whose keys begin with any of these."""
+    async def take_down(self, keys: Sequence[str]) -> None:
+        """Remove the notices with these keys. A key that ends in `/` stands for all that begin with it."""
 
     def session(self) -> "Cluster":
         """A view of the same cluster, whose `close` undoes only what was done through it."""

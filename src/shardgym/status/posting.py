@@ -7,7 +7,7 @@ import os
 import socket
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from shardgym.cluster.protocol import Cluster, ClusterError
 from shardgym.redaction import find_secrets
@@ -25,6 +25,8 @@ BEAT_SECONDS = 10.0
 _HURRY_SECONDS = 0.5
 _HURRY_BURST = 4
 _FOLD_SECONDS = 60.0
+# Rows wait for the loop while it folds this many, and spawns and kills wait while as many are taken down.
+_SLICE_NOTICES = 50
 _MOST_LOG_PLACES = 4
 
 
@@ -177,16 +179,31 @@ class Announcer:
         """Move the figures of ended holders into the roster, as a job may pass a copy to millions of tasks."""
         roster = self._roster
         found = await self._cluster.notices(notices.job_prefix(self._job_id))
-        reports = notices.decode(found).get(self._job_id, notices.Posted()).reports
-        ended, before = [key for key, report in reports.items() if report["has_ended"]], set(roster["folded"])
-        for key in set(ended) - before:
-            for name, tally in reports[key]["tallies"].items():
-                roster["past"].setdefault(name, Tally()).add(tally)
+        ended: list[str] = []
+        before, past = set(roster["folded"]), defaultdict[str, Tally](Tally)
+        for keys in _slices(list(found)):
+            for key, report in notices.decode({key: found[key] for key in keys})[
+                self._job_id
+            ].reports.items():
+                if report["has_ended"]:
+                    ended.append(key)
+                    if key not in before:
+                        for name, tally in report["tallies"].items():
+                            past[name].add(tally)
+            await asyncio.sleep(0)
+        # Both change in one step, as the roster may be posted at any wait.
+        for name, tally in past.items():
+            roster["past"].setdefault(name, Tally()).add(tally)
         roster["folded"] = ended
         if ended:
             await self._cluster.post(notices.roster_key(self._job_id), notices.encode(self._compose()))
-            await self._cluster.take_down(ended)
+            for keys in _slices(ended):
+                await self._cluster.take_down(keys)
             roster["folded"] = []
+
+
+def _slices(keys: list[str]) -> Iterator[list[str]]:
+    return (keys[at : at + _SLICE_NOTICES] for at in range(0, len(keys), _SLICE_NOTICES))
 
 
 def note_log_place(

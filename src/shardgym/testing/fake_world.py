@@ -221,8 +221,9 @@ class FakeSession:
             if key.startswith(prefix)
         }
 
-    async def take_down(self, prefixes: Sequence[str]) -> None:
-        for key in [key for key in self._world.notices if key.startswith(tuple(prefixes))]:
+    async def take_down(self, keys: Sequence[str]) -> None:
+        prefixes = tuple(key for key in keys if key.endswith("/"))
+        for key in [key for key in self._world.notices if key in keys or key.startswith(prefixes)]:
             del self._world.notices[key]
 
     async def close(self) -> None:

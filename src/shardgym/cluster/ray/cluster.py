@@ -142,8 +142,8 @@ class RayCluster:
     async def notices(self, prefix: str) -> dict[str, Notice]:
         return await self._control.ask(lambda: ray_notices.read(prefix))
 
-    async def take_down(self, prefixes: Sequence[str]) -> None:
-        await self._control.tell(lambda: ray_notices.take_down(prefixes))
+    async def take_down(self, keys: Sequence[str]) -> None:
+        await self._control.tell(lambda: ray_notices.take_down(keys))
 
     async def close(self) -> None:
         def undo() -> None:

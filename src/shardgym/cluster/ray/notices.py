@@ -16,10 +16,10 @@ def post(key: str, text: str) -> None:
     private.HeadStore().put(key, f"{_own_id()} {text}")
 
 
-def take_down(prefixes: Sequence[str]) -> None:
+def take_down(keys: Sequence[str]) -> None:
     store = private.HeadStore()
-    for prefix in prefixes:
-        store.remove(prefix)
+    for key in keys:
+        store.remove(key, as_prefix=key.endswith("/"))
 
 
 def read(prefix: str, address: str | None = None) -> dict[str, Notice]:

@@ -222,8 +222,8 @@ class HeadStore:
     def put(self, key: str, value: str) -> None:
         self._client.internal_kv_put(key.encode(), value.encode(), True, self._NAMESPACE)
 
-    def remove(self, prefix: str) -> None:
-        self._client.internal_kv_del(prefix.encode(), True, self._NAMESPACE)
+    def remove(self, key: str, as_prefix: bool) -> None:
+        self._client.internal_kv_del(key.encode(), as_prefix, self._NAMESPACE)
 
     def items(self, prefix: str) -> dict[str, str]:
         keys = self._client.internal_kv_keys(prefix.encode(), self._NAMESPACE)
