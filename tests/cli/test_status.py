@@ -12,6 +12,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 import shardgym as sg
+from shardgym.cli import status as status_command
 from shardgym.cli.app import main
 from shardgym.cli.status_view import render
 from shardgym.cluster import visiting
@@ -154,3 +155,29 @@ def test_an_output_that_is_not_utf_8(job, monkeypatch):
         assert main(["status"]) == 0
     out.flush()
     assert "数学".encode("ascii", "backslashreplace") in written.getvalue()
+
+
+@pytest.mark.parametrize("state", ["paused", "held", "restarting", "failed"])
+def test_a_shard_that_takes_no_rows_is_no_bottleneck(job, state):
+    part = replace(job.parts[0], replicas=[ReplicaView(0, state, "node", 0, "")], queued=9, wait_seconds=7)
+    assert f"No bottleneck: math takes no rows now ({state})." in shown([replace(job, parts=[part])], 200)
+
+
+def test_watch_outlasts_the_ray_that_auto_stood_for(cli, monkeypatch):
+    asked = []
+
+    def latest_address():
+        if asked:
+            raise ConnectionError
+        return "127.0.0.1:1"
+
+    def notices(visit, prefix):
+        asked.append(visit.address)
+        if len(asked) == 3:
+            raise KeyboardInterrupt
+        return {}
+
+    monkeypatch.setattr(visiting.private, "latest_address", latest_address)
+    monkeypatch.setattr(visiting.Visit, "notices", notices)
+    monkeypatch.setattr(status_command, "_WATCH_SECONDS", 0)
+    assert cli("status", "--watch", "--address", "auto").code == 130 and asked == ["127.0.0.1:1"] * 3

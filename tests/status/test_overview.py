@@ -235,3 +235,15 @@ def test_many_ended_holders_are_folded_in_slices(cluster, monkeypatch):
         cluster.advance(60)
         assert (sum(sizes), max(sizes)) == (301, 50)
         assert parts_of(cluster)["env"].rows == 300 and len(posted(cluster)) == 1
+
+
+def test_a_paused_shard_is_no_bottleneck(cluster):
+    with build(cluster, base_urls="http://127.0.0.1:1/v1", max_in_flight=1) as gym:
+        with gym.paused():
+            futures = [gym.submit(row) for row in numbered(4)]
+            cluster.advance(5)
+            (job,) = jobs_of(cluster)
+        assert all(future.result().ok for future in futures)
+        (env,) = job.parts
+        assert env.wait_seconds > 1 and (env.replicas[0].state, job.bottleneck) == ("paused", None)
+        assert parts_of(cluster)["env"].replicas[0].state == "ready"

@@ -33,8 +33,10 @@ def status(*, address: Address = None, watch: Switch = False, json: Switch = Fal
     json
         Print JSON. With --watch, one line each second.
     """
+    from shardgym.cluster.visiting import resolved
     from shardgym.status.finding import find
 
+    address = resolved(address)  # Once: `auto` stands for nothing after Ray has stopped.
     found = find(address)
     if watch and (found.jobs or not found.problems):  # A wrong address is not waited for.
         _watch(address, found, json)

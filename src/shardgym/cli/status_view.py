@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rich.console import Console
 from rich.text import Text
 
-from shardgym.status.overview import FailuresView, JobView, PartView, ReplicaView, bottleneck
+from shardgym.status.overview import FailuresView, JobView, PartView, ReplicaView, bottleneck, waiting
 from shardgym.terminal import for_a_terminal
 
 _COLUMNS = ("READY", "RUNNING", "QUEUED", "DONE", "FAILED", "ROWS/S", "P50", "P99", "REWARD")
@@ -146,6 +146,9 @@ def _cells(part: PartView) -> dict[str, Text]:
 
 def _bottleneck(job: JobView) -> Text:
     if (part := bottleneck(job.parts)) is None:
+        if halted := waiting(job.parts):
+            states = ", ".join(sorted({each.state for each in halted[0].replicas}))
+            return _plain(f"No bottleneck: {halted[0].name} takes no rows now ({states}).", "yellow")
         return Text("No bottleneck: rows do not wait for a replica or a worker.", "dim")
     member = "worker" if part.kind == "pool" else "replica"
     if part.episodes_waiting:

@@ -65,15 +65,9 @@ class Visit:
         return errands.run(function, calls, seconds)
 
 
-def visits(address: str | None, from_environment: bool = True) -> list[Visit]:
-    """The cluster at `address` or `RAY_ADDRESS`, or else this user's embedded ones. Raises `ClusterError`."""
+def resolved(address: str | None, from_environment: bool = True) -> str:
+    """It or `RAY_ADDRESS`, with the present head in place of `auto`. Raises `ClusterError`."""
     address = (address or (os.environ.get("RAY_ADDRESS", "") if from_environment else "")).strip()
-    tokens = notes.tokens()
-    if address in ("", "local"):
-        return [Visit(*entry) for entry in tokens.items()]
-    private.refuse_client(address)
-    if "://" in address or "@" in address:
-        raise ClusterError("The address must be that of Ray's head, as HOST:PORT, and not a URL.")
     if address == "auto":
         try:
             address = private.latest_address()
@@ -81,6 +75,18 @@ def visits(address: str | None, from_environment: bool = True) -> list[Visit]:
             raise ClusterError(
                 "No Ray runs on this machine. Give its head's address, as HOST:PORT."
             ) from None
+    return address or "local"
+
+
+def visits(address: str | None, from_environment: bool = True) -> list[Visit]:
+    """The cluster at `address` or `RAY_ADDRESS`, or else this user's embedded ones. Raises `ClusterError`."""
+    address = resolved(address, from_environment)
+    tokens = notes.tokens()
+    if address == "local":
+        return [Visit(*entry) for entry in tokens.items()]
+    private.refuse_client(address)
+    if "://" in address or "@" in address:
+        raise ClusterError("The address must be that of Ray's head, as HOST:PORT, and not a URL.")
     return [Visit(address, tokens.get(address.replace("localhost:", "127.0.0.1:")))]
 
 

@@ -7,11 +7,16 @@ from urllib.parse import urlsplit
 from shardgym.cluster.protocol import Cluster
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.control.replica_table import ReplicaRecord, ReplicaTable
-from shardgym.shards.messages import CUT_OFF, DRAINING
+from shardgym.shards.messages import CUT_OFF, DRAINING, WAITING_FOR_SERVICES
 from shardgym.status.notices import LogPlace, Member, Part
 from shardgym.status.posting import Announcer, note_log_place
 
-_STATES_BY_PHASE = {CUT_OFF: "cut off", DRAINING: "draining"}
+_STATES_BY_PHASE = {
+    CUT_OFF: "cut off",
+    DRAINING: "draining",
+    "paused": "paused",
+    WAITING_FOR_SERVICES: "held",
+}
 
 
 def announce(cluster: Cluster, table: ReplicaTable, job_id: str, secrets: Iterable[str]) -> None:

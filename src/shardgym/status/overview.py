@@ -96,9 +96,16 @@ def masker(job_id: str, roster: Roster) -> Callable[[str], str]:
     return lambda text: mask(text, roster["secrets"], job_id)
 
 
+def waiting(parts: Sequence[PartView]) -> list[PartView]:
+    return [part for part in parts if part.wait_seconds >= _LEAST_WAIT_SECONDS or part.episodes_waiting]
+
+
 def bottleneck(parts: Sequence[PartView]) -> PartView | None:
-    """The one whose rows wait longest to begin. A slow one that has room for all its rows is none."""
-    short = [part for part in parts if part.wait_seconds >= _LEAST_WAIT_SECONDS or part.episodes_waiting]
+    """The one whose rows wait longest to begin. A slow one that has room for all its rows is none.
+
+    Nor is one with no replica that takes rows, as more would not help it.
+    """
+    short = [part for part in waiting(parts) if any(each.state == "ready" for each in part.replicas)]
     return max(short, key=lambda part: (part.wait_seconds, part.queued), default=None)
 
 
