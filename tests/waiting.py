@@ -39,6 +39,8 @@ def block(way):
             ctypes.CDLL(None).system(_SLEEP)  # C
         case "C with the GIL":
             ctypes.PyDLL(None).system(_SLEEP)  # C with the GIL
+        case "busy in C":
+            any(map((time.monotonic() + 1.3).__lt__, iter(time.monotonic, None)))  # busy in C
         case "C for ever":
             sum(itertools.repeat(0, 10**13))  # C for ever
         case "C that a signal ends":

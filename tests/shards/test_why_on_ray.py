@@ -83,8 +83,8 @@ def test_only_rows_that_fail_are_logged_and_what_any_row_prints_has_its_id(gym):
 
 
 def test_a_thread_that_holds_the_gil_is_found(gym):
-    (held,) = run(gym, "Awaiting", {"thread": "C with the GIL"})
-    assert_stood_at(gym, held, "C with the GIL")
+    (held,) = run(gym, "Awaiting", {"thread": "busy in C"})
+    assert_stood_at(gym, held, "busy in C")
     assert "The whole worker was held up" in held.failure.message
 
 

@@ -13,6 +13,7 @@ from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any, NamedTuple
 
 #: These make a process that has called `allow_dumps` write the stack of the thread that gets it, or of all.
+#: The second can crash a process whose threads run or exit, so it is only for one that is about to be killed.
 DUMP_ONE_SIGNAL, DUMP_ALL_SIGNAL = signal.SIGRTMIN + 4, signal.SIGRTMIN + 5
 
 _MOST_FRAMES = 100

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shardgym.process import stacks
 from shardgym.process.memory_files import memory_file
-from shardgym.process.stacks import DUMP_ALL_SIGNAL, DUMP_ONE_SIGNAL, Stack
+from shardgym.process.stacks import DUMP_ONE_SIGNAL, Stack
 from shardgym.process.tree import send_signal
 
 _DUMP_SECONDS = 0.08
@@ -20,7 +20,10 @@ _FRESH_SECONDS = 0.25
 
 
 class FrozenStacks:
-    """The worker gets `fd` for `stacks.allow_dumps`."""
+    """The worker gets `fd` for `stacks.allow_dumps`.
+
+    It may live on, so a thread only ever writes its own stack: reading that of another can crash the process.
+    """
 
     def __init__(self) -> None:
         self._file = memory_file()
@@ -32,23 +35,20 @@ class FrozenStacks:
         """Unless the code is known to be `in_main_thread`, look for a thread that holds the GIL."""
         async with self._lock:
             if in_main_thread:
-                return await self._dump(pid, DUMP_ONE_SIGNAL)
+                return await self._dump(pid)
             at, stack = self._last
             if time.monotonic() - at > _FRESH_SECONDS:
                 threads = await _busy_threads(pid)
-                stack = await self._dump(threads[0], DUMP_ONE_SIGNAL) if threads else ()
-                # Another thread's stack is safe to read only while that stands still, so this comes last.
-                if not stack and threads in ([], [pid]):
-                    stack = await self._dump(pid, DUMP_ALL_SIGNAL)
+                stack = await self._dump(threads[0] if threads else pid)
                 self._last = time.monotonic(), stack
             return stack
 
-    async def _dump(self, thread_id: int, number: int) -> Stack:
+    async def _dump(self, thread_id: int) -> Stack:
         if self._file.closed:
             return ()
         os.ftruncate(self.fd, 0)
         os.lseek(self.fd, 0, os.SEEK_SET)  # The worker shares the position.
-        send_signal(thread_id, number)  # Linux hands it to that thread.
+        send_signal(thread_id, DUMP_ONE_SIGNAL)  # Linux hands it to that thread.
         dump, until = b"", time.monotonic() + _DUMP_SECONDS
         while time.monotonic() < until:
             await asyncio.sleep(_POLL_SECONDS)
