@@ -430,11 +430,12 @@ class ReplicaActor:
     async def _wind_down(self, death: Death, grace_seconds: float) -> None:
         self._tasks.cancel()
         try:
-            if not death.warm:
-                try:
-                    if grace_seconds:
-                        self._deadlines.abort_all()
-                finally:
+            try:
+                self._deadlines.late.answer_all()  # Their timeouts must not wait for the worker to stop.
+                if grace_seconds and not death.warm:
+                    self._deadlines.abort_all()
+            finally:
+                if not death.warm:
                     await self._stop_worker(grace_seconds)
         finally:
             self._deadlines.close(death)
