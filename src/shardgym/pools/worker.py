@@ -37,6 +37,17 @@ class _Preloaded:
     failure: Failure | None = None
 
 
+class _Running:
+    """Set in a worker."""
+
+    key = 0  # Of the item that runs.
+    has_log = False  # If not, the output is its owner's own.
+
+
+def _current_id() -> str:
+    return id_of(key) if (key := _Running.key) else ""
+
+
 class _LenientFile(io.FileIO):
     """A local pool prints to its owner's output, whose full disk or closed pipe must not fail an item."""
 
@@ -62,6 +73,9 @@ def preload(first: list[str], imports: Imports, code: bytes) -> None:
     """Load the pool's function or class, and with it the modules that it needs."""
     imports.install(first)
     sys.stdout, sys.stderr = _lenient(sys.stdout), _lenient(sys.stderr)
+    # Before any of the user's code, which may log with the field, or wrap the streams.
+    tag_records(_current_id)
+    tag_output(lambda: _current_id() if _Running.has_log else "")
     try:
         origins = SeedOrigins(code)
         with origins.watching():
@@ -82,6 +96,7 @@ def preload(first: list[str], imports: Imports, code: bytes) -> None:
 def serve(file: int, bell: int, crash_log: int, memory_cap: int | None, has_log: bool) -> None:
     """Build the worker, and run batches on this, the main thread, until told to close."""
     faulthandler.enable(crash_log)
+    _Running.has_log = has_log
     journal.record(file, time.monotonic(), True, b"")
     reseed(_Preloaded.reseeding)
     failure = _Preloaded.failure
@@ -90,7 +105,7 @@ def serve(file: int, bell: int, crash_log: int, memory_cap: int | None, has_log:
     except BaseException as error:
         worker, failure = None, Failure.from_exception(error)
     if worker is not None:
-        worker.answer_for_items(crash_log, has_log)
+        worker.answer_for_items(crash_log)
     journal.record(file, time.monotonic(), worker is not None, dumps(failure or os.getpid()))
     over = memory_cap is not None and memory.has_peaked_over(memory_cap)
     os.write(bell, journal.OVER_MEMORY if over else journal.DONE)
@@ -106,12 +121,11 @@ class _Worker:
         self._memory_cap = memory_cap
         self._pid = os.getpid()
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._key = 0  # Of the item that runs.
         self._coroutine: Any = None
         self._target = Target(_Preloaded.target, _Preloaded.init_args, _Preloaded.init_kwargs)
 
-    def answer_for_items(self, crash_log: int, has_log: bool) -> None:
-        """Mark what an item prints with its id, and tell where it is when its time is up."""
+    def answer_for_items(self, crash_log: int) -> None:
+        """Tell where an item is when its time is up."""
 
         def stand_still(_: int, frame: FrameType | None) -> None:
             # The signal may have cut short a call in C, so what the item would go on to return is no result.
@@ -121,14 +135,8 @@ class _Worker:
             finally:
                 os._exit(1)
 
-        def current_id() -> str:
-            return id_of(key) if (key := self._key) else ""
-
         signal.signal(stacks.DUMP_ALL_SIGNAL, stand_still)
         stacks.allow_dumps(crash_log)
-        tag_records(current_id)
-        if has_log:  # If not, the output is its owner's own.
-            tag_output(current_id)
 
     def run(
         self, payloads: list[bytes], limit: float, budget: float, keys: Sequence[int], method: str | None
@@ -138,7 +146,7 @@ class _Worker:
         started = journal.record(self._file, time.monotonic(), True, b"")
         stop_at = started + budget
         room = journal.MOST_RESULT_BYTES
-        for self._key, payload in zip(keys, payloads, strict=True):
+        for _Running.key, payload in zip(keys, payloads, strict=True):
             ok, data = self._run_one(function, payload)
             signal.alarm(0)  # One that the item left set would ring in the next.
             if os.getpid() != self._pid:  # The item forked, and its child has returned as well.
@@ -153,7 +161,7 @@ class _Worker:
             if time.monotonic() >= min(stop_at, started + limit) or room < 0:
                 break
             started = ended
-        self._key = 0
+        _Running.key = 0
         with contextlib.suppress(Exception):
             sys.stdout.flush()
         return journal.DONE

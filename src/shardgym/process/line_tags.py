@@ -26,7 +26,7 @@ def tag_records(current_id: Callable[[], str]) -> None:
 def tag_output(current_id: Callable[[], str]) -> None:
     """Begin with `[id]` each line that Python code prints for a row."""
     for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):  # It is no file.
+        with contextlib.suppress(Exception):  # It may be any object, or None.
             stream.write = _Tagger(stream, current_id).write  # type: ignore[method-assign]
 
 
@@ -38,9 +38,15 @@ class _Tagger:
         self._current_id = current_id
         self._at_start = True
 
+    def _goes_to_log(self) -> bool:
+        """A grader may close the descriptor, or point it elsewhere to compare what a program prints."""
+        try:
+            return os.path.samestat(os.fstat(self._fd), self._log)
+        except OSError:
+            return False
+
     def write(self, text: str) -> Any:
-        # A grader may point the descriptor elsewhere, to compare what a program prints.
-        if not (isinstance(text, str) and text and os.path.samestat(os.fstat(self._fd), self._log)):
+        if not (isinstance(text, str) and text and self._goes_to_log()):
             return self._write(text)
         at_start, self._at_start = self._at_start, text[-1] == "\n"
         if not (row_id := self._current_id()):
