@@ -254,8 +254,9 @@ class Host:
                     stack = await worker.last_stack()
                     failure = explained(failure, stood_at(stack), stack=stack)
                 await worker.kill()
-                # The item may have ended just before the kill.
-                if not read() and at_fault and unfinished:
+                # The item may have ended just before the kill. That is too late if its time was up.
+                is_late = at_fault and failure.kind == "timeout"
+                if (is_late or not read()) and at_fault and unfinished:
                     results.add_failure(failure, seconds)
                     self._log_failures([next(keys)], results)
                 return Report(results, alive=False)
