@@ -180,4 +180,11 @@ def test_watch_outlasts_the_ray_that_auto_stood_for(cli, monkeypatch):
     monkeypatch.setattr(visiting.private, "latest_address", latest_address)
     monkeypatch.setattr(visiting.Visit, "notices", notices)
     monkeypatch.setattr(status_command, "_WATCH_SECONDS", 0)
-    assert cli("status", "--watch", "--address", "auto").code == 130 and asked == ["127.0.0.1:1"] * 3
+    with pytest.raises(SystemExit, match="130"):
+        cli("status", "--watch", "--address", "auto")
+    assert asked == ["127.0.0.1:1"] * 3
+
+
+def test_the_restarts_of_replicas_that_have_left(job):
+    part = replace(job.parts[0], restarts=2)
+    assert "2, of replicas that have left" in shown([replace(job, parts=[part])], 200)

@@ -146,7 +146,7 @@ def test_a_pool_alone_with_a_copy(cluster):
         with copy_of(pool) as copy:
             seen = view_after(cluster, 7)
             for futures in submit_all(cluster, (pool, [10] * 3), (copy, [10] * 9)):
-                assert all(future.result().ok for future in futures)
+                assert [kinds(future.result()) for future in futures] == [["ok"]] * 4
             assert kinds(copy.map([0])) == ["error"]
         (busy,), done = seen[0].parts, parts_of(cluster)["grade"]
         assert (busy.kind, busy.running, busy.queued, seen[0].bottleneck) == ("pool", 2, 10, "grade")
@@ -198,12 +198,14 @@ def test_a_pools_failure_shows_no_part_of_a_key(cluster, words):
 
 @pytest.mark.parametrize("words", [1, 96, 97])
 def test_a_pools_key_is_not_posted_by_its_owner_or_a_copy(cluster, words):
-    with sg.WorkerPool(Leaky, init_kwargs={"api_key": "zq horse battery"}, cluster=cluster) as pool:
-        with copy_of(pool) as copy:
-            pool.map([words])
-            copy.map([words])
-            assert parts_of(cluster)["Leaky"].failures["error"].count == 2
-            assert "zq" not in str(posted(cluster))
+    with (
+        sg.WorkerPool(Leaky, init_kwargs={"api_key": "zq horse battery"}, cluster=cluster) as pool,
+        copy_of(pool) as copy,
+    ):
+        pool.map([words])
+        copy.map([words])
+        assert parts_of(cluster)["Leaky"].failures["error"].count == 2
+        assert "zq" not in str(posted(cluster))
 
 
 def test_a_shards_key_is_not_posted(cluster):
@@ -240,7 +242,7 @@ def test_many_ended_holders_are_folded_in_slices(cluster, monkeypatch):
 def test_a_paused_shard_is_no_bottleneck(cluster):
     with build(cluster, base_urls="http://127.0.0.1:1/v1", max_in_flight=1) as gym:
         with gym.paused():
-            futures = [gym.submit(row) for row in numbered(4)]
+            futures = [gym.submit([row]) for row in numbered(4)]
             cluster.advance(5)
             (job,) = jobs_of(cluster)
         assert all(future.result().ok for future in futures)

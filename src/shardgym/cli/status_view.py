@@ -171,8 +171,11 @@ def _details(part: PartView, job: JobView) -> Iterator[_Line]:
         yield _Line(rank, _plain(words), Text(state, style), items=list(map(_plain, hosts)))
     if part.restarts:
         restarted = [replica for replica in part.replicas if replica.restarts]
+        whose = [_ranges(restarted)] if restarted else []
+        if part.restarts > sum(replica.restarts for replica in restarted):
+            whose.append("replicas that have left")
         yield _Line(
-            _MORE_TROUBLE, Text(f"{part.restarts}, of {_ranges(restarted)}"), Text("restarts", "yellow")
+            _MORE_TROUBLE, Text(f"{part.restarts}, of {' and '.join(whose)}"), Text("restarts", "yellow")
         )
     for place, (kind, failures) in enumerate(part.failures.items()):
         yield _failure_line(kind, failures, _MORE_TROUBLE if place else _TROUBLE)
