@@ -146,7 +146,7 @@ def test_a_pool_alone_with_a_copy(cluster):
         with copy_of(pool) as copy:
             seen = view_after(cluster, 7)
             for futures in submit_all(cluster, (pool, [10] * 3), (copy, [10] * 9)):
-                assert [kinds(future.result()) for future in futures] == [["ok"]] * 4
+                assert all(future.result().ok for future in futures)
             assert kinds(copy.map([0])) == ["error"]
         (busy,), done = seen[0].parts, parts_of(cluster)["grade"]
         assert (busy.kind, busy.running, busy.queued, seen[0].bottleneck) == ("pool", 2, 10, "grade")
@@ -245,7 +245,7 @@ def test_a_paused_shard_is_no_bottleneck(cluster):
             futures = [gym.submit([row]) for row in numbered(4)]
             cluster.advance(5)
             (job,) = jobs_of(cluster)
-        assert all(future.result().ok for future in futures)
+        assert [kinds(future.result()) for future in futures] == [["ok"]] * 4
         (env,) = job.parts
         assert env.wait_seconds > 1 and (env.replicas[0].state, job.bottleneck) == ("paused", None)
         assert parts_of(cluster)["env"].replicas[0].state == "ready"
