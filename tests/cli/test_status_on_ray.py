@@ -1,5 +1,6 @@
 """`shardgym status` and `shardgym logs` from another process, as in a second terminal."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -32,6 +33,17 @@ def shardgym(*arguments, **options):
     return subprocess.Popen(command, env=another_terminal(), cwd=ROOT, **pipes, **options)
 
 
+@contextlib.contextmanager
+def pool_only_job(address):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(
+        [sys.executable, "-c", POOL_ONLY], env={**os.environ, "RAY_ADDRESS": address}, **pipes
+    ) as job:
+        # Ray 2.56 may give one job's new worker to another that starts an actor at the same moment.
+        job.stdout.readline()
+        yield job
+
+
 def parts(address):
     return {part.name: part for job in find(address).jobs for part in job.parts}
 
@@ -45,14 +57,9 @@ def test_all_holders_count_and_a_killed_job_is_gone(ray_cluster, tmp_path, monke
             self.gym = gym
             return kinds(gym.run_rollouts(rows))
 
-    address, holder = ray_cluster.address, Holder.remote()
-    env = {**os.environ, "RAY_ADDRESS": address}
-    with (
-        subprocess.Popen(
-            [sys.executable, "-c", POOL_ONLY], env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE
-        ) as other,
-        sg.build_sharded_gym_actors(config(shard(kind="SyncEnv"))) as gym,
-    ):
+    address = ray_cluster.address
+    with pool_only_job(address) as other, sg.build_sharded_gym_actors(config(shard(kind="SyncEnv"))) as gym:
+        holder = Holder.remote()
         list(gym.run_rollouts(numbered(3)))
         assert ray.get(holder.run.remote(gym, [{"n": 5}, {"do": "raise"}]), timeout=60) == ["ok", "error"]
         holder.run.remote(gym, numbered(1, sleep=600))
@@ -60,7 +67,6 @@ def test_all_holders_count_and_a_killed_job_is_gone(ray_cluster, tmp_path, monke
         eventually(lambda: ((env := parts(address)["env"]).running, env.queued) == (1, 1))
         ray.kill(holder)
         eventually(lambda: ((env := parts(address)["env"]).running, env.queued) == (1, 0))
-        other.stdout.readline()
         eventually(lambda: parts(address)["abs"].rows == 2)
 
         out, err = shardgym("status", "--json", "--address", address).communicate(timeout=60)
