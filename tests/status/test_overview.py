@@ -242,10 +242,10 @@ def test_many_ended_holders_are_folded_in_slices(cluster, monkeypatch):
 def test_a_paused_shard_is_no_bottleneck(cluster):
     with build(cluster, base_urls="http://127.0.0.1:1/v1", max_in_flight=1) as gym:
         with gym.paused():
-            futures = [gym.submit([row]) for row in numbered(4)]
+            futures = [gym.submit(row) for row in numbered(4)]
             cluster.advance(5)
             (job,) = jobs_of(cluster)
-        assert [kinds(future.result()) for future in futures] == [["ok"]] * 4
+        assert [kinds(future.result().outcomes) for future in futures] == [["ok"]] * 4
         (env,) = job.parts
         assert env.wait_seconds > 1 and (env.replicas[0].state, job.bottleneck) == ("paused", None)
         assert parts_of(cluster)["env"].replicas[0].state == "ready"
