@@ -177,7 +177,7 @@ def test_the_heads_store_is_read_without_joining_and_tells_who_lives(ray_cluster
     assert outside.living([ours, theirs, "0" * len(ours)]) == {ours, theirs}
     ray.kill(writer)
     eventually(lambda: private.HeadStore().living([ours, theirs]) == {ours})
-    outside.remove("test/")
+    outside.remove("test/", as_prefix=True)
     assert outside.items("test/") == {}
 
 
