@@ -21,7 +21,7 @@ from shardgym.status import finding
 from shardgym.status.overview import ReplicaView
 from shardgym.testing import FakeCluster
 from tests.envs import config, shard
-from tests.status.support import jobs_of, posted
+from tests.status.support import jobs_of, posted, watched  # noqa: F401
 from tests.support import python
 
 HOSTILE = "\x1b[2J\x1b]0;title\x07\r[red]x[/red] [/nothing] :smile: 数学\nsecond line"

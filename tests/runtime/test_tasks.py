@@ -79,7 +79,7 @@ def test_shards_whose_call_is_cancelled_under_them(cluster, plant):
 def test_a_copy_that_cannot_follow_its_owner(cluster, plant):
     with sg.build_sharded_gym_actors(config(), cluster=cluster) as gym:
         pickled = pickle.dumps(gym)
-        plant("shards.control.directory.ask")
+        plant("shards.control.borrower.ask")
         assert "planted" in pickle.loads(pickled).status()[0].detail
 
 

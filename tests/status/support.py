@@ -1,7 +1,15 @@
 """Reading a fake cluster as `shardgym status` reads Ray."""
 
+import pytest
+
 from shardgym.status.overview import overview
 from shardgym.status.posting import TICK_SECONDS
+from shardgym.testing.fake_world import FakeSession
+
+
+@pytest.fixture(autouse=True)
+def watched(monkeypatch):
+    monkeypatch.setattr(FakeSession, "is_watched", True)
 
 
 def posted(cluster):

@@ -13,7 +13,7 @@ from shardgym.status.tally import Tally
 from tests.envs import config, kinds, numbered, shard
 from tests.pools.on_the_fake import copy_of, submit_all
 from tests.shards.episodes.envs import build as build_episodes
-from tests.status.support import jobs_of, parts_of, posted
+from tests.status.support import jobs_of, parts_of, posted, watched  # noqa: F401
 
 KEY = "sk-0123456789abcdef"
 

@@ -104,6 +104,8 @@ class Cluster(Protocol):
     """Every coroutine runs on `loop_thread`'s loop, and raises only `ClusterError`."""
 
     loop_thread: LoopThread
+    #: Whether anyone may read its notices. If not, they need not be kept up to date.
+    is_watched: bool
 
     async def nodes(self) -> list[Node]:
         """The nodes that the cluster believes to be alive."""

@@ -25,6 +25,7 @@ BEAT_SECONDS = 10.0
 _HURRY_SECONDS = 0.5
 _HURRY_BURST = 4
 _FOLD_SECONDS = 60.0
+_UNWATCHED_SECONDS = 3600.0
 # Rows wait for the loop while it folds this many, and spawns and kills wait while as many are taken down.
 _SLICE_NOTICES = 50
 _MOST_LOG_PLACES = 4
@@ -52,7 +53,9 @@ class _Poster:
             self._wanted.clear()
             self.is_hurried = False
             await self.post()
-            tick = loop.call_later(TICK_SECONDS, self._wanted.set)
+            tick = loop.call_later(
+                TICK_SECONDS if self._cluster.is_watched else _UNWATCHED_SECONDS, self._wanted.set
+            )
             await self._wanted.wait()
             tick.cancel()
             allowed_at = max(allowed_at, loop.time() - _HURRY_BURST * _HURRY_SECONDS) + _HURRY_SECONDS
@@ -171,7 +174,7 @@ class Announcer:
             if dead := [each for each, job in jobs.items() if job.roster is None and each != self._job_id]:
                 await self._cluster.take_down(list(map(notices.job_prefix, dead)))
         while True:
-            await asyncio.sleep(_FOLD_SECONDS)
+            await asyncio.sleep(_FOLD_SECONDS if self._cluster.is_watched else _UNWATCHED_SECONDS)
             with contextlib.suppress(ClusterError):
                 await self._fold()
 

@@ -165,6 +165,8 @@ def _find_world(key: int) -> World:
 class FakeSession:
     """The `Cluster` protocol. Reservations and actors are numbers."""
 
+    is_watched = False  # Or a month of virtual time would be a million notices.
+
     def __init__(self, world: World) -> None:
         self.loop_thread: LoopThread = world.loop_thread
         self._world = world

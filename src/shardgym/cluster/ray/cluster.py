@@ -33,6 +33,8 @@ from shardgym.placement.resources import Node
 class RayCluster:
     """The Ray that this process is connected to. It pickles as whichever Ray the receiver is on."""
 
+    is_watched = True
+
     def __init__(self) -> None:
         private.refuse_client()
         private.bound_farewell(head.tell)
