@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from shardgym.shards.shard_set import ShardSet
     from shardgym.vector.errors import RemoteEnvError, ReplicaLostError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AutoCPUWorkers",
