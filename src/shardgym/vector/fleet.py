@@ -222,7 +222,7 @@ class Fleet:
     ) -> Endpoint | None:
         view, now = self.shard.replica(connection.replica), time.monotonic()
         if view.given_up:
-            remedy = "Remove the cause or raise max_restarts, and build the shards again."
+            remedy = "Remove the cause or raise max_restarts, call gym.restart, and open a new vector env."
             raise self.lost({connection: Failure("crashed", view.detail)}, "for good", remedy)
         if view.endpoint is None:
             complaints[connection] = f"It is not ready. {view.detail}".strip()

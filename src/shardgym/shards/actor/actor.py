@@ -15,7 +15,7 @@ from shardgym.outcome import Failure
 from shardgym.redaction import redact
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.actor.call_reviews import CallReviews
-from shardgym.shards.actor.draining import drained, occupancy
+from shardgym.shards.actor.draining import Drain, occupancy
 from shardgym.shards.actor.holds import Holds
 from shardgym.shards.actor.readiness import fetch_over_http, pass_gate, with_hints
 from shardgym.shards.actor.row_deadlines import RowDeadlines
@@ -27,7 +27,6 @@ from shardgym.shards.gateway.gateway import Gateway
 from shardgym.shards.gateway.loopback import LoopbackHints
 from shardgym.shards.messages import (
     CLOSE_SECONDS,
-    PATIENCE,
     Announced,
     Assignment,
     Checked,
@@ -58,7 +57,7 @@ from shardgym.shards.messages import (
     Start,
 )
 from shardgym.shards.worker.failures import redacted
-from shardgym.shards.worker.shared_state import CALLS_DUE, CALLS_SERVED, DRAINING, EXECUTING
+from shardgym.shards.worker.shared_state import CALLS_DUE, CALLS_SERVED, EXECUTING
 from shardgym.shipping import out_of_band
 
 _COLLECT_SECONDS = 2.0
@@ -75,6 +74,7 @@ class ReplicaActor:
     _deadlines: RowDeadlines
     _checks: WorkerChecks
     _reviews: CallReviews
+    _drain: Drain
 
     def __init__(self, site: Site) -> None:
         self._site = site
@@ -90,7 +90,6 @@ class ReplicaActor:
         self._holds = Holds()
         self._services: ServiceWatch | None = None
         self._ending: asyncio.Task[None] | None = None
-        self._drain: asyncio.Task[None] | None = None
         self._death: Death | None = None
         self._listening: asyncio.Future[Endpoint | str] | None = None
         self._port_open = asyncio.Event()
@@ -135,10 +134,10 @@ class ReplicaActor:
     async def _revive(self, life: Life) -> Report:
         if self._ending is not None and self._death is not None and self._death.warm:
             await self._ending
+            self._drain.turn(False)
             self._ending = self._death = None
             self._backend_ready, self._phase = False, ("reviving", "")
-            self._holds.refusal = self._holds.draining = ""
-            self._drain, self._worker.shared[DRAINING] = None, 0
+            self._holds.refusal = ""
             self._gateway.steer(life.policy)
             self._begin_generation(life, self._deadlines.last_number)
             self._worker.send(Revive(self._deadlines.last_number))
@@ -158,6 +157,14 @@ class ReplicaActor:
         )
         self._deadlines.services = self._services
         self._generations.pop(life.generation - _MOST_GENERATIONS, None)
+        self._drain = Drain(
+            self._deadlines,
+            self._worker.shared,
+            self._tasks,
+            health_timeout,
+            self._note_drain,
+            lambda death: self._end(death, CLOSE_SECONDS),
+        )
         self._checks = WorkerChecks(self._worker, health_timeout)
         self._apply_holds()
         self._tasks.spawn(self._watch_worker())
@@ -178,23 +185,9 @@ class ReplicaActor:
 
     async def drain(self, wanted: bool) -> Report:
         """Take no new work, and end once all is done; or serve again, unless it is too late for that."""
-        if self._ending is None and wanted != (self._drain is not None):
-            if self._drain is not None:
-                self._drain.cancel()
-            self._drain = self._tasks.spawn(self._end_when_drained()) if wanted else None
-            self._worker.shared[DRAINING] = wanted
-            self._holds.draining = "it takes no new work" * wanted
-            self._apply_holds()
+        if self._ending is None:
+            self._drain.turn(wanted)
         return self._report()
-
-    async def _end_when_drained(self) -> None:
-        def note(left: str) -> None:
-            if left and (detail := f"it still has {left}") != self._holds.draining:
-                self._holds.draining = detail
-                self._apply_holds()
-
-        absence = PATIENCE * self._assignment.health_timeout
-        self._end(await drained(self._deadlines, self._worker.shared, absence, note), CLOSE_SECONDS)
 
     async def episode_endpoint(self) -> Endpoint | str:
         """Where the worker serves episodes, or why it cannot."""
@@ -231,7 +224,7 @@ class ReplicaActor:
         rows: Rows,
     ) -> News:
         await self.submit(generation, client, rows, ())
-        if self._drain is not None:  # The reader who is behind may be the one who waits for the drain.
+        if self._holds.draining:  # The reader who is behind may be the one who waits for the drain.
             unwanted = ()
         news = await self._generations[generation].collect(client, wait_seconds, hold, unwanted)
         news.results.payloads[:] = out_of_band(news.results.payloads)
@@ -287,7 +280,7 @@ class ReplicaActor:
             policy_version=self._gateway.policy.version,
             death=self._death,
             occupancy=occupancy(self._deadlines, self._worker.shared) if self._launched else Occupancy(),
-            draining=self._drain is not None,
+            draining=bool(self._holds.draining),
             model_urls={
                 name: tuple(self._redact(url.address) for url in upstream.urls)
                 for name, upstream in self._gateway.upstreams.items()
@@ -318,6 +311,11 @@ class ReplicaActor:
                 self._holds.current(policy), clocks_run=not policy.paused or policy.overdue
             )
         self._touch()
+
+    def _note_drain(self, detail: str) -> None:
+        if detail != self._holds.draining:
+            self._holds.draining = detail
+            self._apply_holds()
 
     def _receive(self, messages: list[FromWorker]) -> None:
         for message in messages:
