@@ -317,3 +317,11 @@ def test_each_added_python_replica_counts_its_ports_from_a_place_of_its_own():
     slices = [each.ports for each in (*first, *(added_layout(first, n) for n in range(2, 16)))]
     lows = sorted(each.start for each in slices)
     assert min(high - low for low, high in pairwise(lows)) == 62 and max(each.stop for each in slices) == 6000
+
+
+def test_shrinking_spares_the_replica_whose_episode_has_only_just_opened(cluster):
+    with build_episodes("AsyncCounter", cluster, 2) as gym, gym.episode({}) as one, gym.episode({}) as other:
+        assert [one.reset().replica, other.reset().replica] == [0, 1]
+        one.close()
+        gym.scale("env", 1, timeout=5)
+        assert states(gym) == [(1, "ready", 0)] and other.step(1).ok

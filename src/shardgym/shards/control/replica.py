@@ -66,6 +66,7 @@ class Replica:
         self.phase_began = 0.0
         self.wish: Wish = ""
         self.failed_starts = 0
+        self.occupancy = Occupancy()
         absent = ReplicaRecord(ReplicaStatus(layout.shard.name, layout.replica, "stopped"), removed=True)
         self.record = table.records.get(layout.name, absent)
         self.status_at_death = self.record.status
@@ -81,10 +82,6 @@ class Replica:
         self._generation = 0
         self._drained_generation = -1
         self._charges = Charges(layout.shard.restart_window)
-
-    @property
-    def occupancy(self) -> Occupancy:
-        return self._report.occupancy if self._report else Occupancy()
 
     @property
     def served(self) -> int:
@@ -129,7 +126,7 @@ class Replica:
             if line not in self._notes_seen:
                 self._notes_seen.add(line)
                 logger.warning("%s: %s", self.layout.name, line)
-        self._report = report
+        self._report, self.occupancy = report, report.occupancy
         self._table.loads[self.layout.name] = report.loads
         if report.state == "ready":
             self._table.models[self.layout.shard.name] = report.model_urls
@@ -148,6 +145,11 @@ class Replica:
             await self.steer()
         if report.state == "ready" and report.draining != bool(self.wish):
             await self.handle.tell("drain", bool(self.wish))
+
+    async def refresh_occupancy(self) -> None:
+        """That of its last report may be seconds old."""
+        if self.status.state == "ready" and (report := await self.handle.call_briefly("report", -1, 0)):
+            self.occupancy = report.occupancy
 
     async def set_wish(self, wish: Wish) -> None:
         """For one that is ready: have it drain, or with no wish, serve again."""

@@ -81,6 +81,8 @@ class Roster:
         """Raises `ShardSetupError`, and keeps those that serve."""
         async with self.lock:
             await self.keep_leavers()
+            if count < len(self.members()):
+                await asyncio.gather(*(each.refresh_occupancy() for each in self.members()))
             await self._until(lambda: all(self.lives[each].done() for each in self._gone_or_given_up()))
             more = max(count - len(self.members()), 0)
             given_up = self.given_up()
