@@ -72,4 +72,5 @@ def test_a_relative_log_folder_outlasts_a_working_dir(hosts, tmp_path):
     (tmp_path / "job.py").write_text(textwrap.dedent(script))
     done = hosts.run("head", sys.executable, "job.py", cwd=tmp_path)
     assert done.stdout.splitlines()[-1:] == ["/tmp/home/logs/env"], done.stderr
-    assert hosts.path("node1", "/tmp/home/logs/env/worker.log").read_text() == "hello\n"
+    logged = hosts.path("node1", "/tmp/home/logs/env/worker.log").read_text()
+    assert re.fullmatch(r"\[[0-9a-f]{16}\] hello\n", logged)
