@@ -183,11 +183,10 @@ class ReplicaActor:
             self._gateway.steer(policy)
             self._apply_holds()
 
-    async def drain(self, wanted: bool) -> Report:
+    async def drain(self, wanted: bool) -> None:
         """Take no new work, and end once all is done; or serve again, unless it is too late for that."""
         if self._ending is None:
             self._drain.turn(wanted)
-        return self._report()
 
     async def episode_endpoint(self) -> Endpoint | str:
         """Where the worker serves episodes, or why it cannot."""

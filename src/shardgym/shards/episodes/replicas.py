@@ -114,8 +114,8 @@ class Replicas:
 
     def are_full(self) -> bool:
         """Whether there are replicas that serve, and none of them has room."""
-        ready = [each for each in self._connections.values() if each.ready]
-        return bool(ready) and all(each.load >= each.most for each in self._taking())
+        any_ready = any(each.ready for each in self._connections.values())
+        return any_ready and all(each.load >= each.most for each in self._taking())
 
     def hopeless(self) -> Failure | None:
         """Why no wait for a replica can succeed, if so."""
