@@ -150,6 +150,15 @@ def test_a_killer_among_many_is_found_even_if_the_replica_cannot_say_which(clust
         assert gym.status()[0].state == "ready"
 
 
+def test_a_fault_that_strikes_while_suspects_are_tried_alone_fails_none_of_them(cluster):
+    with build(cluster, max_restarts=5) as gym:
+        for seconds in (5, 25, 45):
+            cluster.after(seconds, lambda: cluster.kill_actor("env"))
+        outcomes = list(gym.run_rollouts(numbered(4, sleep=60), retries=8))
+        assert kinds(outcomes) == ["ok"] * 4
+        assert sorted(out.attempts for out in outcomes) == [3, 3, 3, 4]
+
+
 def test_a_shard_that_every_row_kills_gives_up(cluster):
     with build(cluster, kind="SyncEnv") as gym:
         assert set(kinds(gym.run_rollouts(numbered(500, do="crash")))) == {"crashed"}

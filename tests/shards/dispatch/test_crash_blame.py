@@ -1,7 +1,7 @@
 from shardgym.shards.dispatch.crash_blame import Blame, Caught, Generation, Verdict, judge
 from shardgym.shards.messages import Death
 
-FIRST, SECOND, THIRD = (Generation("env/0", number) for number in range(3))
+FIRST, SECOND, THIRD, FOURTH = (Generation("env/0", number) for number in range(4))
 
 
 def group(*ids, size=None, blame=None, may_retry=True):
@@ -43,7 +43,9 @@ def test_an_unknown_killer_is_sought_in_ever_smaller_company():
     twice = all_die(SECOND, once.blame, 64)
     assert (twice.blame.company_allowed, twice.excused) == (8, (SECOND,))
     assert not all_die(THIRD, twice.blame, 8).blame.is_poison
-    assert all_die(THIRD, twice.blame, 1).excused == (FIRST, SECOND, THIRD)
+    alone = all_die(THIRD, twice.blame, 1)
+    assert not alone.blame.is_poison and alone.excused == (THIRD,)
+    assert all_die(FOURTH, alone.blame, 1).excused == (FIRST, SECOND, THIRD, FOURTH)
 
 
 def test_a_suspect_on_its_last_try_gives_all_its_restarts_back():

@@ -22,17 +22,24 @@ class Generation(NamedTuple):
 class Blame:
     """`strikes` are the deaths in which a group was a suspect.
 
-    The last had `cohort` suspects in all, and `proven` says that the group's own code caused it.
+    The last had `cohort` suspects in all, and `proven` says that the group's own code caused it. It was the only
+    suspect in the last `alone` of them.
     """
 
     strikes: tuple[Generation, ...] = ()
     cohort: int = 0
     proven: bool = False
+    alone: int = 0
 
     @property
     def is_poison(self) -> bool:
-        """Whether the group has shown that it kills replicas."""
-        return len(self.strikes) >= (2 if self.proven else 3) and self.cohort == 1
+        """Whether the group has shown that it kills replicas.
+
+        One death alone shows nothing: suspects are always tried alone, so any fault of that replica finds one.
+        """
+        if self.proven:
+            return len(self.strikes) >= 2 and self.cohort == 1
+        return len(self.strikes) >= 3 and self.alone >= 2
 
     @property
     def company_allowed(self) -> int | None:
@@ -86,7 +93,8 @@ def judge(death: Death, generation: Generation, groups: Sequence[Caught]) -> lis
 
 def _accuse(group: Caught, generation: Generation, cohort: int, proven: bool) -> Verdict:
     """A group's first death counts against the replica, unless it is never tried again after a second."""
-    blame = Blame((*group.blame.strikes, generation), cohort, proven)
+    alone = group.blame.alone + 1 if cohort == 1 else 0
+    blame = Blame((*group.blame.strikes, generation), cohort, proven, alone)
     if len(blame.strikes) == 1:
         return Verdict(True, blame)
     return Verdict(True, blame, blame.strikes if blame.is_poison or not group.may_retry else (generation,))
