@@ -1,12 +1,14 @@
 """`scale`, `restart` and `max_replicas` on real Ray."""
 
+import os
+import signal
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import shardgym as sg
-from tests.envs import config, kinds, shard
+from tests.envs import config, kinds, numbered, shard
 from tests.gym_support import ScriptedPolicy, example_rows, gym_config, gym_shard
 from tests.shards.episodes.envs import build as build_episodes
 from tests.support import all_gone, eventually, family
@@ -49,6 +51,38 @@ def test_another_process_makes_it_grow_and_loses_no_row_while_it_restarts_and_sh
         assert set(ray.get(result, timeout=60)) == {(True, 1, 0), (True, 1, 1)}
         assert [(each.replica, each.state, each.restarts) for each in gym.status()] == [(0, "ready", 1)]
         eventually(lambda: all_gone(processes) and free_cpus() == 11)
+
+
+def test_rays_autoscaler_is_told_what_is_missing_and_the_shard_serves_meanwhile(ray_cluster, monkeypatch):
+    import ray
+    from ray.autoscaler.v2.sdk import get_cluster_status
+
+    monkeypatch.setattr("shardgym.cluster.ray.state.autoscales", lambda: True)
+
+    def demand():
+        groups = get_cluster_status(ray_cluster.address).resource_demands.placement_group_demand
+        return sum(each.bundle["CPU"] * each.count for group in groups for each in group.bundles_by_count)
+
+    with ThreadPoolExecutor() as threads, sg.build_sharded_gym_actors(config()) as gym:
+        others = ray.util.placement_group([{"CPU": 1}] * 11)
+        try:
+            assert others.wait(30)
+            growing = threads.submit(gym.scale, "env", 3)
+            eventually(lambda: demand() == 2)
+            assert kinds(gym.run_rollouts(numbered(4))) == ["ok"] * 4 and not growing.done()
+        finally:
+            ray.util.remove_placement_group(others)
+        growing.result(60)
+        assert [each.state for each in gym.status()] == ["ready"] * 3
+
+
+def test_restart_revives_a_replica_that_was_given_up():
+    with sg.build_sharded_gym_actors(config(max_restarts=0)) as gym:
+        os.kill(gym.status()[0].pid, signal.SIGKILL)
+        eventually(lambda: gym.status()[0].state == "failed" and free_cpus() == 12)
+        assert kinds(gym.run_rollouts([{}])) == ["crashed"]
+        gym.restart("env")
+        assert kinds(gym.run_rollouts([{}])) == ["ok"]
 
 
 def test_shrinking_waits_for_an_open_episode():

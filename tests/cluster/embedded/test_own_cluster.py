@@ -6,12 +6,14 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 import shardgym as sg
 from shardgym.cluster.protocol import ClusterError
+from tests import forked_workers
 from tests.envs import by_index, config, kinds, numbered, shard
 from tests.support import ROOT, all_gone, eventually, family, port_is_free, python, restarted
 
@@ -102,6 +104,29 @@ def test_a_lost_node_is_replaced_before_ray_gives_it_up_and_the_cluster_ends_wha
         processes = set(family(os.getpid())) - before
     assert all_gone(processes)
     assert {status.state for status in gym.status()} == {"stopped"} and not ray.is_initialized()
+
+
+def test_a_busy_extra_replica_gives_way_to_one_that_has_lost_its_node():
+    elastic = shard("a", max_replicas=2, nodes={"for": "!b"})
+    cfg = config(elastic, shard("b"), placement_strategy="SPREAD", max_in_flight=1)
+    nodes = [{"CPU": 2}, {"CPU": 1, "labels": {"for": "b"}}]
+    with forked_workers.local_cluster(nodes) as cluster, sg.build_sharded_gym_actors(cfg) as gym:
+        moved = threading.Event()
+        rows = ({"sleep": 0.2} for _ in iter(moved.is_set, True))
+
+        def ready():
+            return {each.name: each.node_id for each in gym.status() if each.state == "ready"}
+
+        with ThreadPoolExecutor() as threads:
+            outcomes = threads.submit(lambda: list(gym.run_rollouts(rows, route="a", max_pending=16)))
+            try:
+                before = eventually(lambda: len(now := ready()) == 3 and now)
+                cluster.kill_node(before["b/0"])
+                eventually(lambda: ready().get("b/0") == before["a/1"], 90)
+            finally:
+                moved.set()
+        assert set(kinds(outcomes.result())) == {"ok"} and len(ready()) == 2
+        assert kinds(gym.run_rollouts([{}], route="b")) == ["ok"]
 
 
 def test_a_dead_address_fails_quickly_and_says_what_to_change(monkeypatch):
