@@ -18,10 +18,10 @@ from shardgym.errors import ShardGymError
 from shardgym.outcome import Failure
 from shardgym.process.child import how_it_ended
 from shardgym.process.stacks import Stack
-from shardgym.shards.messages import ToWorker
 from shardgym.shards.worker.frames import FrameReader
 from shardgym.shards.worker.runner import Runner
 from shardgym.shards.worker.shared_state import SIZE_BYTES
+from shardgym.shards.worker_messages import ToWorker
 from shardgym.testing.virtual_time import Process
 
 # Ends the worker that the running code is in, with an exit code.

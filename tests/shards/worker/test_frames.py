@@ -1,6 +1,7 @@
 from shardgym.outcome import Failure
-from shardgym.shards.messages import Failed, Rows
+from shardgym.shards.messages import Rows
 from shardgym.shards.worker.frames import FrameReader, frame, frame_parts, frame_result
+from shardgym.shards.worker_messages import Failed
 from shardgym.shipping import out_of_band
 
 

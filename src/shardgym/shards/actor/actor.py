@@ -5,20 +5,18 @@ import contextlib
 import functools
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
 
-from shardgym.backends.base import Catalog
 from shardgym.backends.wire import Endpoint
 from shardgym.cluster.protocol import Site
-from shardgym.config.plan import Readiness
 from shardgym.outcome import Failure
 from shardgym.redaction import redact
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.actor.call_reviews import CallReviews
-from shardgym.shards.actor.draining import Drain, occupancy
+from shardgym.shards.actor.draining import Drain
 from shardgym.shards.actor.holds import Holds
-from shardgym.shards.actor.readiness import fetch_over_http, pass_gate, with_hints
+from shardgym.shards.actor.reports import Reports, Standing
 from shardgym.shards.actor.row_deadlines import RowDeadlines
+from shardgym.shards.actor.service_gate import ServiceGate
 from shardgym.shards.actor.service_watch import ServiceWatch
 from shardgym.shards.actor.startup_waits import StartupWaits
 from shardgym.shards.actor.worker_checks import WorkerChecks
@@ -27,37 +25,38 @@ from shardgym.shards.gateway.gateway import Gateway
 from shardgym.shards.gateway.loopback import LoopbackHints
 from shardgym.shards.messages import (
     CLOSE_SECONDS,
-    Announced,
     Assignment,
-    Checked,
     Death,
-    Failed,
-    FromWorker,
     Hold,
     Life,
+    News,
+    PolicyState,
+    Report,
+    Results,
+    Rows,
+)
+from shardgym.shards.worker.failures import redacted
+from shardgym.shards.worker.shared_state import CALLS_DUE, EXECUTING
+from shardgym.shards.worker_messages import (
+    Announced,
+    Checked,
+    Failed,
+    FromWorker,
     Listen,
     Listening,
     Located,
     Models,
-    News,
     Note,
-    Occupancy,
     OpenPort,
     Overtook,
-    PolicyState,
     PortOpened,
     Progress,
     Ready,
     Refusing,
-    Report,
-    Results,
     Review,
     Revive,
-    Rows,
     Start,
 )
-from shardgym.shards.worker.failures import redacted
-from shardgym.shards.worker.shared_state import CALLS_DUE, CALLS_SERVED, EXECUTING
 from shardgym.shipping import out_of_band
 
 _COLLECT_SECONDS = 2.0
@@ -78,16 +77,13 @@ class ReplicaActor:
 
     def __init__(self, site: Site) -> None:
         self._site = site
-        self._version = 0
-        self._changed = asyncio.Event()
-        self._phase = ("starting the worker", "")
-        self._catalog: Catalog | None = None
-        self._notes: list[str] = []
+        self._reports = Reports(site, self._redact)
         self._backend_ready = False
         self._launched = False
         self._is_restart = False
         self._generations: dict[int, RowDeadlines] = {}
         self._holds = Holds()
+        self._gate: ServiceGate | None = None
         self._services: ServiceWatch | None = None
         self._ending: asyncio.Task[None] | None = None
         self._death: Death | None = None
@@ -95,7 +91,7 @@ class ReplicaActor:
         self._port_open = asyncio.Event()
         self._tasks = Tasks(lambda failure: self._end(Death(failure.message), 0))
         self._lasting = Tasks(lambda failure: self._end(Death(failure.message), 0))  # Across generations.
-        self._waits = StartupWaits(self._tasks, self._touch, self._watch_services, self._fail_start)
+        self._waits = StartupWaits(self._tasks, self._reports.touch, self._watch_services, self._fail_start)
 
     async def hello(self) -> str:
         """The node's id, once the actor runs."""
@@ -106,9 +102,9 @@ class ReplicaActor:
         if self._launched:
             return await self._revive(life)
         site, self._assignment, self._is_restart = self._site, assignment, life.generation > 0
-        hints = LoopbackHints(site.host, assignment.driver_host, self._warn)
+        hints = LoopbackHints(site.host, assignment.driver_host, self._reports.warn)
         gateway = self._gateway = Gateway(self._lasting, assignment.endpoint_timeout, life.policy, hints)
-        gateway.on_doubt = self._touch
+        gateway.on_doubt = self._reports.touch
         try:
             if site.simulation is None:
                 gateway.open()
@@ -124,11 +120,9 @@ class ReplicaActor:
         self._begin_generation(life, last_number=0)
         addresses = (site.node_address, site.cluster_address, gateway.url)
         self._worker.send(Start(assignment, self._worker.log_dir, *addresses, life.actor_number))
-        if (readiness := assignment.readiness) is not None:
-            # As for the models' endpoints, a restart does not wait for a policy that is paused or has moved.
-            gate = (lambda: self._unserved(readiness)) if self._is_restart else (lambda: readiness)
-            fetch = with_hints(self._fetch(), hints)
-            self._waits.add("services", lambda on_waiting: pass_gate(gate, fetch, on_waiting))
+        if assignment.readiness is not None:
+            self._gate = ServiceGate(site, assignment.readiness, gateway)
+            self._waits.add("services", functools.partial(self._gate.wait, self._is_restart, hints))
         return self._report()
 
     async def _revive(self, life: Life) -> Report:
@@ -136,12 +130,12 @@ class ReplicaActor:
             await self._ending
             self._drain.turn(False)
             self._ending = self._death = None
-            self._backend_ready, self._phase = False, ("reviving", "")
+            self._backend_ready, self._reports.phase = False, ("reviving", "")
             self._holds.refusal = ""
             self._gateway.steer(life.policy)
             self._begin_generation(life, self._deadlines.last_number)
             self._worker.send(Revive(self._deadlines.last_number))
-            self._touch()
+            self._reports.touch()
         return self._report()
 
     def _begin_generation(self, life: Life, last_number: int) -> None:
@@ -171,11 +165,7 @@ class ReplicaActor:
 
     async def report(self, seen_version: int, wait_seconds: float) -> Report:
         """The state, as soon as it differs from the version seen, or else after the wait."""
-        if self._version == seen_version:
-            self._changed.clear()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(wait_seconds):
-                    await self._changed.wait()
+        await self._reports.await_change(seen_version, wait_seconds)
         return self._report()
 
     async def steer(self, policy: PolicyState) -> None:
@@ -254,47 +244,11 @@ class ReplicaActor:
         return self._launched and self._deadlines.mailboxes.are_being_fetched()
 
     def _report(self) -> Report:
-        phase, detail = self._waits.describe(*self._phase, self._backend_ready)
-        ready = self._backend_ready and not self._waits
-        if ready and (hold := self._holds.current(self._gateway.policy)):
-            phase, detail = hold.phase, hold.reason
-        if ready and not detail:
-            detail = self._gateway.doubts
-        return Report(
-            version=self._version,
-            state="dead" if self._death else "ready" if ready else "starting",
-            phase=phase,
-            detail=self._redact(detail),
-            node_id=self._site.node_id,
-            host=self._site.host,
-            pid=self._site.pid,
-            worker_pid=self._worker.pid if self._launched else None,
-            log_dir=self._worker.log_dir if self._launched else "",
-            catalog=self._catalog,
-            serial=self._launched and self._deadlines.serial,
-            notes=tuple(self._notes),
-            served=self._deadlines.served + self._worker.shared[CALLS_SERVED] if self._launched else 0,
-            loads=self._deadlines.mailboxes.loads() if self._launched else {},
-            traffic=self._gateway.traffic(),
-            policy_version=self._gateway.policy.version,
-            death=self._death,
-            occupancy=occupancy(self._deadlines, self._worker.shared) if self._launched else Occupancy(),
-            draining=bool(self._holds.draining),
-            model_urls={
-                name: tuple(self._redact(url.address) for url in upstream.urls)
-                for name, upstream in self._gateway.upstreams.items()
-                if upstream.urls
-            },
+        running = (self._worker, self._deadlines) if self._launched else (None, None)
+        standing = Standing(
+            self._death, self._backend_ready, self._waits, self._holds, self._gateway, *running
         )
-
-    def _touch(self) -> None:
-        self._version += 1
-        self._changed.set()
-
-    def _warn(self, line: str) -> None:
-        if (line := self._redact(line)) not in self._notes:
-            self._notes.append(line)
-            self._touch()
+        return self._reports.compose(standing)
 
     def _redact(self, text: str) -> str:
         return redact(text, (*self._assignment.secrets, self._gateway.secret))
@@ -309,7 +263,7 @@ class ReplicaActor:
             self._deadlines.set_hold(
                 self._holds.current(policy), clocks_run=not policy.paused or policy.overdue
             )
-        self._touch()
+        self._reports.touch()
 
     def _note_drain(self, detail: str) -> None:
         if detail != self._holds.draining:
@@ -349,11 +303,11 @@ class ReplicaActor:
                 self._deadlines.hint = detail
                 return
             case Progress(phase, detail):
-                self._phase = (phase, detail)
+                self._reports.phase = (phase, detail)
             case Announced(catalog):
-                self._catalog = catalog
+                self._reports.catalog = catalog
             case Note(line):
-                self._warn(line)
+                self._reports.warn(line)
             case Models(models, seconds):
                 self._gateway.add(models)
                 # A restart does not wait: its rows do, and the policy may be paused or on the move.
@@ -364,8 +318,8 @@ class ReplicaActor:
                 self._holds.refusal = self._redact(reason)
                 self._apply_holds()
             case Ready(catalog, serial):
-                self._catalog, self._deadlines.serial, self._backend_ready = catalog, serial, True
-                self._phase = ("serving", "")
+                self._deadlines.serial, self._backend_ready = serial, True
+                self._reports.catalog, self._reports.phase = catalog, ("serving", "")
                 self._tasks.spawn(self._keep_checking())
                 self._watch_services()
             case Failed(kind, reason, warm, by_rows):
@@ -374,27 +328,17 @@ class ReplicaActor:
                 )
             case _:
                 return
-        self._touch()
-
-    def _fetch(self) -> Any:
-        return fetch_over_http if self._site.simulation is None else self._site.simulation.fetch
+        self._reports.touch()
 
     def _fail_start(self, phase: str, death: Death) -> None:
-        self._phase = (phase, "")
+        self._reports.phase = (phase, "")
         self._end(death, CLOSE_SECONDS)
-
-    def _unserved(self, readiness: Readiness) -> Readiness:
-        """The gateway sees the true answers of its own models, and waits for them."""
-        services = tuple(each for each in readiness.services if not self._gateway.serves(each.url))
-        return replace(readiness, services=services)
 
     def _watch_services(self) -> None:
         """Once start-up is through."""
-        readiness = self._assignment.readiness
-        if readiness is None or self._services is not None or self._waits or not self._backend_ready:
+        if self._gate is None or self._services is not None or self._waits or not self._backend_ready:
             return
-        watch = ServiceWatch(lambda: self._unserved(readiness), self._fetch(), self._take_complaints)
-        self._services = self._deadlines.services = watch
+        watch = self._services = self._deadlines.services = self._gate.watch(self._take_complaints)
         self._reviews.begin(watch)
         self._lasting.spawn(watch.run())
 
@@ -422,7 +366,7 @@ class ReplicaActor:
             self._deadlines.ending = True
             grace_seconds = grace_seconds if self._backend_ready else 0  # There is nothing to close yet.
             self._ending = asyncio.create_task(self._wind_down(self._death, grace_seconds))
-            self._touch()
+            self._reports.touch()
 
     async def _wind_down(self, death: Death, grace_seconds: float) -> None:
         self._tasks.cancel()

@@ -8,8 +8,8 @@ from shardgym.shards.actor.holds import Holds
 from shardgym.shards.actor.service_watch import ServiceWatch
 from shardgym.shards.actor.worker_handle import Worker
 from shardgym.shards.gateway.gateway import CLOSING_SECONDS, Gateway
-from shardgym.shards.messages import Review, Reviewed
 from shardgym.shards.worker.shared_state import OUTAGE, PAUSED, REVIEWED
+from shardgym.shards.worker_messages import Review, Reviewed
 
 
 class CallReviews:

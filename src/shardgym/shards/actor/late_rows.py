@@ -9,8 +9,9 @@ from shardgym.runtime.timeouts import explained, held_at, stood_at
 from shardgym.shards.actor.arrivals import Arrival
 from shardgym.shards.actor.verdicts import Verdicts
 from shardgym.shards.actor.worker_handle import Worker
-from shardgym.shards.messages import INQUIRY_SECONDS, Locate, Located
+from shardgym.shards.messages import INQUIRY_SECONDS
 from shardgym.shards.worker.shared_state import EXECUTING, LOCATE
+from shardgym.shards.worker_messages import Locate, Located
 
 # A worker that has not answered by then is taken to be in C.
 _ANSWER_SECONDS = 0.1

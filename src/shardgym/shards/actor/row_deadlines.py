@@ -18,17 +18,9 @@ from shardgym.shards.actor.stragglers import Stragglers
 from shardgym.shards.actor.verdicts import Verdicts
 from shardgym.shards.actor.worker_handle import Worker
 from shardgym.shards.gateway.gateway import CLOSING_SECONDS, Gateway
-from shardgym.shards.messages import (
-    PATIENCE,
-    STUCK_SECONDS,
-    CancelRows,
-    Death,
-    Hold,
-    News,
-    Results,
-    Rows,
-)
+from shardgym.shards.messages import PATIENCE, STUCK_SECONDS, Death, Hold, News, Results, Rows
 from shardgym.shards.worker.shared_state import EXECUTING, INTERRUPT, STARTED
+from shardgym.shards.worker_messages import CancelRows
 from shardgym.shipping import out_of_band
 
 # A row's clock starts when a tick sees that it has begun, so a quick row never costs a timer.

@@ -5,8 +5,9 @@ import asyncio
 from shardgym.cluster.silence import BEATS
 from shardgym.runtime.timeouts import held_at
 from shardgym.shards.actor.worker_handle import Worker
-from shardgym.shards.messages import PATIENCE, Check, Death
+from shardgym.shards.messages import PATIENCE, Death
 from shardgym.shards.worker.shared_state import CALLS_DUE, EXECUTING, HELD_UNTIL, TICKS
+from shardgym.shards.worker_messages import Check
 
 
 class WorkerChecks:

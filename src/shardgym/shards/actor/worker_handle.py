@@ -22,9 +22,10 @@ from shardgym.process.tree import send_signal
 from shardgym.runtime.failure_log import FailureLog
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.actor.frozen_stacks import FrozenStacks
-from shardgym.shards.messages import Assignment, FromWorker, Listen, Note, ToWorker
+from shardgym.shards.messages import Assignment
 from shardgym.shards.worker.frames import FrameReader, frame_parts
 from shardgym.shards.worker.shared_state import INTERRUPT_SIGNAL, SIZE_BYTES, open_shared_state
+from shardgym.shards.worker_messages import FromWorker, Listen, Note, ToWorker
 
 _SOCKET_BUFFER_BYTES = 4 * 2**20
 _READ_BYTES = 2**20

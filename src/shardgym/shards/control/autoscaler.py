@@ -156,8 +156,9 @@ class Autoscaler:
         if wanted > len(roster.members()):
             async with roster.lock:
                 await roster.keep_leavers()
-                if joining := roster.vacancies(wanted - len(roster.members())):
-                    refusal = await roster.check_room(joining)
+                joining: Sequence[Replica] = roster.vacancies(wanted - len(roster.members()))
+                if joining:
+                    joining, refusal = await roster.fit(joining)
             failed = await roster.grow(joining)
         elif not roster.lock.locked():
             failed = await roster.shrink(wanted, None)

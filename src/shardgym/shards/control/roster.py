@@ -87,8 +87,8 @@ class Roster:
             more = max(count - len(self.members()), 0)
             given_up = self.given_up()
             joining = [*given_up[:more], *self.vacancies(more - len(given_up))]
-            if joining and (error := await self.check_room(joining)):
-                raise error
+            if joining and (refusal := (await self.fit(joining))[1]):
+                raise refusal
             failed = await (self.grow(joining) if joining else self.shrink(count, drain_seconds))
             await asyncio.gather(*(self._remove(each, None) for each in given_up[more:]))
             # Some may have been on their way already, or be back from a crash.
@@ -102,8 +102,8 @@ class Roster:
             if failed:
                 raise setup_errors.not_scaled(self.shard.name, count, serving, failed)
 
-    async def check_room(self, joining: list[Replica]) -> ShardSetupError | None:
-        """Drop from the list those that the cluster could never hold, and say why."""
+    async def fit(self, joining: Sequence[Replica]) -> tuple[Sequence[Replica], ShardSetupError | None]:
+        """Those that the cluster could ever hold, and why not the rest."""
         layouts, count = [each.layout for each in joining], len(self.members()) + len(joining)
         elastic = (each for each in self.peers if each.shard.is_elastic and each is not self)
         may_go = {spare.layout.name for peer in elastic for spare in peer.spares(peer.least)}
@@ -112,9 +112,10 @@ class Roster:
             error: Exception = NoRoomError(why, impossible=True)
         except ClusterError as trouble:
             fitting, error = 0, trouble
-        del joining[fitting:]
+        if fitting == len(joining):
+            return joining, None
         lead = f"Shard {self.shard.name!r} cannot have {count} replicas, and goes on serving. "
-        return setup_errors.not_placed(self._plan, layouts, error, lead) if fitting < len(layouts) else None
+        return joining[:fitting], setup_errors.not_placed(self._plan, layouts, error, lead)
 
     def _gone_or_given_up(self) -> Iterable[Replica]:
         return (each for each in self.lives if each.status.state in ("failed", "stopped"))

@@ -20,8 +20,9 @@ from shardgym.shards.gateway.loopback import LoopbackHints
 from shardgym.shards.gateway.setbacks import CONNECT_SECONDS
 from shardgym.shards.gateway.traces import RunningRows, Trace
 from shardgym.shards.gateway.upstream import Upstream, Url
-from shardgym.shards.messages import PolicyState, Review, Traffic
+from shardgym.shards.messages import PolicyState, Traffic
 from shardgym.shards.worker.shared_state import FIRST_CALL
+from shardgym.shards.worker_messages import Review
 
 if TYPE_CHECKING:
     from shardgym.shards.gateway.exchange import Exchange

@@ -7,7 +7,7 @@ from dataclasses import replace
 from shardgym.backends.base import RowFailedError, StartCrashError, StartError
 from shardgym.outcome import Failure, plain_failure
 from shardgym.redaction import redact
-from shardgym.shards.messages import Failed
+from shardgym.shards.worker_messages import Failed
 from shardgym.shipping import dumps
 
 _MOST_TRACEBACK_LINES = 24

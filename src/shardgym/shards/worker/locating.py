@@ -12,11 +12,12 @@ from shardgym.process import stacks
 from shardgym.process.stacks import Stack
 from shardgym.runtime.tasks import Tasks
 from shardgym.runtime.timeouts import stood_at
-from shardgym.shards.messages import INQUIRY_SECONDS, Locate, Located
+from shardgym.shards.messages import INQUIRY_SECONDS
 from shardgym.shards.worker.row_loop import RowLoop
 from shardgym.shards.worker.running_rows import RunningRows
 from shardgym.shards.worker.shared_state import EXECUTING, FIRST_CALL, LOCATE
 from shardgym.shards.worker.striking import ThreadWork
+from shardgym.shards.worker_messages import Locate, Located
 
 
 def whereabouts(

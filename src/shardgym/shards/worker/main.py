@@ -16,11 +16,11 @@ from shardgym.backends.registry import create_backend
 from shardgym.process import child, stacks
 from shardgym.process.line_tags import tag_output, tag_records
 from shardgym.process.ports import allow_many_sockets
-from shardgym.shards.messages import Failed, Note, Start
 from shardgym.shards.worker.frames import FrameReader, frame
 from shardgym.shards.worker.row_loop import RowLoop
 from shardgym.shards.worker.runner import Runner
 from shardgym.shards.worker.shared_state import INTERRUPT_SIGNAL, open_shared_state
+from shardgym.shards.worker_messages import Failed, Note, Start
 
 
 def main() -> None:

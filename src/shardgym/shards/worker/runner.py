@@ -14,7 +14,14 @@ from shardgym.backends.models import model_url, url_variable
 from shardgym.cluster.loop_thread import LoopThread
 from shardgym.outcome import Failure, text_of
 from shardgym.runtime.tasks import Tasks
-from shardgym.shards.messages import (
+from shardgym.shards.messages import Rows
+from shardgym.shards.worker.episodes.service import EpisodeService
+from shardgym.shards.worker.failures import is_own_cancellation, start_failure
+from shardgym.shards.worker.frames import frame
+from shardgym.shards.worker.locating import RowLocator
+from shardgym.shards.worker.running_rows import RunningRows
+from shardgym.shards.worker.shared_state import HELD_UNTIL, VECTOR_ENVS
+from shardgym.shards.worker_messages import (
     Announced,
     CancelRows,
     Check,
@@ -32,16 +39,9 @@ from shardgym.shards.messages import (
     Refusing,
     Reviewed,
     Revive,
-    Rows,
     Start,
     ToWorker,
 )
-from shardgym.shards.worker.episodes.service import EpisodeService
-from shardgym.shards.worker.failures import is_own_cancellation, start_failure
-from shardgym.shards.worker.frames import frame
-from shardgym.shards.worker.locating import RowLocator
-from shardgym.shards.worker.running_rows import RunningRows
-from shardgym.shards.worker.shared_state import HELD_UNTIL, VECTOR_ENVS
 
 
 class Runner:

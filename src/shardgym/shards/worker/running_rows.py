@@ -15,12 +15,13 @@ from shardgym.backends.masking import as_score, mask_of
 from shardgym.backends.row_tags import TAG, RowTag
 from shardgym.outcome import Failure, reward_mask
 from shardgym.runtime.tasks import Tasks
-from shardgym.shards.messages import GroupKey, Overtook, Rows
+from shardgym.shards.messages import GroupKey, Rows
 from shardgym.shards.worker.failures import is_own_cancellation, row_failure
 from shardgym.shards.worker.frames import frame, frame_result
 from shardgym.shards.worker.row_loop import ROW, RowLoop
 from shardgym.shards.worker.shared_state import EXECUTING, INTERRUPT, STARTED
 from shardgym.shards.worker.waiting_rows import WaitingRows
+from shardgym.shards.worker_messages import Overtook
 from shardgym.shipping import dumps
 
 # Rows that block run back to back for this long, before cancellations and checks get a turn.

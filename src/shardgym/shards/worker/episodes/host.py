@@ -26,7 +26,7 @@ from shardgym.shards.episodes.wire import (
     Answer,
     Request,
 )
-from shardgym.shards.messages import PATIENCE, STUCK_SECONDS, Review, Reviewed
+from shardgym.shards.messages import PATIENCE, STUCK_SECONDS
 from shardgym.shards.worker.episodes.calls import Call, Ending, Hosted
 from shardgym.shards.worker.episodes.clocks import CallClocks
 from shardgym.shards.worker.episodes.on_loop import LoopCalls
@@ -44,6 +44,7 @@ from shardgym.shards.worker.shared_state import (
     TICKS,
 )
 from shardgym.shards.worker.striking import GRACE_SECONDS
+from shardgym.shards.worker_messages import Review, Reviewed
 
 _TICK_SECONDS = 0.05
 _UNREVIEWED = Failure(

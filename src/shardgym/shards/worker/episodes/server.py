@@ -8,10 +8,10 @@ from shardgym.backends.base import Backend
 from shardgym.cluster.loop_thread import LoopThread
 from shardgym.runtime.tasks import Tasks
 from shardgym.shards.episodes.wire import BEAT_SECONDS, OPEN, Answer, Batch, Channel, Request
-from shardgym.shards.messages import Review, Reviewed
 from shardgym.shards.worker.episodes.call_records import CallRecords
 from shardgym.shards.worker.episodes.calls import Hosted
 from shardgym.shards.worker.episodes.host import EpisodeHost
+from shardgym.shards.worker_messages import Review, Reviewed
 
 # A change of load reaches the holders who had no part in it within this time.
 _LOAD_SECONDS = 0.02

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from shardgym.backends.base import Backend, StartError
 from shardgym.backends.wire import Endpoint
 from shardgym.cluster.loop_thread import LoopThread, post
-from shardgym.shards.messages import FromWorker, Listening, Review, Reviewed
+from shardgym.shards.worker_messages import FromWorker, Listening, Review, Reviewed
 
 if TYPE_CHECKING:
     from shardgym.shards.worker.episodes.server import EpisodeServer
