@@ -120,6 +120,11 @@ async def reserve(
                     if now is None
                     else "Ray has not granted them."
                 )
+                if barred := len(everyone) - len(nodes):
+                    ruled_out = (
+                        f"placement_strategy, or a recent fault, rules out {barred} of {len(everyone)} nodes"
+                    )
+                    why = f"{why}\nAlso, {ruled_out}." if nodes else f"For {demand.name}, {ruled_out}."
                 if expired:
                     raise NoRoomError(why, impossible=False)
                 told = True

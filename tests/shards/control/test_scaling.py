@@ -181,6 +181,15 @@ def test_an_autoscaler_sees_every_missing_bundle(strategy):
     assert cluster.is_empty()
 
 
+def test_a_wait_for_more_nodes_says_why_those_there_are_will_not_do():
+    cluster = FakeCluster([{"CPU": 8}], autoscaling=True)
+    with (
+        build(cluster, placement_strategy="STRICT_SPREAD") as gym,
+        pytest.raises(sg.ShardSetupError, match="For env/1, placement_strategy.* rules out 1 of 1 nodes"),
+    ):
+        gym.scale("env", 2)
+
+
 def test_growing_leaves_a_cpu_to_servers_that_submit_ray_tasks():
     cluster = FakeCluster([{"CPU": 4}])
     with build(cluster, placement_timeout=20) as gym:
