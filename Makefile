@@ -3,14 +3,17 @@ UV := .tools/uv/bin/uv
 BIN := .venv-test/bin
 INPUTS := pyproject.toml constraints.txt
 COMPILE = scripts/compile-bytecode $(@D)
+# These tests run in virtual time or in none, so they can wait for the CPU.
+UNHURRIED := tests/shards/control tests/placement tests/config tests/test_long_runs.py tests/test_module_strings.py \
+	tests/vector/test_equality.py
 
-.PHONY: smoke prepare test-tools test test-trainers test-clusters test-hosts test-oldest lint example train bench constraints clean
+.PHONY: smoke prepare test-tools test test-ray test-unhurried test-trainers test-clusters test-hosts test-oldest lint example train bench constraints clean
 
 smoke: .venv/.ready
 	.venv/bin/python -m shardgym.smoke
 
-# All that the tests need first. Its parts can run side by side, with `make --jobs`; the tests cannot.
-prepare: lint test-tools .venv-trainers/.ready .venv-oldest/.ready
+# All that the tests need first.
+prepare: test-tools .venv-test/.ready .venv-trainers/.ready .venv-oldest/.ready
 
 test-tools:
 	scripts/install-test-tools
@@ -19,9 +22,15 @@ test: lint test-tools
 ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
 else
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not ray and not slurm"
-	$(BIN)/python -m pytest -m "ray and not slurm" --ignore tests/cluster/embedded
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not ray and not slurm" $(UNHURRIED:%=--ignore %)
+	$(MAKE) --no-print-directory --jobs 2 test-ray test-unhurried
 endif
+
+test-ray: .venv-test/.ready
+	$(BIN)/python -m pytest -m "ray and not slurm" --ignore tests/cluster/embedded
+
+test-unhurried: .venv-test/.ready
+	scripts/when-idle $(BIN)/python -m pytest --timeout 1200 -m "not ray and not slurm" $(UNHURRIED)
 
 # Real TRL and verl. NeMo Gym needs a newer Python than verl allows, so its servers run from .venv-test.
 test-trainers: .venv-trainers/.ready .venv-test/.ready

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from shardgym.cli.app import main
 from shardgym.testing import FakeCluster
@@ -15,7 +15,14 @@ from tests import forked_workers
 from tests.envs import by_index
 from tests.support import HAS_GYM, ROOT, SHARED_NODES, eventually, family, live_groups, need
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 settings.load_profile("seeded")
 
 os.environ.pop("RAY_ADDRESS", None)

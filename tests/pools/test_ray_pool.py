@@ -113,7 +113,8 @@ def test_the_group_of_a_pool_whose_actor_was_killed_makes_way_for_the_next(ray_c
 
 
 @pytest.mark.ray
-def test_a_lost_node_is_replaced_and_its_unstarted_items_run_elsewhere():
+def test_a_lost_node_is_replaced_and_its_unstarted_items_run_elsewhere(monkeypatch):
+    monkeypatch.setenv("RAY_health_check_period_ms", "300")  # Ray's verdict would take 15 s.
     with sg.local_cluster([{"CPU": 1}, {"CPU": 1}]) as cluster:
         pool = sg.WorkerPool(act, workers=2, timeout=30)
         doomed = cluster.node_ids[1]
