@@ -8,7 +8,10 @@ import statistics
 
 import pytest
 
+from shardgym import Failure, Outcome, ShardSet
+from shardgym.backends.base import Aggregation
 from shardgym.cli.launching import Launch
+from shardgym.cli.output_meta import metrics_path
 from shardgym.cli.run import run
 from shardgym.cli.run_data import RunData
 from shardgym.cli.summary import pass_at_k
@@ -121,6 +124,18 @@ def test_a_converted_output_is_shown_and_never_cut_as_a_torn_one(bench, two_file
     assert bench.output.read_bytes() == converted
 
 
+def test_a_packed_output_keeps_its_summary_when_a_new_run_takes_its_name(bench, two_files, cli):
+    packed = bench.output.with_name(f"{bench.output.name}.gz")
+    bench.run(*two_files)
+    for repeats in (2, 3):
+        packed.write_bytes(gzip.compress(bench.output.read_bytes()))
+        bench.output.unlink()
+        before = cli("show", packed).out
+        assert f"pass@{repeats - 1}" in before
+        assert f"pass@{repeats}" in bench.run(*two_files, "--repeats", repeats).out
+        assert cli("show", packed).out == before
+
+
 def test_bad_arguments_are_refused_with_their_remedy(bench, two_files):
     first, second = two_files[1], two_files[5]
     for flags, said in [
@@ -169,6 +184,29 @@ def test_missing_metrics_are_a_warning_and_leave_the_exit_code_to_the_rollouts(b
     monkeypatch.setattr(Launch, "start", cannot_start)
     done = bench.run(*flags, "--resume")
     assert done.code == 0 and "are missing: No cluster" in done.out and "pass@1" in done.out
+
+
+def test_a_resume_asks_only_for_missing_metrics_and_keeps_the_others(bench, two_files, monkeypatch):
+    monkeypatch.setattr("shardgym.cli.run.routes_to_aggregate", lambda *_: {"math": "math", "code": "code"})
+    real, well = ShardSet.run_rollouts, {"math"}
+
+    def answer(gym, rows, **options):
+        if not (isinstance(rows, list) and isinstance(rows[0], Aggregation)):
+            return real(gym, rows, **options)
+        return [
+            Outcome(n, {"agent_ref": {"name": each.route}, "key_metrics": {f"mean/{each.route}": 1}})
+            if each.route in well
+            else Outcome(n, failure=Failure("timeout", "Late."))
+            for n, each in enumerate(rows)
+        ]
+
+    monkeypatch.setattr(ShardSet, "run_rollouts", answer)
+    assert "metrics of code are missing" in bench.run(*two_files).out
+    well = {"code"}
+    shown = bench.run(*two_files, "--resume").out
+    assert "mean/math" in shown and "mean/code" in shown and "missing" not in shown
+    stored = json.loads(metrics_path(bench.output).read_text())
+    assert [entry["agent_ref"]["name"] for entry in stored] == ["code", "math"]
 
 
 def test_the_data_is_hashed_once_whatever_the_repeats(bench):

@@ -32,6 +32,12 @@ def test_a_python_envs_conversation_is_shown_as_text_with_its_row_and_id(bench):
     assert shown.endswith("characters left out]\n\nReward: 0.5\n") and "\x1b" not in shown
 
 
+def test_a_python_envs_own_response_keeps_its_fields(bench):
+    result = {"reward": 1, "response": {"output": ["x"], "answer": "forty-two"}}
+    bench.run("--data", bench.data("a.jsonl", [result]), "--route", "math")
+    assert "forty-two" in bench.show("--index", 0).out.partition("[result]")[2]
+
+
 def test_a_failure_is_shown_with_its_traceback_and_no_reward(bench):
     data = bench.data("a.jsonl", ["raise"], [{"reward": 0.0, "mask_sample": True}])
     bench.run("--data", data, "--route", "math")

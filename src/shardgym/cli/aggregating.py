@@ -1,5 +1,6 @@
 """Asking each NeMo Gym environment for its own metrics over a whole output."""
 
+import contextlib
 import json
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -36,17 +37,24 @@ def routes_to_aggregate(plan: ShardPlan, shards: Mapping[str, str | None]) -> di
     return {route: shard for route, shard in shards.items() if shard is not None and shard in asked}
 
 
-def aggregate(gym: ShardSet, output: Path, routes: Mapping[str, str], seconds: float) -> dict[str, Any]:
-    """Writes Gym's answers beside the output. Returns for each route its `key_metrics`, or its `failure`."""
+def aggregate(
+    gym: ShardSet, output: Path, routes: Mapping[str, str], seconds: float, known: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Writes Gym's answers beside the output. Returns for each route its `key_metrics`, or its `failure`.
+
+    A route whose metrics are `known`, and still stored, is not asked again.
+    """
+    entries = {route: entry for route, entry in _stored_entries(output).items() if route in known}
+    found: dict[str, Any] = {route: known[route] for route in entries}
+    routes = {route: shard for route, shard in routes.items() if route not in found}
     results, failed = _read_results(output, routes)
-    found: dict[str, Any] = {route: {"failure": _TOO_LARGE} for route in routes if route not in results}
+    found |= {route: {"failure": _TOO_LARGE} for route in routes if route not in results}
     counts = {route: len(own) for route, own in results.items()}
     # In the order of row and repeat, as some metrics read a row's repeats by position.
     asked = [
         Aggregation(routes[route], route, b"[%b]" % b",".join(text for _, text in sorted(results.pop(route))))
         for route in counts
     ]
-    entries = {}
     for outcome in gym.run_rollouts(asked, timeout=seconds, deadline=seconds):
         route = asked[outcome.index].route
         if outcome.failure is not None:
@@ -59,8 +67,14 @@ def aggregate(gym: ShardSet, output: Path, routes: Mapping[str, str], seconds: f
         with replacing(metrics_path(output)) as file:
             file.write(json.dumps([entries[route] for route in sorted(entries)], indent=2).encode() + b"\n")
     except ShardGymError as error:
-        found |= {route: {"failure": str(error)} for route in entries}
+        found |= {route: {"failure": str(error)} for route in entries if route in routes}
     return found
+
+
+def _stored_entries(output: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        return {each["agent_ref"]["name"]: each for each in json.loads(metrics_path(output).read_bytes())}
+    return {}
 
 
 def _read_results(

@@ -11,7 +11,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from shardgym.cli.output_meta import meta_of, meta_path, metrics_path, read_meta, replacing, why_not_resumed
+from shardgym.cli.output_meta import (
+    meta_of,
+    meta_path,
+    metrics_path,
+    read_meta,
+    replacing,
+    set_aside_for_packed,
+    why_not_resumed,
+)
 from shardgym.cli.records import IndexSet, Record, checked
 from shardgym.cli.run_data import RunData
 from shardgym.errors import ShardConfigError, ShardGymError
@@ -131,6 +139,8 @@ class OutputFile:
 
     def begin(self, *, adds_rollouts: bool) -> None:
         """Cut what is not kept. Call this once the shards have started, so that a failed start loses nothing."""
+        if self._created:
+            set_aside_for_packed(self._path)
         self._created = False
         self._file.truncate(self._keep_bytes)
         if self._lacks_newline:

@@ -23,8 +23,20 @@ def metrics_path(output: Path) -> Path:
 
 
 def _beside(output: Path, ending: str) -> Path:
-    # An output is never written as gzip, but may have been packed since.
+    # An output is never written as gzip, but may have been packed since. What was set aside may be an older one's.
+    with contextlib.suppress(OSError):
+        if Path(f"{output}.meta.json").stat().st_mtime >= output.stat().st_mtime:
+            return Path(f"{output}.{ending}")
     return output.parent / f"{output.name.removesuffix('.gz')}.{ending}"
+
+
+def set_aside_for_packed(output: Path) -> None:
+    """Before a new run to `output`: the files beside it may be those of an earlier one that was gzipped."""
+    packed = Path(f"{output}.gz")
+    if os.path.exists(packed) and meta_path(packed) == meta_path(output):
+        for path in (metrics_path(output), meta_path(output)):
+            with contextlib.suppress(FileNotFoundError):
+                path.replace(f"{packed}{path.name.removeprefix(output.name)}").touch()
 
 
 def meta_of(data: RunData) -> dict[str, Any]:

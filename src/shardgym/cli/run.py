@@ -240,14 +240,17 @@ class _Run:
     def _gym_routes(self) -> dict[str, str]:
         return routes_to_aggregate(self._plan, self.summary.shards)
 
+    def _known_metrics(self) -> dict[str, Any]:
+        stored = self.summary.current(self._file.aggregated) or {}
+        return {route: found for route, found in stored.items() if "failure" not in found}
+
     def lacks_metrics(self) -> bool:
-        known = self.summary.current(self._file.aggregated) or {}
-        return any(route not in known or "failure" in known[route] for route in self._gym_routes())
+        return bool(self._gym_routes().keys() - self._known_metrics().keys())
 
     def aggregate(self, gym: ShardSet) -> None:
         if routes := self._gym_routes():
             self._status.print("All rollouts are written. Asking NeMo Gym for its metrics.")
-            self._note(aggregate(gym, self._output, routes, self._metrics_seconds))
+            self._note(aggregate(gym, self._output, routes, self._metrics_seconds, self._known_metrics()))
 
     def aggregate_alone(self, launch: Launch) -> None:
         """For a finished output. Its summary is worth printing even if the shards no longer start."""
@@ -257,8 +260,7 @@ class _Run:
                 self.aggregate(gym)
         except ShardGymError as error:
             failed = {route: {"failure": str(error)} for route in self._gym_routes()}
-            known = self.summary.current(self._file.aggregated) or {}
-            self._note(failed | {route: found for route, found in known.items() if "failure" not in found})
+            self._note(failed | self._known_metrics())
 
     def _note(self, routes: Mapping[str, Any]) -> None:
         self._file.note_aggregated({"of": self.summary.stamp, "routes": routes})

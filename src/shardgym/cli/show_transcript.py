@@ -63,7 +63,12 @@ def _parts(title: str, value: Any) -> Iterator[str]:
             yield from _items(rest.pop(key))
     if isinstance(response := rest.get("response"), dict) and isinstance(response.get("output"), list):
         yield from _items(rest.pop("response")["output"])
-        rest |= {key: response[key] for key in ("incomplete_details", "error", "usage") if response.get(key)}
+        if has_prompt(value) or response.get("object") == "response":  # Its other fields repeat the request.
+            rest |= {
+                key: response[key] for key in ("incomplete_details", "error", "usage") if response.get(key)
+            }
+        elif own := {key: item for key, item in response.items() if key != "output"}:
+            rest["response"] = own
     if has_prompt(value):  # Gym fills in every optional field, and adds numbers of its own.
         rest = {key: item for key, item in rest.items() if item is not None and not key.startswith("_ng_")}
     if rest:

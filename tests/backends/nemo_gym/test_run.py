@@ -174,10 +174,10 @@ def test_a_taskset_row_runs_as_an_episode_and_its_server_aggregates(tmp_path):
         assert (outcome.route, outcome.value["reward"]) == ("episodes", 1.0)
         output = tmp_path / "out.jsonl"
         output.write_bytes(line := record_of(0, outcome)[1])
-        metrics = aggregate(gym, output, {"episodes": "mcqa"}, 60)["episodes"]
+        metrics = aggregate(gym, output, {"episodes": "mcqa"}, 60, {})["episodes"]
         assert metrics["key_metrics"]["pass@1/accuracy"] == 100
         output.write_bytes(line.replace(b'"reward"', b'"score"'))  # mcqa's own metrics raise for this.
-        assert "answered 500" in aggregate(gym, output, {"episodes": "mcqa"}, 60)["episodes"]["failure"]
+        assert "answered 500" in aggregate(gym, output, {"episodes": "mcqa"}, 60, {})["episodes"]["failure"]
 
 
 def test_smoke_scores_gyms_own_example_rows_on_an_existing_cluster(ray_cluster, tmp_path):
