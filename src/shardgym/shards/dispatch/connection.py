@@ -9,7 +9,6 @@ import asyncio
 import itertools
 import math
 import uuid
-from array import array
 from collections.abc import Callable, Collection, Iterable
 
 from shardgym.cluster.protocol import Cluster, ClusterError
@@ -190,7 +189,7 @@ class Connection:
             timeouts=[row.call.timeout or self._settings.rollout_timeout for row in rows],
             payloads=[row.payload for row in rows],
             priorities=priorities if any(priorities) else (),
-            keys=array("Q", [row.call.key + row.index for row in rows]),  # Long ints are slow to pickle.
+            keys=[row.call.key + row.index for row in rows],
         )
 
     async def _send(self) -> None:
