@@ -94,3 +94,9 @@ def test_an_episode_has_one_reward_and_verify_wins(verbs, calls_per_report):
     total.add(meter.take(198, 200))
     assert (total.rewards, total.reward_sum) == (2, 2)
     assert total.recent_reward_sum / total.recent_rewards == pytest.approx(1)
+
+
+def test_a_key_that_is_renewed_while_the_job_runs_is_masked(monkeypatch):
+    assert brief("401 for sk-late-0123456789") == "401 for sk-late-0123456789"
+    monkeypatch.setenv("JUDGE_API_KEY", "sk-late-0123456789")
+    assert brief("401 for sk-late-0123456789") == "401 for ***"

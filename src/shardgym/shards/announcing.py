@@ -1,5 +1,6 @@
 """What `shardgym status` is told of the replicas, from before they are placed until they have stopped."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable
 from urllib.parse import urlsplit
@@ -34,6 +35,7 @@ class _ShardAnnouncer:
         self._tasks = Tasks(lambda failure: None)
         self._is_closed = False
         self._announcer = Announcer(cluster, job_id, secrets, self._describe)
+        self._brief = functools.lru_cache(self._announcer.brief)  # Replicas say the same things.
         for record in table.records.values():
             self._follow(record)
         table.listeners.append(self._tasks.guarded(self._follow))
@@ -47,7 +49,7 @@ class _ShardAnnouncer:
         self._restarts[status.shard] += max(status.restarts - self._restarts_seen[status.name], 0)
         self._restarts_seen[status.name] = status.restarts
         if status.name in self._table.records:
-            members[status.replica] = _member(record, self._announcer.brief)
+            members[status.replica] = _member(record, self._brief)
         else:
             members.pop(status.replica, None)
         if status.state != "stopped" or not all(

@@ -92,14 +92,17 @@ class Meter:
             if count := total - self._taken_failures.get(kind, 0):
                 self._taken_failures[kind] = total
                 whole = message if type_name in (None, message) else f"{type_name}: {message}"
-                text = brief(redact(whole, find_secrets(dict(os.environ))), self._prints, self._salt)
+                text = brief(whole, self._prints, self._salt)
                 tally.failures[kind] = Failures(count=count, message=text, id=id, replica=replica, at=now)
         return tally
 
 
 def brief(text: str, prints: Sequence[Fingerprint] = (), salt: str = "") -> str:
-    """Its start, without the secrets of `prints` or credentials in URLs. Half a secret would not be found."""
-    text = redact(text)
+    """Its start, without the secrets of this process or those of `prints`. Half a secret would not be found.
+
+    The environment is searched each time, as a key may be renewed while the job runs.
+    """
+    text = redact(text, find_secrets(dict(os.environ)))
     longest = max((length for length, _, _ in prints), default=0)
     start = mask(text[: _MOST_SEARCHED_CHARACTERS + longest], prints, salt)
     if len(text) > _MOST_SEARCHED_CHARACTERS + longest:  # The search may have ended within a secret.
