@@ -7,13 +7,10 @@ COMPILE = scripts/compile-bytecode $(@D)
 UNHURRIED := tests/shards/control tests/placement tests/config tests/test_long_runs.py tests/test_module_strings.py \
 	tests/vector/test_equality.py
 
-.PHONY: smoke prepare test-tools test test-ray test-unhurried test-trainers test-clusters test-hosts test-oldest lint example train bench constraints clean
+.PHONY: smoke test-tools test test-ray test-unhurried test-trainers test-clusters test-hosts test-oldest lint example train bench constraints clean
 
 smoke: .venv/.ready
 	.venv/bin/python -m shardgym.smoke
-
-# All that the tests need first.
-prepare: test-tools .venv-test/.ready .venv-trainers/.ready .venv-oldest/.ready
 
 test-tools:
 	scripts/install-test-tools

@@ -5,6 +5,7 @@ That import is most of an actor's start, and the tests start hundreds. The rayle
 
 Nothing of ours is imported beforehand, and no warden stands over a single fork: what an actor leaves running stays,
 for a test to find. A worker with a runtime env starts as usual, as do all on a cluster that a test makes itself.
+On Ray 2.56, actors hang in these forks once the cluster has had a second job. Plain workers do not.
 """
 
 import contextlib

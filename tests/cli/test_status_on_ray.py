@@ -39,7 +39,6 @@ def pool_only_job(address):
     with subprocess.Popen(
         [sys.executable, "-c", POOL_ONLY], env={**os.environ, "RAY_ADDRESS": address}, **pipes
     ) as job:
-        # Ray 2.56 may give one job's new worker to another that starts an actor at the same moment.
         job.stdout.readline()
         yield job
 
