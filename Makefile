@@ -23,10 +23,11 @@ else
 	$(MAKE) --no-print-directory --jobs 2 test-ray test-unhurried
 endif
 
-test-ray: .venv-test/.ready
-	$(BIN)/python -m pytest -m "ray and not slurm" --ignore tests/cluster/embedded
+# The two halves of that last step. Some tests run make themselves, and must not inherit its jobs.
+test-ray:
+	MAKEFLAGS= $(BIN)/python -m pytest -m "ray and not slurm" --ignore tests/cluster/embedded
 
-test-unhurried: .venv-test/.ready
+test-unhurried:
 	scripts/when-idle $(BIN)/python -m pytest --timeout 1200 -m "not ray and not slurm" $(UNHURRIED)
 
 # Real TRL and verl. NeMo Gym needs a newer Python than verl allows, so its servers run from .venv-test.
