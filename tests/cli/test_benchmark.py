@@ -3,8 +3,10 @@
 import gzip
 import itertools
 import json
+import os
 import re
 import statistics
+import time
 
 import pytest
 
@@ -133,6 +135,8 @@ def test_a_packed_output_keeps_its_summary_when_a_new_run_takes_its_name(bench, 
         before = cli("show", packed).out
         assert f"pass@{repeats - 1}" in before
         assert f"pass@{repeats}" in bench.run(*two_files, "--repeats", repeats).out
+        assert cli("show", packed).out == before
+        os.utime(packed, (time.time() + 60,) * 2)  # As after a copy that does not keep times.
         assert cli("show", packed).out == before
 
 

@@ -23,20 +23,29 @@ def metrics_path(output: Path) -> Path:
 
 
 def _beside(output: Path, ending: str) -> Path:
-    # An output is never written as gzip, but may have been packed since. What was set aside may be an older one's.
+    if output.suffix != ".gz":
+        return Path(f"{output}.{ending}")
+    # An output is never written as gzip, but may have been packed since.
     with contextlib.suppress(OSError):
-        if Path(f"{output}.meta.json").stat().st_mtime >= output.stat().st_mtime:
-            return Path(f"{output}.{ending}")
-    return output.parent / f"{output.name.removesuffix('.gz')}.{ending}"
+        if Path(f"{(aside := _aside(output))}.meta.json").exists():
+            return Path(f"{aside}.{ending}")
+    return output.with_suffix(f".{ending}")
+
+
+def _aside(packed: Path) -> str:
+    """Named by the CRC-32 in gzip's trailer, as a later output may be packed to the same name."""
+    with packed.open("rb") as file:
+        file.seek(-8, os.SEEK_END)
+        return f"{packed}.{int.from_bytes(file.read(4), 'little'):08x}"
 
 
 def set_aside_for_packed(output: Path) -> None:
     """Before a new run to `output`: the files beside it may be those of an earlier one that was gzipped."""
     packed = Path(f"{output}.gz")
-    if os.path.exists(packed) and meta_path(packed) == meta_path(output):
-        for path in (metrics_path(output), meta_path(output)):
-            with contextlib.suppress(FileNotFoundError):
-                path.replace(f"{packed}{path.name.removeprefix(output.name)}").touch()
+    if packed.is_file() and meta_path(packed) == meta_path(output):
+        for ending in ("metrics.json", "meta.json"):
+            with contextlib.suppress(OSError):
+                _beside(output, ending).replace(f"{_aside(packed)}.{ending}")
 
 
 def meta_of(data: RunData) -> dict[str, Any]:
