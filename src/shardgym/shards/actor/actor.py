@@ -14,7 +14,7 @@ from shardgym.runtime.tasks import Tasks
 from shardgym.shards.actor.call_reviews import CallReviews
 from shardgym.shards.actor.draining import Drain
 from shardgym.shards.actor.holds import Holds
-from shardgym.shards.actor.reports import Reports, Standing
+from shardgym.shards.actor.reports import Reports
 from shardgym.shards.actor.row_deadlines import RowDeadlines
 from shardgym.shards.actor.service_gate import ServiceGate
 from shardgym.shards.actor.service_watch import ServiceWatch
@@ -245,10 +245,9 @@ class ReplicaActor:
 
     def _report(self) -> Report:
         running = (self._worker, self._deadlines) if self._launched else (None, None)
-        standing = Standing(
+        return self._reports.compose(
             self._death, self._backend_ready, self._waits, self._holds, self._gateway, *running
         )
-        return self._reports.compose(standing)
 
     def _redact(self, text: str) -> str:
         return redact(text, (*self._assignment.secrets, self._gateway.secret))

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
-from typing import NamedTuple
 
 from shardgym.backends.base import Catalog
 from shardgym.cluster.protocol import Site
@@ -15,18 +14,6 @@ from shardgym.shards.actor.worker_handle import Worker
 from shardgym.shards.gateway.gateway import Gateway
 from shardgym.shards.messages import Death, Occupancy, Report
 from shardgym.shards.worker.shared_state import CALLS_SERVED
-
-
-class Standing(NamedTuple):
-    """`worker` and `rows` are None if no worker could be launched."""
-
-    death: Death | None
-    is_backend_ready: bool
-    waits: StartupWaits
-    holds: Holds
-    gateway: Gateway
-    worker: Worker | None
-    rows: RowDeadlines | None
 
 
 class Reports:
@@ -57,8 +44,17 @@ class Reports:
                 async with asyncio.timeout(seconds):
                     await self._changed.wait()
 
-    def compose(self, standing: Standing) -> Report:
-        death, is_backend_ready, waits, holds, gateway, worker, rows = standing
+    def compose(
+        self,
+        death: Death | None,
+        is_backend_ready: bool,
+        waits: StartupWaits,
+        holds: Holds,
+        gateway: Gateway,
+        worker: Worker | None,
+        rows: RowDeadlines | None,
+    ) -> Report:
+        """`worker` and `rows` are None if no worker could be launched."""
         phase, detail = waits.describe(*self.phase, is_backend_ready)
         ready = is_backend_ready and not waits
         if ready and (hold := holds.current(gateway.policy)):

@@ -35,7 +35,7 @@ class Blame:
     def is_poison(self) -> bool:
         """Whether the group has shown that it kills replicas.
 
-        One death alone shows nothing: suspects are always tried alone, so any fault of that replica finds one.
+        One death alone shows nothing: suspects end up being tried alone, so any fault of that replica finds one.
         """
         if self.proven:
             return len(self.strikes) >= 2 and self.cohort == 1
