@@ -166,7 +166,8 @@ def run(hosts: Hosts, args: argparse.Namespace) -> None:
     config["shards"][0]["nodes"] = {"role": "worker"}
     saboteur = Saboteur(hosts, args)
     seen: Counter[int] = Counter()
-    wrong, again, began = [], 0, time.monotonic()
+    attempts: Counter[int] = Counter()
+    wrong, began = [], time.monotonic()
     with (
         sg.build_sharded_gym_actors(config, on_progress=saboteur.on_progress) as gym,
         ThreadPoolExecutor() as threads,
@@ -174,7 +175,7 @@ def run(hosts: Hosts, args: argparse.Namespace) -> None:
         attacks = [threads.submit(attack, gym) for attack in (saboteur.harm_hosts, saboteur.kill_processes)]
         for out in gym.run_rollouts(paced_rows(args.rows, saboteur), retries=args.retries, timeout=120):
             seen[out.index] += 1
-            again += out.attempts > 1
+            attempts[out.attempts] += 1
             if not out.ok or out.value != {"reward": out.index**2, "data": data_of(out.index)[::-1]}:
                 wrong.append((out.index, out.failure))
         seconds, struck = time.monotonic() - began, saboteur.struck.total()
@@ -192,7 +193,7 @@ def run(hosts: Hosts, args: argparse.Namespace) -> None:
         "no placement group is left": not live_groups(),
     }
     print(f"{args.rows} rows and {struck} faults in {seconds:.0f} s: {dict(saboteur.struck)}")
-    print(f"{restarts} restarts; {again} rows ran again")
+    print(f"{restarts} restarts; rows by their attempts: {dict(sorted(attempts.items()))}")
     require(promises)
     print("One right outcome each; no replica given up; no process left on any host")
 
