@@ -95,6 +95,9 @@ class SyncEnv:
                 ctypes.string_at(0)
             case "sigkill":
                 os.kill(os.getpid(), signal.SIGKILL)
+            case "unlucky" if (deaths := len(list(self.folder.glob(f"died-{row['n']}-*")))) < row["deaths"]:
+                self.mark(f"died-{row['n']}-{deaths}")
+                self.act({"do": "kill actor"})
             case "kill actor":
                 os.kill(_actor_pid(), signal.SIGKILL)
                 time.sleep(30)

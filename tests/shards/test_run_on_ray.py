@@ -146,6 +146,13 @@ def test_a_row_that_keeps_killing_replicas_fails_and_the_shard_lives(tmp_path):
         assert "max_restarts" in next(gym.run_rollouts([{}])).failure.message
 
 
+def test_a_row_that_is_unlucky_three_times_passes_while_replicas_die_without_it(tmp_path):
+    with build(keys={"max_restarts": 5}, folder=tmp_path) as gym:
+        for deaths in (1, 3):
+            (out,) = gym.run_rollouts([{"do": "unlucky", "n": deaths, "deaths": deaths}], retries=8)
+            assert (out.failure, out.attempts) == (None, deaths + 1)
+
+
 def test_no_descendant_or_port_outlives_an_actor_however_it_ends():
     import ray
 

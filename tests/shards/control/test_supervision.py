@@ -159,6 +159,35 @@ def test_a_fault_that_strikes_while_suspects_are_tried_alone_fails_none_of_them(
         assert sorted(out.attempts for out in outcomes) == [3, 3, 3, 4]
 
 
+@pytest.mark.parametrize(
+    ("quiet_seconds", "kills", "kind", "attempts"),
+    [(0, 4, "ok", 5), (0, 9, "crashed", 6), (4000, 4, "crashed", 3)],
+)
+def test_a_row_is_not_soon_called_a_killer_while_replicas_die_without_it(
+    cluster, quiet_seconds, kills, kind, attempts
+):
+    with build(cluster, max_restarts=5) as gym:
+        cluster.after(5, lambda: cluster.kill_actor("env"))
+        assert kinds(gym.run_rollouts(numbered(4, sleep=10), retries=8)) == ["ok"] * 4
+        cluster.advance(quiet_seconds)
+        for number in range(kills):
+            cluster.after(5 + 20 * number, lambda: cluster.kill_actor("env"))
+        (out,) = gym.run_rollouts([{"sleep": 60}], retries=8)
+        assert (kinds([out]), out.attempts) == ([kind], attempts)
+
+
+def test_several_killers_do_not_excuse_each_other(cluster):
+    async def run(row):
+        await asyncio.sleep(1 if row["n"] % 2 else 5)
+        if row["n"] % 2:
+            cluster.kill_actor("env")
+
+    cluster.host("env", run=run)
+    with build(cluster, max_restarts=1) as gym:
+        outcomes = by_index(gym.run_rollouts(numbered(6), retries=10))
+        assert [(out.ok, out.attempts) for out in outcomes] == [(True, 3), (False, 4)] * 3
+
+
 def test_a_shard_that_every_row_kills_gives_up(cluster):
     with build(cluster, kind="SyncEnv") as gym:
         assert set(kinds(gym.run_rollouts(numbered(500, do="crash")))) == {"crashed"}

@@ -9,6 +9,8 @@ from shardgym.shards.messages import Death
 
 # Suspects are retried in this many parts, to find the one that kills.
 _PARTS = 8
+# So many deaths in a row, with one suspect, show that it kills: few if replicas die of nothing else.
+_ALONE, _ALONE_AMID_STRAYS = 2, 6
 
 
 class Generation(NamedTuple):
@@ -23,13 +25,14 @@ class Blame:
     """`strikes` are the deaths in which a group was a suspect.
 
     The last had `cohort` suspects in all, and `proven` says that the group's own code caused it. It was the only
-    suspect in the last `alone` of them.
+    suspect in the last `alone` of them. `amid_strays` says that replicas were dying of other causes too.
     """
 
     strikes: tuple[Generation, ...] = ()
     cohort: int = 0
     proven: bool = False
     alone: int = 0
+    amid_strays: bool = False
 
     @property
     def is_poison(self) -> bool:
@@ -39,7 +42,7 @@ class Blame:
         """
         if self.proven:
             return len(self.strikes) >= 2 and self.cohort == 1
-        return len(self.strikes) >= 3 and self.alone >= 2
+        return len(self.strikes) >= 3 and self.alone >= (_ALONE_AMID_STRAYS if self.amid_strays else _ALONE)
 
     @property
     def company_allowed(self) -> int | None:
@@ -76,8 +79,10 @@ class Verdict:
     excused: tuple[Generation, ...] = ()
 
 
-def judge(death: Death, generation: Generation, groups: Sequence[Caught]) -> list[Verdict]:
-    """A verdict for each group."""
+def judge(
+    death: Death, generation: Generation, groups: Sequence[Caught], amid_strays: bool = False
+) -> list[Verdict]:
+    """A verdict for each group. `amid_strays` is as in `Blame`."""
     begun = [len(group.ids) < group.size or not group.ids.isdisjoint(death.started or ()) for group in groups]
     anyone = death.culprit is None and not death.by_row
     suspected = [
@@ -86,15 +91,17 @@ def judge(death: Death, generation: Generation, groups: Sequence[Caught]) -> lis
     ]
     cohort = sum(suspected)
     return [
-        _accuse(group, generation, cohort, death.by_row) if suspect else Verdict(began, group.blame)
+        _accuse(group, generation, cohort, death.by_row, amid_strays)
+        if suspect
+        else Verdict(began, group.blame)
         for group, began, suspect in zip(groups, begun, suspected, strict=True)
     ]
 
 
-def _accuse(group: Caught, generation: Generation, cohort: int, proven: bool) -> Verdict:
+def _accuse(group: Caught, generation: Generation, cohort: int, proven: bool, amid_strays: bool) -> Verdict:
     """A group's first death counts against the replica, unless it is never tried again after a second."""
     alone = group.blame.alone + 1 if cohort == 1 else 0
-    blame = Blame((*group.blame.strikes, generation), cohort, proven, alone)
+    blame = Blame((*group.blame.strikes, generation), cohort, proven, alone, amid_strays)
     if len(blame.strikes) == 1:
         return Verdict(True, blame)
     return Verdict(True, blame, blame.strikes if blame.is_poison or not group.may_retry else (generation,))

@@ -17,6 +17,7 @@ from shardgym.shards.dispatch.losses import Losses
 from shardgym.shards.dispatch.records import Group, QueueSettings, ShardRow
 from shardgym.shards.dispatch.spreading import spread
 from shardgym.shards.dispatch.stranding import Stranding
+from shardgym.shards.dispatch.stray_deaths import StrayDeaths
 from shardgym.shards.dispatch.vetting import TRICKLE_SECONDS, Vetting
 from shardgym.shards.dispatch.waiting_groups import WaitingGroups
 from shardgym.shards.messages import CUT_OFF, DRAINING, Death, News
@@ -51,6 +52,7 @@ class ShardQueue:
         self._queue = WaitingGroups()
         self._suspects: OrderedDict[Group, None] = OrderedDict()
         self._quarantine: Connection | None = None
+        self._strays = StrayDeaths(self._clock)
         self._settled: list[ShardRow] = []
         self._turn = 0
         self._pumped_at = 0.0
@@ -313,6 +315,8 @@ class ShardQueue:
         if group.awaited:
             return
         crashed = any(each.failure and each.failure.kind == "crashed" for each in group.rows)
+        if group.blame.strikes and not crashed:
+            self._strays.acquit(group.blame)
         if crashed and not group.blame.is_poison and self._refusal is None:
             group.since = self._clock() - group.waited
             self._requeue(group)
@@ -350,8 +354,10 @@ class ShardQueue:
             Caught(frozenset(ids), len(g.rows), g.blame, g.awaited is not None) for g, ids in left.items()
         ]
         generation = Generation(connection.record.status.name, connection.record.generation)
+        verdicts = judge(death, generation, caught, self._strays.are_recent)
+        self._strays.note_death(generation, (verdict.blame for verdict in verdicts))
         # From the last to the first, as each goes to the front of the queue.
-        for group, verdict in reversed(list(zip(left, judge(death, generation, caught), strict=True))):
+        for group, verdict in reversed(list(zip(left, verdicts, strict=True))):
             group.blame = verdict.blame
             for excused in verdict.excused:
                 self._excuse(*excused)
