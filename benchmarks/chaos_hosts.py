@@ -5,6 +5,7 @@ The hosts are those of `tests/hosts/rig.py`, with Ray's own timeouts. Needs root
 
 import argparse
 import contextlib
+import itertools
 import logging
 import os
 import random
@@ -13,7 +14,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import psutil
@@ -143,10 +144,15 @@ def data_of(n: int) -> bytes:
     return random.Random(n).randbytes(envs.PAYLOAD_BYTES if n % 100 else LARGE_BYTES)
 
 
-def paced_rows(count: int, saboteur: Saboteur) -> Iterator[dict[str, Any]]:
-    """Each is slow enough that the replicas are busy until the last fault is over."""
-    for n in range(count):
-        seconds = saboteur.seconds_left() * REPLICAS * SLOTS / (count - n)
+def paced_rows(
+    count: int, saboteur: Saboteur, attacks: list[Future[None]], sent: Counter[int]
+) -> Iterator[dict[str, Any]]:
+    """Slow enough to keep the replicas busy until the last fault. More follow if a host is slow to come back."""
+    for n in itertools.count():
+        if n >= count and all(attack.done() for attack in attacks):
+            return
+        seconds = saboteur.seconds_left() * REPLICAS * SLOTS / (count - n) if n < count else 1
+        sent[n] += 1
         yield {"n": n, "seconds": min(seconds, 8), "data": data_of(n)}
 
 
@@ -165,6 +171,7 @@ def run(hosts: Hosts, args: argparse.Namespace) -> None:
     config = envs.config("SquareAsTold", REPLICAS, max_in_flight=SLOTS, placement_strategy="SPREAD", **LIMITS)
     config["shards"][0]["nodes"] = {"role": "worker"}
     saboteur = Saboteur(hosts, args)
+    sent: Counter[int] = Counter()
     seen: Counter[int] = Counter()
     attempts: Counter[int] = Counter()
     wrong, began = [], time.monotonic()
@@ -173,7 +180,8 @@ def run(hosts: Hosts, args: argparse.Namespace) -> None:
         ThreadPoolExecutor() as threads,
     ):
         attacks = [threads.submit(attack, gym) for attack in (saboteur.harm_hosts, saboteur.kill_processes)]
-        for out in gym.run_rollouts(paced_rows(args.rows, saboteur), retries=args.retries, timeout=120):
+        rows = paced_rows(args.rows, saboteur, attacks, sent)
+        for out in gym.run_rollouts(rows, retries=args.retries, timeout=120):
             seen[out.index] += 1
             attempts[out.attempts] += 1
             if not out.ok or out.value != {"reward": out.index**2, "data": data_of(out.index)[::-1]}:
@@ -186,13 +194,13 @@ def run(hosts: Hosts, args: argparse.Namespace) -> None:
     within(10, lambda: not hosts.left() and not live_groups())
     promises |= {
         f"every fault struck during the run {errors}": struck == saboteur.faults and not errors,
-        "each row has exactly one outcome": seen == Counter(range(args.rows)),
+        "each row has exactly one outcome": seen == sent and len(sent) >= args.rows,
         f"every outcome is right ({len(wrong)} are not) {wrong[:3]}": not wrong,
         f"no replica is given up {saboteur.given_up}": not saboteur.given_up,
         f"no process is left on any host {hosts.left()}": not hosts.left(),
         "no placement group is left": not live_groups(),
     }
-    print(f"{args.rows} rows and {struck} faults in {seconds:.0f} s: {dict(saboteur.struck)}")
+    print(f"{len(sent)} rows and {struck} faults in {seconds:.0f} s: {dict(saboteur.struck)}")
     print(f"{restarts} restarts; rows by their attempts: {dict(sorted(attempts.items()))}")
     require(promises)
     print("One right outcome each; no replica given up; no process left on any host")
