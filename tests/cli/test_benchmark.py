@@ -126,18 +126,32 @@ def test_a_converted_output_is_shown_and_never_cut_as_a_torn_one(bench, two_file
     assert bench.output.read_bytes() == converted
 
 
-def test_a_packed_output_keeps_its_summary_when_a_new_run_takes_its_name(bench, two_files, cli):
+@pytest.mark.parametrize("packer", ["gzip", "gzip --keep", "bgzip"])
+def test_a_packed_output_keeps_its_summary_when_a_new_run_takes_its_name(bench, two_files, cli, packer):
     packed = bench.output.with_name(f"{bench.output.name}.gz")
     bench.run(*two_files)
     for repeats in (2, 3):
-        packed.write_bytes(gzip.compress(bench.output.read_bytes()))
-        bench.output.unlink()
+        empty_last_member = gzip.compress(b"", mtime=0) * (packer == "bgzip")
+        packed.write_bytes(gzip.compress(bench.output.read_bytes()) + empty_last_member)
+        if packer != "gzip --keep":
+            bench.output.unlink()
         before = cli("show", packed).out
         assert f"pass@{repeats - 1}" in before
-        assert f"pass@{repeats}" in bench.run(*two_files, "--repeats", repeats).out
+        assert f"pass@{repeats}" in bench.run(*two_files, "--repeats", repeats, "--overwrite").out
         assert cli("show", packed).out == before
         os.utime(packed, (time.time() + 60,) * 2)  # As after a copy that does not keep times.
         assert cli("show", packed).out == before
+
+
+def test_a_packed_outputs_meta_file_is_not_replaced_if_it_cannot_be_set_aside(bench, two_files, cli):
+    output = bench.output.with_name("o" * 236)
+    run = ("run", bench.config, "--output", output, *two_files)
+    summary = cli(*run).out
+    packed = output.with_suffix(".gz")
+    packed.write_bytes(gzip.compress(output.read_bytes()))
+    output.unlink()
+    assert "Cannot set aside" in cli(*run, "--repeats", 2).err
+    assert cli("show", packed).out == summary
 
 
 def test_bad_arguments_are_refused_with_their_remedy(bench, two_files):

@@ -139,7 +139,7 @@ class OutputFile:
 
     def begin(self, *, adds_rollouts: bool) -> None:
         """Cut what is not kept. Call this once the shards have started, so that a failed start loses nothing."""
-        if self._created:
+        if not self.resuming:
             set_aside_for_packed(self._path)
         self._created = False
         self._file.truncate(self._keep_bytes)

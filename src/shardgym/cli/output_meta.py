@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -33,19 +34,24 @@ def _beside(output: Path, ending: str) -> Path:
 
 
 def _aside(packed: Path) -> str:
-    """Named by the CRC-32 in gzip's trailer, as a later output may be packed to the same name."""
+    """Named by its last bytes, as a later output may be packed to the same name."""
     with packed.open("rb") as file:
-        file.seek(-8, os.SEEK_END)
-        return f"{packed}.{int.from_bytes(file.read(4), 'little'):08x}"
+        file.seek(max(packed.stat().st_size - 2**16, 0))
+        return f"{packed}.{hashlib.sha256(file.read()).hexdigest()[:8]}"
 
 
 def set_aside_for_packed(output: Path) -> None:
     """Before a new run to `output`: the files beside it may be those of an earlier one that was gzipped."""
     packed = Path(f"{output}.gz")
-    if packed.is_file() and meta_path(packed) == meta_path(output):
+    if os.path.isfile(packed) and meta_path(packed) == meta_path(output):
         for ending in ("metrics.json", "meta.json"):
-            with contextlib.suppress(OSError):
-                _beside(output, ending).replace(f"{_aside(packed)}.{ending}")
+            try:
+                with contextlib.suppress(FileNotFoundError):
+                    _beside(output, ending).replace(f"{_aside(packed)}.{ending}")
+            except OSError as error:
+                raise ShardGymError(
+                    f"Cannot set aside the meta file of {packed}: {error.strerror}. Choose another output."
+                ) from None
 
 
 def meta_of(data: RunData) -> dict[str, Any]:
