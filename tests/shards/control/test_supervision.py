@@ -168,7 +168,7 @@ def test_a_row_is_not_soon_called_a_killer_while_replicas_die_without_it(
 ):
     with build(cluster, max_restarts=5) as gym:
         cluster.after(5, lambda: cluster.kill_actor("env"))
-        assert kinds(gym.run_rollouts(numbered(4, sleep=10), retries=8)) == ["ok"] * 4
+        assert kinds(gym.run_rollouts(numbered(4, sleep=10), group_size=2, retries=1)) == ["ok"] * 4
         cluster.advance(quiet_seconds)
         for number in range(kills):
             cluster.after(5 + 20 * number, lambda: cluster.kill_actor("env"))
@@ -176,15 +176,39 @@ def test_a_row_is_not_soon_called_a_killer_while_replicas_die_without_it(
         assert (kinds([out]), out.attempts) == ([kind], attempts)
 
 
-def test_several_killers_do_not_excuse_each_other(cluster):
+def host_killers(cluster):
     async def run(row):
-        await asyncio.sleep(1 if row["n"] % 2 else 5)
-        if row["n"] % 2:
+        await asyncio.sleep(row.get("sleep", 1))
+        if row.get("kills"):
             cluster.kill_actor("env")
 
     cluster.host("env", run=run)
+
+
+def test_many_killers_after_a_stray_death_do_not_end_the_shard(cluster):
+    host_killers(cluster)
+    with build(cluster) as gym:
+        for _ in range(2):
+            cluster.after(5, lambda: cluster.kill_actor("env"))
+            assert kinds(gym.run_rollouts(numbered(4, sleep=10), retries=8)) == ["ok"] * 4
+        (out,) = gym.run_rollouts([{"kills": True}], retries=2)
+        assert "the only suspect in 3 deaths" in out.failure.message
+        assert kinds(gym.run_rollouts([{"kills": True}] * 48, retries=8)) == ["crashed"] * 48
+        assert kinds(gym.run_rollouts([{}])) == ["ok"]
+
+
+def test_a_suspect_that_is_cut_short_shows_no_stray_death(cluster):
+    host_killers(cluster)
+    with build(cluster) as gym:
+        cluster.after(5, lambda: cluster.kill_actor("env"))
+        assert kinds(gym.run_rollouts([{"sleep": 100}], retries=8, timeout=50)) == ["timeout"]
+        assert next(gym.run_rollouts([{"kills": True}], retries=8)).attempts == 3
+
+
+def test_several_killers_do_not_excuse_each_other(cluster):
+    host_killers(cluster)
     with build(cluster, max_restarts=1) as gym:
-        outcomes = by_index(gym.run_rollouts(numbered(6), retries=10))
+        outcomes = by_index(gym.run_rollouts([{"sleep": 5}, {"kills": True}] * 3, retries=10))
         assert [(out.ok, out.attempts) for out in outcomes] == [(True, 3), (False, 4)] * 3
 
 

@@ -56,8 +56,12 @@ class Blame:
 
     def failure(self, death: Death) -> Failure:
         """For the group's rows that had no result."""
-        verdict = f"This row, or its group, has killed {len(self.strikes)} replicas, and is not retried. "
-        return Failure("crashed", verdict * self.is_poison + death.reason)
+        verdict = ""
+        if self.is_poison:
+            verdict = f"This row, or its group, has killed {len(self.strikes)} replicas, and is not retried. "
+        elif self.alone >= _ALONE:
+            verdict = f"This row, or its group, was the only suspect in {self.alone} deaths in a row. "
+        return Failure("crashed", verdict + death.reason)
 
 
 @dataclass(frozen=True)

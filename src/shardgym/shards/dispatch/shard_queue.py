@@ -308,6 +308,8 @@ class ShardQueue:
     def _finish(self, row: ShardRow) -> None:
         """The row has its result. Its group may yet be run again."""
         group = row.group
+        if group is not None and group.blame.strikes:
+            self._strays.note_result(group)
         if group is None or group.awaited is None:
             self._settled.append(row)
             return
@@ -315,8 +317,6 @@ class ShardQueue:
         if group.awaited:
             return
         crashed = any(each.failure and each.failure.kind == "crashed" for each in group.rows)
-        if group.blame.strikes and not crashed:
-            self._strays.acquit(group.blame)
         if crashed and not group.blame.is_poison and self._refusal is None:
             group.since = self._clock() - group.waited
             self._requeue(group)
