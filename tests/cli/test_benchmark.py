@@ -129,15 +129,16 @@ def test_a_converted_output_is_shown_and_never_cut_as_a_torn_one(bench, two_file
 @pytest.mark.parametrize("packer", ["gzip", "gzip --keep", "bgzip"])
 def test_a_packed_output_keeps_its_summary_when_a_new_run_takes_its_name(bench, two_files, cli, packer):
     packed = bench.output.with_name(f"{bench.output.name}.gz")
+    overwrite = ["--overwrite"] if packer == "gzip --keep" else []
     bench.run(*two_files)
     for repeats in (2, 3):
         empty_last_member = gzip.compress(b"", mtime=0) * (packer == "bgzip")
         packed.write_bytes(gzip.compress(bench.output.read_bytes()) + empty_last_member)
-        if packer != "gzip --keep":
+        if not overwrite:
             bench.output.unlink()
         before = cli("show", packed).out
         assert f"pass@{repeats - 1}" in before
-        assert f"pass@{repeats}" in bench.run(*two_files, "--repeats", repeats, "--overwrite").out
+        assert f"pass@{repeats}" in bench.run(*two_files, "--repeats", repeats, *overwrite).out
         assert cli("show", packed).out == before
         os.utime(packed, (time.time() + 60,) * 2)  # As after a copy that does not keep times.
         assert cli("show", packed).out == before
